@@ -1,0 +1,85 @@
+//! Raw bindings to ggml and, with the `llama` feature, to llama.cpp.
+//!
+//! With `llama` (the default) both libraries come from `llama-cpp-sys-2`, so a program that also
+//! uses `llama-cpp-2` holds one ggml. Without it, the crate binds an installed ggml: the one under
+//! `GGML_PREFIX`, or else the one that pkg-config knows.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::fmt;
+
+// Links the libraries that the bindings name.
+#[cfg(feature = "llama")]
+extern crate llama_cpp_sys_2;
+
+#[allow(nonstandard_style, unnecessary_transmutes, clippy::all, rustdoc::all)]
+mod bindings {
+    include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
+}
+pub use bindings::*;
+
+/// Where the build put its loadable backends, under the `dynamic-backends` feature.
+pub const BACKENDS_DIR: Option<&str> = option_env!("GGML_SYS_BACKENDS_DIR");
+
+unsafe extern "C-unwind" {
+    fn ggml_sys_try(
+        body: unsafe extern "C-unwind" fn(*mut c_void),
+        data: *mut c_void,
+        message: *mut c_char,
+        capacity: usize,
+    ) -> c_int;
+}
+
+/// The text of a C++ exception.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Exception(pub String);
+
+impl fmt::Display for Exception {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Exception {}
+
+/// Runs `body`, and returns a `std::exception` thrown under it as an error.
+///
+/// The exception unwinds through `body`, so under `panic = "abort"` it ends the process instead.
+pub fn catch<T, F: FnOnce() -> T>(body: F) -> Result<T, Exception> {
+    unsafe extern "C-unwind" fn call<T, F: FnOnce() -> T>(data: *mut c_void) {
+        // SAFETY: `data` is the pair that `catch` passes, and nothing else refers to it.
+        let (body, result) = unsafe { &mut *data.cast::<(Option<F>, Option<T>)>() };
+        *result = body.take().map(|body| body());
+    }
+    let mut state = (Some(body), None);
+    let mut message = [0u8; 256];
+    // SAFETY: `state` has the type that `call` expects, and the shim writes within `message`.
+    let status = unsafe {
+        ggml_sys_try(call::<T, F>, (&raw mut state).cast(), message.as_mut_ptr().cast(), message.len())
+    };
+    state.1.filter(|_| status == 0).ok_or_else(|| {
+        let text = CStr::from_bytes_until_nul(&message).unwrap_or_default();
+        Exception(text.to_string_lossy().into_owned())
+    })
+}
+
+#[cfg(all(test, feature = "llama"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_passes_through() {
+        assert_eq!(catch(|| 7), Ok(7));
+    }
+
+    #[test]
+    fn a_cpp_exception_becomes_an_error() {
+        // SAFETY: the argument is a C string. llama.cpp throws on a mode that it does not know.
+        let result = catch(|| unsafe { llama_load_mode_from_str(c"no such mode".as_ptr()) });
+        assert!(result.unwrap_err().0.contains("no such mode"));
+    }
+
+    #[test]
+    fn a_panic_stays_a_panic() {
+        assert!(std::panic::catch_unwind(|| catch(|| panic!("inside"))).is_err());
+    }
+}

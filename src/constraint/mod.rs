@@ -1,0 +1,69 @@
+//! Limits on which tokens may come next.
+//!
+//! A [`Constraint`] runs on the host and fills one bitmask for each output row. The graph applies it.
+
+use crate::Token;
+
+/// What a [`Constraint`] says about the next token.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum MaskState {
+    /// Only the tokens in the mask are allowed.
+    Constrained,
+    /// Every token is allowed. The mask's contents mean nothing.
+    Unconstrained,
+    /// An end token was taken, and nothing may follow. The mask's contents mean nothing.
+    Terminated,
+}
+
+/// Why a [`Constraint`] refused a call. Its state is as it was before the call.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConstraintError {
+    /// The token is not in the mask.
+    #[error("the constraint does not allow token {0} here")]
+    Rejected(Token),
+    /// The constraint has taken its end token.
+    #[error("the constraint has ended, and nothing may follow its end token")]
+    Terminated,
+    /// More tokens were to be rolled back than were taken.
+    #[error("cannot roll back {asked} tokens: the constraint has taken {taken}")]
+    Rollback {
+        /// Tokens to roll back.
+        asked: usize,
+        /// Tokens taken so far.
+        taken: usize,
+    },
+    /// The engine behind the constraint failed, for instance on one of its limits.
+    #[error("the constraint failed: {0}")]
+    Engine(String),
+}
+
+/// The state of one sequence under a grammar, or under any other rule about tokens.
+///
+/// A context drives it from the sequence's history: it advances over every output token, and rolls
+/// back when the sequence is truncated. Hosts never call it themselves.
+pub trait Constraint: Send {
+    /// Starts over, before the first output token, after this prompt.
+    ///
+    /// The prompt is not part of the constrained text, but may tell where that text starts: it may
+    /// have opened or closed a reasoning block.
+    fn begin(&mut self, prompt: &[Token]) -> Result<(), ConstraintError>;
+
+    /// Overwrites `mask` with the tokens allowed next: bit `id % 32` of word `id / 32`, where 1 is
+    /// allowed. The mask may be longer than the vocabulary, and the rest must be 0.
+    fn fill_mask(&mut self, mask: &mut [u32]) -> Result<MaskState, ConstraintError>;
+
+    /// Takes one token.
+    fn advance(&mut self, token: Token) -> Result<(), ConstraintError>;
+
+    /// Undoes the last `n_tokens` calls of [`advance`](Self::advance).
+    fn rollback(&mut self, n_tokens: usize) -> Result<(), ConstraintError>;
+
+    /// An independent copy in the same state.
+    fn fork(&self) -> Box<dyn Constraint>;
+
+    /// The bytes that every allowed continuation starts with. The state does not change.
+    fn forced_bytes(&mut self) -> Result<Vec<u8>, ConstraintError> {
+        Ok(Vec::new())
+    }
+}

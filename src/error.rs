@@ -1,0 +1,45 @@
+//! The crate's one error type.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use crate::constraint::ConstraintError;
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Unless a variant says otherwise, the call changed nothing.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A parameter or an argument breaks a rule.
+    #[error("invalid {name} ({value}): {rule}")]
+    Invalid {
+        /// The parameter or argument.
+        name: String,
+        /// Its value.
+        value: String,
+        /// The rule that it breaks.
+        rule: String,
+    },
+
+    /// A file could not be read or written.
+    #[error("{}: {source}", path.display())]
+    Io {
+        /// The file.
+        path: PathBuf,
+        /// The system's reason.
+        source: std::io::Error,
+    },
+
+    /// A constraint refused a token or could not go on.
+    #[error(transparent)]
+    Constraint(#[from] ConstraintError),
+}
+
+impl Error {
+    /// An [`Error::Invalid`], for samplers and engines of other crates too.
+    pub fn invalid(name: impl Display, value: impl Display, rule: impl Display) -> Self {
+        Self::Invalid { name: name.to_string(), value: value.to_string(), rule: rule.to_string() }
+    }
+}
