@@ -2,6 +2,7 @@
 
 pub mod constraint;
 mod error;
+mod noise;
 mod vocabulary;
 
 pub use error::{Error, Result};

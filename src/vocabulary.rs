@@ -56,7 +56,8 @@ impl Vocabulary {
     /// # Ok::<(), ggml_sampler::Error>(())
     /// ```
     pub fn from_pieces<P: AsRef<[u8]>>(pieces: impl IntoIterator<Item = (P, TokenKind)>) -> Self {
-        let tokens: Vec<_> = pieces.into_iter().map(|(piece, kind)| (piece.as_ref().to_vec(), kind)).collect();
+        let tokens: Vec<_> =
+            pieces.into_iter().map(|(piece, kind)| (piece.as_ref().to_vec(), kind)).collect();
         let mut ids = HashMap::new();
         for (id, (bytes, _)) in (0..).zip(&tokens).filter(|(_, token)| token.1 == TokenKind::Text) {
             ids.entry(bytes.clone()).or_insert(id);
@@ -136,7 +137,9 @@ impl Tokenizer for LongestMatch {
             let (len, token) = (1..=self.longest.min(text.len()))
                 .rev()
                 .find_map(|len| Some((len, *self.ids.get(&text[..len])?)))
-                .ok_or_else(|| Error::invalid("text", format!("byte {first:#04x}"), "no token starts with it"))?;
+                .ok_or_else(|| {
+                    Error::invalid("text", format!("byte {first:#04x}"), "no token starts with it")
+                })?;
             tokens.push(token);
             text = &text[len..];
         }
