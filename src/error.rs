@@ -32,6 +32,28 @@ pub enum Error {
         source: std::io::Error,
     },
 
+    /// ggml, llama.cpp or a device failed, for example by running out of memory.
+    #[error("{0}")]
+    Backend(String),
+
+    /// An RPC server could not be reached or started.
+    #[error("RPC server {endpoint}: {reason}")]
+    Rpc {
+        /// The server's `host:port`.
+        endpoint: String,
+        /// What went wrong.
+        reason: String,
+    },
+
+    /// A model file could not be loaded, or holds a kind of model that generates no tokens.
+    #[error("{}: {reason}", path.display())]
+    Model {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+
     /// A constraint refused a token or could not go on.
     #[error(transparent)]
     Constraint(#[from] ConstraintError),

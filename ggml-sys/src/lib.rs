@@ -64,6 +64,8 @@ pub fn catch<T, F: FnOnce() -> T>(body: F) -> Result<T, Exception> {
 
 #[cfg(all(test, feature = "llama"))]
 mod tests {
+    use std::ptr;
+
     use super::*;
 
     #[test]
@@ -73,9 +75,11 @@ mod tests {
 
     #[test]
     fn a_cpp_exception_becomes_an_error() {
-        // SAFETY: the argument is a C string. llama.cpp throws on a mode that it does not know.
-        let result = catch(|| unsafe { llama_load_mode_from_str(c"no such mode".as_ptr()) });
-        assert!(result.unwrap_err().0.contains("no such mode"));
+        // SAFETY: llama.cpp sizes a vector for the messages before it reads any, and that throws.
+        let result = catch(|| unsafe {
+            llama_chat_apply_template(ptr::null(), ptr::null(), usize::MAX, false, ptr::null_mut(), 0)
+        });
+        assert!(result.unwrap_err().0.contains("vector"));
     }
 
     #[test]
