@@ -54,6 +54,16 @@ pub enum Error {
         reason: String,
     },
 
+    /// Safetensors could not be converted to GGUF.
+    #[cfg(feature = "convert")]
+    #[error(transparent)]
+    Convert(#[from] crate::convert::ConvertError),
+
+    /// A model could not be fetched by name.
+    #[cfg(feature = "hub")]
+    #[error(transparent)]
+    Hub(#[from] crate::hub::HubError),
+
     /// A constraint refused a token or could not go on.
     #[error(transparent)]
     Constraint(#[from] ConstraintError),

@@ -1,8 +1,15 @@
 //! Samples LLM tokens inside the model's ggml compute graph.
 
 pub mod constraint;
+#[cfg(feature = "convert")]
+pub mod convert;
 mod error;
+// Not part of the stable API: it is public for the crate's own tests and benchmarks.
+#[doc(hidden)]
+pub mod gguf;
 pub mod graph;
+#[cfg(feature = "hub")]
+pub mod hub;
 mod noise;
 mod vocabulary;
 

@@ -1,0 +1,150 @@
+//! One model's place in the Hugging Face cache.
+//!
+//! ```text
+//! .locks/models--OWNER--REPO/ID.lock
+//! models--OWNER--REPO/
+//!     blobs/ID                              a file, named by its checksum
+//!     snapshots/COMMIT/PATH                 a link to a blob
+//!     refs/main                             a commit
+//!     ggml-sampler/v1/COMMIT/QUANT/*.gguf   a conversion
+//!     ggml-sampler/v1/resolved/QUANT        the files that a name resolved to, and their sizes
+//! ```
+//!
+//! All but the last two are `huggingface_hub`'s layout, and its locks.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use super::client::{Listing, RemoteFile, is_checksum};
+use super::{Progress, Repo, Report, Stage};
+use crate::Result;
+use crate::convert::{Quant, at, partial_file};
+
+/// A converter whose output differs needs another version here.
+const OURS: &str = "ggml-sampler/v1";
+
+pub(super) struct Cache {
+    dir: PathBuf,
+    locks: PathBuf,
+    resolved: PathBuf,
+}
+
+impl Cache {
+    pub fn new(root: &Path, repo: &Repo) -> Self {
+        let name = format!("models--{}--{}", repo.owner(), repo.name());
+        let dir = root.join(&name);
+        let resolved = dir.join(OURS).join("resolved").join(repo.quant().unwrap_or("default"));
+        Self { dir, locks: root.join(".locks").join(name), resolved }
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.dir.join("snapshots").join(commit)
+    }
+
+    pub fn blob(&self, id: &str) -> PathBuf {
+        self.dir.join("blobs").join(id)
+    }
+
+    /// The directory of one conversion.
+    pub fn converted(&self, commit: &str, quant: Quant) -> PathBuf {
+        self.dir.join(OURS).join(commit).join(quant.to_string())
+    }
+
+    /// What the model resolved to before, if all its files are still whole.
+    pub fn resolved(&self) -> Option<PathBuf> {
+        let files: Vec<(PathBuf, u64)> = serde_json::from_slice(&fs::read(&self.resolved).ok()?).ok()?;
+        let whole = files.iter().all(|(path, size)| has_size(&self.dir.join(path), *size));
+        files.first().filter(|_| whole).map(|(path, _)| self.dir.join(path))
+    }
+
+    pub fn set_resolved(&self, paths: &[PathBuf]) -> Result<()> {
+        let mut files = Vec::new();
+        for path in paths {
+            files.push((
+                path.strip_prefix(&self.dir).unwrap_or(path),
+                path.metadata().map_err(at(path))?.len(),
+            ));
+        }
+        let json = serde_json::to_vec(&files).map_err(io::Error::from);
+        json.and_then(|json| replace(&self.resolved, &json)).map_err(at(&self.resolved))
+    }
+
+    pub fn set_main(&self, commit: &str) -> Result<()> {
+        let path = self.dir.join("refs/main");
+        replace(&path, commit.as_bytes()).map_err(at(&path))
+    }
+
+    /// The cached files of the main branch. They have no checksums.
+    pub fn listing(&self) -> Option<Listing> {
+        let commit = fs::read_to_string(self.dir.join("refs/main")).ok()?.trim().to_owned();
+        let snapshot = is_checksum(&commit).then(|| self.snapshot(&commit))?;
+        let (mut files, mut prefixes) = (Vec::new(), vec![String::new()]);
+        while let Some(prefix) = prefixes.pop() {
+            for entry in fs::read_dir(snapshot.join(&prefix)).ok()?.flatten() {
+                let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    prefixes.push(path + "/");
+                } else if let Ok(metadata) = fs::metadata(entry.path()) {
+                    files.push(RemoteFile { path, size: metadata.len(), ..RemoteFile::default() });
+                }
+            }
+        }
+        Some(Listing { commit, files })
+    }
+
+    /// Waits for the lock named `key`, which is held until the file is dropped or the process ends.
+    pub fn lock(&self, key: &str, file: &str, progress: Report<'_>) -> Result<File> {
+        let path = self.locks.join(format!("{key}.lock"));
+        let mut acquire = || {
+            create_parent(&path)?;
+            let lock = File::options().create(true).append(true).open(&path)?;
+            match lock.try_lock() {
+                Ok(()) => {}
+                Err(TryLockError::WouldBlock) => {
+                    progress(Progress { stage: Stage::Wait, file, done: 0, total: 0 });
+                    lock.lock()?;
+                }
+                Err(TryLockError::Error(error)) => return Err(error),
+            }
+            Ok(lock)
+        };
+        acquire().map_err(at(&path))
+    }
+
+    /// Makes the blob `id` appear at `path`, the place of the file `name` in a snapshot.
+    pub fn link(&self, id: &str, name: &str, path: &Path) -> Result<()> {
+        create_parent(path).map_err(at(path))?;
+        if path.symlink_metadata().is_ok() {
+            fs::remove_file(path).map_err(at(path))?;
+        }
+        let relative = format!("{}blobs/{id}", "../".repeat(2 + name.matches('/').count()));
+        // Where there are no links, the snapshot holds the file itself.
+        symlink(&relative, path).or_else(|_| fs::rename(self.blob(id), path)).map_err(at(path))
+    }
+}
+
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
+
+#[cfg(not(unix))]
+fn symlink(_target: &str, _link: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(super) fn has_size(path: &Path, size: u64) -> bool {
+    path.metadata().is_ok_and(|metadata| metadata.len() == size)
+}
+
+pub(super) fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+/// Gives a small file new contents, atomically.
+fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+    create_parent(path)?;
+    let mut partial = partial_file(path)?;
+    partial.write_all(contents)?;
+    partial.persist(path)?;
+    Ok(())
+}

@@ -1,0 +1,131 @@
+//! One file's download: resumed, checked, and only then given its name.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use ureq::http::StatusCode;
+
+use super::cache::create_parent;
+use super::client::{Client, RemoteFile, bad_data, network};
+use super::{HubError, Progress, Report, Stage};
+use crate::convert::{INCOMPLETE, at};
+use crate::{Error, Result};
+
+/// How many attempts in a row may fail without getting further.
+const MAX_STALLS: u32 = 3;
+const RETRY_DELAY: Duration = Duration::from_millis(250);
+const BUFFER_LEN: usize = 1 << 18;
+
+/// Fetches `file` to `blob`. The caller holds the blob's lock.
+pub(super) fn download(
+    client: &Client<'_>,
+    commit: &str,
+    file: &RemoteFile,
+    blob: &Path,
+    progress: Report<'_>,
+) -> Result<()> {
+    let url = client.file_url(commit, &file.path);
+    let path = blob.with_file_name(format!("{}{INCOMPLETE}", file.id()));
+    let result = Partial::open(file, &path).map_err(at(&path)).and_then(|mut partial| {
+        partial.complete(client, &url, progress)?;
+        partial.verify(&url)
+    });
+    match &result {
+        Ok(()) => fs::rename(&path, blob).map_err(at(blob))?,
+        // What arrived is kept, to be resumed.
+        Err(Error::Hub(HubError::Network { .. })) => {}
+        // The bytes are bad, or are filling the disk. The first error is the one to report.
+        Err(_) => _ = fs::remove_file(&path),
+    }
+    result
+}
+
+/// The start of a file, and its checksum so far.
+struct Partial<'a> {
+    remote: &'a RemoteFile,
+    path: PathBuf,
+    file: File,
+    len: u64,
+    digest: Context,
+}
+
+impl<'a> Partial<'a> {
+    fn open(remote: &'a RemoteFile, path: &Path) -> io::Result<Self> {
+        create_parent(path)?;
+        let file = File::options().create(true).read(true).append(true).open(path)?;
+        let mut partial = Self { remote, path: path.to_owned(), file, len: 0, digest: new_digest(remote) };
+        let mut kept = (&partial.file).take(partial.file.metadata()?.len());
+        let mut buffer = vec![0; BUFFER_LEN];
+        while let n @ 1.. = kept.read(&mut buffer)? {
+            partial.digest.update(&buffer[..n]);
+            partial.len += n as u64;
+        }
+        Ok(partial)
+    }
+
+    fn complete(&mut self, client: &Client<'_>, url: &str, progress: Report<'_>) -> Result<()> {
+        let (mut furthest, mut stalls) = (self.len, 0);
+        while self.len < self.remote.size {
+            match self.receive(client, url, progress) {
+                Err(error @ Error::Hub(HubError::Network { .. })) => {
+                    stalls = if self.len > furthest { 0 } else { stalls + 1 };
+                    furthest = furthest.max(self.len);
+                    if stalls == MAX_STALLS {
+                        return Err(error);
+                    }
+                    tracing::info!("{error}; trying again");
+                    std::thread::sleep(RETRY_DELAY * stalls);
+                }
+                result => result?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes one request for the rest of the file.
+    fn receive(&mut self, client: &Client<'_>, url: &str, progress: Report<'_>) -> Result<()> {
+        let response = client.get(url, self.len)?;
+        if self.len > 0 && response.status() != StatusCode::PARTIAL_CONTENT {
+            self.file.set_len(0).map_err(at(&self.path))?;
+            (self.len, self.digest) = (0, new_digest(self.remote));
+        }
+        let total = self.remote.size;
+        let mut body = response.into_body().into_reader().take(total - self.len);
+        let mut buffer = vec![0; BUFFER_LEN];
+        while self.len < total {
+            let n = body.read(&mut buffer).map_err(|error| network(url, error))?;
+            if n == 0 {
+                return Err(network(url, format!("it ended after {} of {total} bytes", self.len)));
+            }
+            self.file.write_all(&buffer[..n]).map_err(at(&self.path))?;
+            self.digest.update(&buffer[..n]);
+            self.len += n as u64;
+            progress(Progress { stage: Stage::Download, file: &self.remote.path, done: self.len, total });
+        }
+        Ok(())
+    }
+
+    fn verify(self, url: &str) -> Result<()> {
+        let checksum: String =
+            self.digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        if !checksum.eq_ignore_ascii_case(self.remote.id()) {
+            return Err(bad_data(
+                url,
+                format!("its checksum is {checksum}, not {}; try again", self.remote.id()),
+            ));
+        }
+        self.file.sync_all().map_err(at(&self.path))
+    }
+}
+
+fn new_digest(file: &RemoteFile) -> Context {
+    if file.lfs.is_some() {
+        return Context::new(&SHA256);
+    }
+    let mut git = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
+    git.update(format!("blob {}\0", file.size).as_bytes());
+    git
+}
