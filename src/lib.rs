@@ -10,6 +10,7 @@ pub mod gguf;
 pub mod graph;
 #[cfg(feature = "hub")]
 pub mod hub;
+mod kernels;
 mod noise;
 mod vocabulary;
 

@@ -62,11 +62,17 @@ impl Key {
         ((word >> 41) as u32, word as u32 % TABLE_ROWS as u32)
     }
 
+    /// The high 23 bits of a token's uniform.
+    #[inline]
+    pub(crate) fn high_bits(self, id: u32) -> u32 {
+        let (b, j) = (id as usize / BLOCK, id as usize % BLOCK);
+        let (shift, row) = self.block(b);
+        (table()[row as usize * BLOCK + j] + self.lane(j).0 + shift) % MODULUS
+    }
+
     /// The noise of a token. The draw is the largest `logit + gumbel`, ties to the lowest id.
     pub(crate) fn gumbel(self, id: u32) -> f64 {
-        let (b, j) = (id as usize / BLOCK, id as usize % BLOCK);
-        let ((lane_shift, low), (block_shift, row)) = (self.lane(j), self.block(b));
-        gumbel((table()[row as usize * BLOCK + j] + lane_shift + block_shift) % MODULUS, low)
+        gumbel(self.high_bits(id), self.lane(id as usize % BLOCK).1)
     }
 }
 

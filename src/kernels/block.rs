@@ -1,0 +1,154 @@
+//! Blocks of consecutive logits, the unit in which a row is skipped, copied and filtered.
+
+use std::ops::{BitAnd, BitOr, Not};
+
+use super::simd::{Isa, Lanes, vectorize};
+use crate::noise::BLOCK;
+
+pub(super) type Block = [f32; BLOCK];
+
+/// The logit of a token that is out of the running. NaN counts as dead too.
+pub(super) const DEAD: f32 = f32::NEG_INFINITY;
+
+/// Loops over the offsets of the vectors in `$len` values.
+macro_rules! for_vectors {
+    ($simd:expr, $at:ident in $len:expr, $body:block) => {
+        for vector in 0..usize::div_ceil($len, $simd.lanes()) {
+            let $at = vector * $simd.lanes();
+            $body
+        }
+    };
+}
+pub(super) use for_vectors;
+
+/// The [`Bitmap`] of the logits `$x` of a block for which the mask `$test` is set.
+macro_rules! bitmap {
+    ($simd:expr, $block:expr, |$x:ident, $at:ident| $test:expr) => {{
+        let mut words = [0u64; 4];
+        for (word, bits) in words.iter_mut().enumerate() {
+            for_vectors!($simd, offset in 64, {
+                let $at = word * 64 + offset;
+                let $x = $simd.load($block, $at);
+                *bits |= u64::from($simd.bits($test)) << offset;
+            });
+        }
+        Bitmap(words)
+    }};
+}
+pub(super) use bitmap;
+
+/// A set of a block's tokens. It iterates over their offsets, lowest first.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Bitmap(pub(super) [u64; BLOCK / 64]);
+
+impl Bitmap {
+    pub(super) const NONE: Self = Self([0; 4]);
+    pub(super) const ALL: Self = Self([u64::MAX; 4]);
+
+    /// Block `b` of a token bitmask. Words beyond its end are zero.
+    pub(super) fn of_mask(mask: &[u32], b: usize) -> Self {
+        let word = |i: usize| u64::from(mask.get(b * BLOCK / 32 + i).copied().unwrap_or(0));
+        Self([0, 2, 4, 6].map(|i| word(i) | (word(i + 1) << 32)))
+    }
+
+    pub(super) fn from_offsets(offsets: impl Iterator<Item = usize>) -> Self {
+        let mut words = [0; 4];
+        offsets.for_each(|j| words[j / 64] |= 1 << (j % 64));
+        Self(words)
+    }
+
+    #[inline(always)]
+    pub(super) fn len(self) -> usize {
+        let [a, b, c, d] = self.0;
+        (a.count_ones() + b.count_ones() + c.count_ones() + d.count_ones()) as usize
+    }
+}
+
+impl Iterator for Bitmap {
+    type Item = usize;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<usize> {
+        let [a, b, c, d] = self.0.map(|word| u32::from(word != 0));
+        let word = (a | (b << 1) | (c << 2) | (d << 3)).trailing_zeros() as usize;
+        let bits = self.0.get_mut(word)?;
+        let offset = word * 64 + bits.trailing_zeros() as usize;
+        *bits &= *bits - 1;
+        Some(offset)
+    }
+}
+
+impl BitAnd for Bitmap {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self(std::array::from_fn(|i| self.0[i] & other.0[i]))
+    }
+}
+
+impl BitOr for Bitmap {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(std::array::from_fn(|i| self.0[i] | other.0[i]))
+    }
+}
+
+impl Not for Bitmap {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        Self(self.0.map(|word| !word))
+    }
+}
+
+/// A short run of logits, filled up with dead ones.
+pub(super) fn padded(logits: &[f32]) -> Block {
+    let mut block = [DEAD; BLOCK];
+    block[..logits.len()].copy_from_slice(logits);
+    block
+}
+
+/// The largest logit that is not NaN.
+#[inline(always)]
+pub(super) fn maximum<S: Lanes>(s: S, block: &Block) -> f32 {
+    // Four chains hide the latency of `max`.
+    let [mut a, mut b, mut c, mut d] = [s.splat(DEAD); 4];
+    for_vectors!(s, at in BLOCK / 4, {
+        a = s.load(block, 4 * at).max(a);
+        b = s.load(block, 4 * at + s.lanes()).max(b);
+        c = s.load(block, 4 * at + 2 * s.lanes()).max(c);
+        d = s.load(block, 4 * at + 3 * s.lanes()).max(d);
+    });
+    a.max(b).max(c.max(d)).largest()
+}
+
+/// Writes the [`maximum`] of each block of `logits`.
+pub(super) fn scan(isa: Isa, logits: &[f32], maxima: &mut [f32]) {
+    let (blocks, rest) = logits.as_chunks::<BLOCK>();
+    vectorize!(isa, |s| {
+        for (block, out) in blocks.iter().zip(&mut *maxima) {
+            *out = maximum(s, block);
+        }
+        if let (false, Some(out)) = (rest.is_empty(), maxima.get_mut(blocks.len())) {
+            *out = maximum(s, &padded(rest));
+        }
+    })
+}
+
+/// The tokens whose logit is at least `floor`.
+pub(super) fn at_least(isa: Isa, block: &Block, floor: f32) -> Bitmap {
+    vectorize!(isa, |s| bitmap!(s, block, |x, at| x.ge(floor)))
+}
+
+/// Copies the tokens in `kept` from `source`, or leaves them in place without one. Kills the
+/// others, and returns the new maximum.
+pub(super) fn filter(isa: Isa, source: Option<&Block>, kept: Bitmap, out: &mut Block) -> f32 {
+    vectorize!(isa, |s| {
+        for_vectors!(s, at in BLOCK, {
+            let mask = s.mask((kept.0[at / 64] >> (at % 64)) as u32);
+            s.load(source.unwrap_or(out), at).keep(mask, DEAD).store(out, at);
+        });
+        maximum(s, out)
+    })
+}

@@ -1,0 +1,275 @@
+//! Finds where a prefix of the tokens ends, by count or by mass, without sorting them.
+//!
+//! Block maxima narrow the search to a band of logits, and a vector quickselect finishes it.
+
+use pulp::Simd;
+
+use super::block::{Bitmap, Block, DEAD, bitmap, for_vectors};
+use super::row::{LIST_MAX, Row};
+use super::simd::{Isa, Lanes, MAX_LANES, Vector, vectorize};
+use super::softmax::{Softmax, round_up};
+use crate::noise::BLOCK;
+
+/// Where the bands end, in nats from the head of the order. One more takes the rest.
+const BANDS: [f64; 8] = [2.5, 5.0, 7.5, 10.0, 12.5, 15.0, 20.0, 30.0];
+
+/// An order of tokens: by falling key, then by rising id.
+#[derive(Clone, Copy)]
+pub(super) enum Order {
+    /// The key is the logit.
+    BestFirst,
+    /// The key is minus half the logit's distance from this one, which cannot overflow.
+    NearestTo(f32),
+}
+
+impl Order {
+    #[inline(always)]
+    fn keys<S: Lanes>(self, s: S, logits: Vector<S>) -> Vector<S> {
+        match self {
+            Self::BestFirst => logits,
+            Self::NearestTo(centre) => s.splat(0.0) - (logits * s.splat(0.5) - s.splat(0.5 * centre)).abs(),
+        }
+    }
+
+    fn key(self, logit: f32) -> f32 {
+        self.keys(pulp::Scalar, pulp::Scalar.splat(logit)).largest()
+    }
+
+    /// The key at a distance, in logits, from the head of the order.
+    fn key_at(self, best: f32, distance: f64) -> f32 {
+        match self {
+            Self::BestFirst => round_up(f64::from(best) - distance),
+            Self::NearestTo(_) => round_up(-0.5 * distance),
+        }
+    }
+
+    /// No logit below this has a key of `key` or more.
+    fn floor(self, key: f32) -> f32 {
+        match self {
+            Self::BestFirst => key,
+            Self::NearestTo(centre) => round_up(f64::from(centre) + 2.001 * f64::from(key) - 1e-37),
+        }
+    }
+}
+
+/// How long a prefix must be.
+#[derive(Clone, Copy)]
+pub(super) enum Goal {
+    Count(usize),
+    Mass(f64),
+}
+
+/// A prefix of an order: the tokens whose key is above `key`, and the first of those that equal it.
+#[derive(Clone, Copy)]
+pub(super) struct Prefix {
+    order: Order,
+    key: f32,
+    pub(super) len: usize,
+    /// How many ties it takes, unless it takes them all.
+    ties: Option<usize>,
+}
+
+impl Prefix {
+    /// No logit in the prefix is lower.
+    pub(super) fn floor(&self) -> f32 {
+        self.order.floor(self.key)
+    }
+
+    /// Its tokens in a block. Blocks must be passed in order, since they use up the ties.
+    pub(super) fn take(&mut self, isa: Isa, block: &Block, floor: f32) -> Bitmap {
+        let Self { order, key, .. } = *self;
+        let reached = vectorize!(isa, |s| {
+            bitmap!(s, block, |x, at| s.and_m32s(order.keys(s, x).ge(key), x.ge(floor)))
+        });
+        let Some(ties) = &mut self.ties else { return reached };
+        let tied = reached & vectorize!(isa, |s| bitmap!(s, block, |x, at| order.keys(s, x).eq(key)));
+        let taken = tied.len().min(*ties);
+        *ties -= taken;
+        if taken == tied.len() { reached } else { (reached & !tied) | Bitmap::from_offsets(tied.take(taken)) }
+    }
+
+    /// Kills the tokens outside the prefix.
+    pub(super) fn keep(mut self, row: &mut Row) {
+        let (isa, floor) = (row.isa, row.floor);
+        if self.len <= LIST_MAX {
+            return row.narrow(self.floor(), |_, block| self.take(isa, block, floor));
+        }
+        row.floor = floor.max(self.floor());
+        if self.ties.is_some() || matches!(self.order, Order::NearestTo(_)) {
+            row.retain(DEAD, |_, block| self.take(isa, block, floor));
+        }
+    }
+
+    /// Kills the tokens in the prefix.
+    pub(super) fn remove(mut self, row: &mut Row) {
+        let (isa, floor) = (row.isa, row.floor);
+        row.retain(self.floor(), |_, block| !self.take(isa, block, floor));
+    }
+}
+
+/// The number of some tokens, and what they add towards a [`Goal`].
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    count: usize,
+    amount: f64,
+}
+
+impl std::ops::Add for Tally {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { count: self.count + other.count, amount: self.amount + other.amount }
+    }
+}
+
+/// The logits among which a prefix ends.
+#[derive(Default)]
+pub(super) struct Pool {
+    /// `len` logits, then a vector of NaN.
+    logits: Vec<f32>,
+    len: usize,
+}
+
+impl Pool {
+    pub(super) fn reserve(&mut self, n_tokens: usize) {
+        if self.logits.len() < n_tokens + MAX_LANES {
+            self.logits = vec![0.0; n_tokens + MAX_LANES];
+        }
+    }
+
+    /// The shortest prefix that reaches `goal`, of one token at least. `None` stands for the whole row.
+    pub(super) fn prefix(&mut self, row: &Row, softmax: Softmax, order: Order, goal: Goal) -> Option<Prefix> {
+        let (weights, amount) = match goal {
+            Goal::Count(count) => (None, count.max(1) as f64),
+            Goal::Mass(mass) => (Some(softmax), mass.max(f64::MIN_POSITIVE)),
+        };
+        let search = Search { isa: row.isa, order, weights, amount };
+        let n_blocks = row.maxima().len();
+        if let (Order::BestFirst, Goal::Count(count)) = (order, goal)
+            && count <= n_blocks
+        {
+            // The `count` best blocks hold that many tokens that reach the least of their maxima.
+            self.logits[..n_blocks].copy_from_slice(row.maxima());
+            self.truncate(n_blocks);
+            let least = self.select(search, Tally::default())?.key;
+            self.gather(row, order, least.max(f32::MIN), f32::INFINITY);
+            return self.select(search, Tally::default());
+        }
+        let bands = if n_blocks * BLOCK <= LIST_MAX { &[] } else { BANDS.as_slice() };
+        let (mut ahead, mut high) = (Tally::default(), f32::INFINITY);
+        for nats in bands.iter().chain(&[f64::INFINITY]) {
+            let low = order.key_at(softmax.best, nats * softmax.temperature);
+            self.gather(row, order, low, high);
+            let through = ahead + self.tally(search, DEAD).0;
+            if through.amount >= amount {
+                return self.select(search, ahead);
+            }
+            (ahead, high) = (through, low);
+        }
+        None
+    }
+
+    fn truncate(&mut self, len: usize) {
+        self.len = len;
+        self.logits[len..][..MAX_LANES].fill(f32::NAN);
+    }
+
+    /// Fills the pool with the live logits whose key is in `low..high`.
+    fn gather(&mut self, row: &Row, order: Order, low: f32, high: f32) {
+        let (out, floor) = (self.logits.as_mut_slice(), order.floor(low).max(row.floor));
+        let len = vectorize!(row.isa, |s| {
+            let mut len = 0;
+            for (_, block) in row.blocks(s, floor) {
+                for_vectors!(s, at in BLOCK, {
+                    let logits = s.load(block, at);
+                    let keys = order.keys(s, logits);
+                    let inside = s.and_m32s(s.and_m32s(keys.ge(low), keys.lt(high)), logits.ge(floor));
+                    len = logits.store_packed(inside, out, len);
+                });
+            }
+            len
+        });
+        self.truncate(len);
+    }
+
+    /// The logits whose key is above `pivot`, and those whose key equals it.
+    fn tally(&self, search: Search, pivot: f32) -> (Tally, Tally) {
+        let Search { isa, order, weights, .. } = search;
+        vectorize!(isa, |s| {
+            let (mut above, mut tied) = (Tally::default(), Tally::default());
+            for start in (0..self.len).step_by(BLOCK) {
+                let (mut mass_above, mut mass_tied) = (s.splat(0.0), s.splat(0.0));
+                for_vectors!(s, at in BLOCK.min(self.len - start), {
+                    let logits = s.load(&self.logits, start + at);
+                    let keys = order.keys(s, logits);
+                    above.count += s.bits(keys.gt(pivot)).count_ones() as usize;
+                    tied.count += s.bits(keys.eq(pivot)).count_ones() as usize;
+                    if let Some(softmax) = weights {
+                        let weight = softmax.weight(s, logits);
+                        mass_above = mass_above + weight.keep(keys.gt(pivot), 0.0);
+                        mass_tied = mass_tied + weight.keep(keys.eq(pivot), 0.0);
+                    }
+                });
+                if weights.is_some() {
+                    above.amount += f64::from(mass_above.sum());
+                    tied.amount += f64::from(mass_tied.sum());
+                }
+            }
+            if weights.is_none() {
+                (above.amount, tied.amount) = (above.count as f64, tied.count as f64);
+            }
+            (above, tied)
+        })
+    }
+
+    /// Drops the logits whose key equals `pivot`, and those on one side of it.
+    fn keep_side(&mut self, search: Search, pivot: f32, above: bool) {
+        let (pool, n) = (self.logits.as_mut_slice(), self.len);
+        let len = vectorize!(search.isa, |s| {
+            let mut len = 0;
+            for_vectors!(s, at in n, {
+                let logits = s.load(pool, at);
+                let keys = search.order.keys(s, logits);
+                len = logits.store_packed(if above { keys.gt(pivot) } else { keys.lt(pivot) }, pool, len);
+            });
+            len
+        });
+        self.truncate(len);
+    }
+
+    /// Quickselect, given the tokens `ahead` of the pool. A pool that falls short is taken whole.
+    fn select(&mut self, search: Search, mut ahead: Tally) -> Option<Prefix> {
+        let (order, mut prefix, mut random) = (search.order, None, 1u64);
+        while self.len > 0 {
+            // Scattered samples keep sorted and periodic rows from being the worst case.
+            let [a, b, c] = [(); 3].map(|()| {
+                random = random.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
+                order.key(self.logits[(((random >> 32) * self.len as u64) >> 32) as usize])
+            });
+            let key = a.min(b).max(a.max(b).min(c));
+            let (above, tied) = self.tally(search, key);
+            let (before, through) = (ahead + above, ahead + above + tied);
+            if before.amount >= search.amount {
+                self.keep_side(search, key, true);
+            } else if through.amount >= search.amount {
+                let needed = (search.amount - before.amount) / (tied.amount / tied.count as f64);
+                let ties = (needed.ceil() as usize).clamp(1, tied.count);
+                let len = before.count + ties;
+                return Some(Prefix { order, key, len, ties: (ties < tied.count).then_some(ties) });
+            } else {
+                (ahead, prefix) = (through, Some(Prefix { order, key, len: through.count, ties: None }));
+                self.keep_side(search, key, false);
+            }
+        }
+        prefix
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Search {
+    isa: Isa,
+    order: Order,
+    /// Without them, each token counts as 1.
+    weights: Option<Softmax>,
+    amount: f64,
+}

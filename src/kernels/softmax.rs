@@ -1,0 +1,162 @@
+//! Weights of logits, and sums over a row.
+
+use std::f64::consts::{LN_2, LOG2_E};
+
+use super::block::{Block, DEAD, for_vectors};
+use super::row::Row;
+use super::simd::{Isa, Lanes, Vector, vectorize};
+use crate::noise::BLOCK;
+
+/// A token this many nats below the best has no weight: it would not be a normal `f32`.
+pub(super) const UNDERFLOW: f64 = 86.0;
+
+/// The lowest `f32` that is at least `bound`, and at least `f32::MIN`.
+pub(super) fn round_up(bound: f64) -> f32 {
+    let nearest = (bound as f32).max(f32::MIN);
+    if f64::from(nearest) < bound { nearest.next_up() } else { nearest }
+}
+
+/// Maps a live logit to `exp((logit - best) / temperature)`, and a dead one to 0.
+#[derive(Clone, Copy)]
+pub(super) struct Softmax {
+    pub(super) best: f32,
+    pub(super) temperature: f64,
+    /// The lowest logit that has weight.
+    floor: f32,
+    factor: f32,
+}
+
+impl Softmax {
+    /// `None` if nothing is alive.
+    pub(super) fn new(row: &Row, temperature: f64) -> Option<Self> {
+        let best = row.best()?;
+        let floor = round_up(f64::from(best) - UNDERFLOW * temperature).max(row.floor);
+        let factor = ((2.0 * LOG2_E / temperature) as f32).min(f32::MAX);
+        Some(Self { best, temperature, floor, factor })
+    }
+
+    /// A logit's scaled distance from the best, in nats: never positive.
+    #[inline(always)]
+    pub(super) fn nats(self, logit: f32) -> f64 {
+        (f64::from(logit) - f64::from(self.best)) / self.temperature
+    }
+
+    /// The inverse of [`Softmax::nats`].
+    pub(super) fn logit(self, nats: f64) -> f64 {
+        f64::from(self.best) + nats * self.temperature
+    }
+
+    /// The base-2 logarithm of the weight. Halving first keeps the difference finite.
+    #[inline(always)]
+    fn exponent<S: Lanes>(self, s: S, logits: Vector<S>) -> Vector<S> {
+        logits.mul_add(s.splat(0.5), s.splat(-0.5 * self.best)) * s.splat(self.factor)
+    }
+
+    #[inline(always)]
+    pub(super) fn weight<S: Lanes>(self, s: S, logits: Vector<S>) -> Vector<S> {
+        s.exp2(self.exponent(s, logits)).keep(logits.ge(self.floor), 0.0)
+    }
+
+    /// The sum of the weights, at least 1.
+    pub(super) fn total(self, row: &Row) -> f64 {
+        vectorize!(row.isa, |s| {
+            let mut total = 0.0;
+            for (_, block) in row.blocks(s, self.floor) {
+                let mut sum = s.splat(0.0);
+                for_vectors!(s, at in BLOCK, {
+                    sum = sum + self.weight(s, s.load(block, at));
+                });
+                total += f64::from(sum.sum());
+            }
+            total
+        })
+    }
+
+    /// The sum of the weights, and the expected [`Softmax::nats`].
+    pub(super) fn total_and_mean(self, row: &Row) -> (f64, f64) {
+        vectorize!(row.isa, |s| {
+            let (mut total, mut moment) = (0.0, 0.0);
+            for (_, block) in row.blocks(s, self.floor) {
+                let (mut weights, mut products) = (s.splat(0.0), s.splat(0.0));
+                for_vectors!(s, at in BLOCK, {
+                    let logits = s.load(block, at);
+                    let weight = self.weight(s, logits);
+                    weights = weights + weight;
+                    products = self.exponent(s, logits).keep(logits.ge(self.floor), 0.0).mul_add(weight, products);
+                });
+                total += f64::from(weights.sum());
+                moment += f64::from(products.sum());
+            }
+            (total, moment * LN_2 / total)
+        })
+    }
+
+    /// Replaces logits by their weights times `scale`.
+    pub(super) fn weigh(self, isa: Isa, block: &mut Block, scale: f32) {
+        vectorize!(isa, |s| {
+            for_vectors!(s, at in BLOCK, {
+                (self.weight(s, s.load(block, at)) * s.splat(scale)).store(block, at);
+            });
+        })
+    }
+
+    /// Adaptive-p's transform: replaces each logit of at least `floor` by one that peaks where the
+    /// token's probability is `target`, and kills the rest.
+    pub(super) fn adapt(self, isa: Isa, block: &mut Block, floor: f32, total: f64, target: f32) {
+        const WIDTH: f32 = 0.3;
+        const PEAK: f32 = 5.0;
+        const SHARPNESS: f32 = 10.0;
+        let (scale, shift) = ((1.0 / total) as f32 / WIDTH, -target / WIDTH);
+        vectorize!(isa, |s| {
+            for_vectors!(s, at in BLOCK, {
+                let logits = s.load(block, at);
+                let distance = self.weight(s, logits).mul_add(s.splat(scale), s.splat(shift)).abs();
+                let drop = distance * distance / (s.splat(1.0) + distance);
+                drop.mul_add(s.splat(-SHARPNESS), s.splat(PEAK)).keep(logits.ge(floor), DEAD).store(block, at);
+            });
+        })
+    }
+}
+
+/// The standard deviation of the live logits. It sums in `f64`, where no square overflows.
+pub(super) fn deviation(row: &Row, best: f32) -> f64 {
+    const CHAINS: usize = 16;
+    let (floor, n) = (row.floor, row.count(DEAD) as f64);
+    let (sums, squares) = vectorize!(row.isa, |s| {
+        let (mut sums, mut squares) = ([0.0; CHAINS], [0.0; CHAINS]);
+        for (_, block) in row.blocks(s, floor) {
+            let mut live = [0.0; BLOCK];
+            for_vectors!(s, at in BLOCK, {
+                let logits = s.load(block, at);
+                logits.keep(logits.ge(floor), best).store(&mut live, at);
+            });
+            for run in live.as_chunks::<CHAINS>().0 {
+                for i in 0..CHAINS {
+                    let gap = f64::from(run[i]) - f64::from(best);
+                    sums[i] += gap;
+                    squares[i] += gap * gap;
+                }
+            }
+        }
+        (sums, squares)
+    });
+    let mean = sums.iter().sum::<f64>() / n;
+    (squares.iter().sum::<f64>() / n - mean * mean).max(0.0).sqrt()
+}
+
+/// Turns logits into log-probabilities under the distribution at the time it was taken.
+#[derive(Clone, Copy)]
+pub(crate) struct LogNormalizer(pub(super) Option<(Softmax, f64)>);
+
+impl LogNormalizer {
+    /// Takes a logit before any temperature. The result is finite unless the logit is NaN or
+    /// -inf, or nothing was alive.
+    pub(crate) fn logprob(self, logit: f32) -> f32 {
+        match self.0 {
+            Some((softmax, log_total)) if logit > DEAD => {
+                ((softmax.nats(logit.min(f32::MAX)) - log_total) as f32).max(f32::MIN)
+            }
+            _ => DEAD,
+        }
+    }
+}

@@ -1,0 +1,381 @@
+//! The steps of a chain, on one row.
+
+use std::f64::consts::LN_2;
+
+use super::block::{Block, DEAD};
+use super::race::race;
+use super::row::{Row, Store};
+use super::select::{Goal, Order, Pool, Prefix};
+use super::simd::{Isa, vectorize};
+use super::softmax::{LogNormalizer, Softmax, deviation, round_up};
+use crate::noise::{BLOCK, Key};
+
+/// How many of the best tokens mirostat fits its Zipf law to.
+const MIROSTAT_TOKENS: usize = 100;
+
+/// One thread's memory: two rows, and a third once adaptive-p has run.
+pub(crate) struct Workspace {
+    isa: Isa,
+    store: Store,
+    buffers: Buffers,
+}
+
+#[derive(Default)]
+struct Buffers {
+    pool: Pool,
+    ranked: Vec<Ranked>,
+    /// The logits by id.
+    before_adaptive: Vec<f32>,
+}
+
+#[derive(Clone, Copy)]
+struct Ranked {
+    score: f64,
+    id: u32,
+    logit: f32,
+}
+
+impl Ranked {
+    fn best_first(a: &Self, b: &Self) -> std::cmp::Ordering {
+        // Adding zero makes -0 tie with +0.
+        (b.score + 0.0).total_cmp(&(a.score + 0.0)).then(a.id.cmp(&b.id))
+    }
+}
+
+impl Workspace {
+    pub(crate) fn new(n_tokens: usize) -> Self {
+        Self::with_isa(Isa::widest(), n_tokens)
+    }
+
+    pub(super) fn with_isa(isa: Isa, n_tokens: usize) -> Self {
+        let mut workspace = Self { isa, store: Store::default(), buffers: Buffers::default() };
+        workspace.store.reserve(n_tokens);
+        workspace.buffers.pool.reserve(n_tokens);
+        workspace
+    }
+
+    /// Starts on a row. `maxima` is what [`scan`](super::scan) made of `logits`.
+    pub(crate) fn row<'a>(&'a mut self, logits: &'a [f32], maxima: &[f32]) -> Survivors<'a> {
+        self.buffers.pool.reserve(logits.len());
+        Survivors {
+            row: Row::new(self.isa, &mut self.store, logits, maxima),
+            buffers: &mut self.buffers,
+            n_tokens: logits.len(),
+            temperature: 1.0,
+            total: None,
+            before_adaptive: None,
+        }
+    }
+}
+
+/// The tokens of a row that are still alive.
+///
+/// NaN and -inf are dead, +inf counts as `f32::MAX`, and ties go to the lowest id. Every method
+/// accepts an empty row.
+pub(crate) struct Survivors<'a> {
+    row: Row<'a>,
+    buffers: &'a mut Buffers,
+    n_tokens: usize,
+    /// What the row's logits are yet to be divided by.
+    temperature: f64,
+    /// The sum of the weights, until they change.
+    total: Option<f64>,
+    before_adaptive: Option<LogNormalizer>,
+}
+
+impl<'a> Survivors<'a> {
+    fn row_mut(&mut self) -> &mut Row<'a> {
+        self.total = None;
+        &mut self.row
+    }
+
+    fn softmax(&self) -> Option<Softmax> {
+        Softmax::new(&self.row, self.temperature)
+    }
+
+    fn normalized(&mut self) -> Option<(Softmax, f64)> {
+        let softmax = self.softmax()?;
+        Some((softmax, *self.total.get_or_insert_with(|| softmax.total(&self.row))))
+    }
+
+    fn prefix(&mut self, order: Order, goal: Goal) -> Option<Prefix> {
+        self.buffers.pool.prefix(&self.row, self.softmax()?, order, goal)
+    }
+
+    /// Keeps the shortest prefix of `order` that reaches `goal` and holds `min_keep` tokens.
+    fn keep_prefix(&mut self, order: Order, goal: Goal, min_keep: usize) {
+        match self.prefix(order, goal) {
+            Some(prefix) if prefix.len < min_keep => self.keep_prefix(order, Goal::Count(min_keep), 0),
+            Some(prefix) => prefix.keep(self.row_mut()),
+            None => {}
+        }
+    }
+
+    /// Keeps the logits of at least `floor`, the best among them, or else the best `min_keep`.
+    fn keep_above(&mut self, floor: f64, best: f32, min_keep: usize) {
+        let floor = round_up(floor).min(best).max(self.row.floor);
+        if min_keep > 1 && self.row.count(floor) < min_keep {
+            self.keep_best(min_keep);
+        } else {
+            self.row_mut().floor = floor;
+        }
+    }
+
+    /// Applies edits `[id, shrink, add, ban]` to live tokens: a logit moves towards -inf by the
+    /// factor `shrink`, then by `-add`, and stays finite unless `ban` is non-zero.
+    pub(crate) fn edit(&mut self, edits: &[[f32; 4]]) {
+        if !edits.is_empty() && (self.temperature != 1.0 || self.row.floor > f32::MIN) {
+            let scale = self.scaler();
+            self.row_mut().map(scale);
+            self.temperature = 1.0;
+        }
+        for &[id, shrink, add, ban] in edits {
+            let Some((position, logit)) = self.row.get(id as u32) else { continue };
+            let shrunk = match logit {
+                0.0 => logit,
+                _ if logit > 0.0 => logit / shrink,
+                _ => logit * shrink,
+            };
+            let edited = saturate(saturate(shrunk) + add);
+            self.row_mut().set(position, if ban != 0.0 { DEAD } else { edited });
+        }
+    }
+
+    /// Applies the pending temperature and floor to a block.
+    fn scaler(&self) -> impl Fn(&mut Block) + use<> {
+        let (isa, floor, temperature) = (self.row.isa, self.row.floor, self.temperature);
+        move |block| {
+            vectorize!(isa, |_| {
+                for logit in &mut *block {
+                    let scaled = saturate((f64::from(*logit) / temperature) as f32);
+                    *logit = if *logit >= floor { scaled } else { DEAD };
+                }
+            })
+        }
+    }
+
+    /// Kills the tokens whose bit is clear.
+    pub(crate) fn mask(&mut self, allowed: &[u32]) {
+        self.row_mut().mask(allowed);
+    }
+
+    /// Top-k.
+    pub(crate) fn keep_best(&mut self, k: usize) {
+        if k < self.row.list().map_or(self.n_tokens, <[u32]>::len) {
+            self.keep_prefix(Order::BestFirst, Goal::Count(k), 0);
+        }
+    }
+
+    /// Top-p: the shortest best-first prefix whose mass reaches `p`.
+    pub(crate) fn keep_mass(&mut self, p: f32, min_keep: usize) {
+        if p < 1.0
+            && let Some((_, total)) = self.normalized()
+        {
+            self.keep_prefix(Order::BestFirst, Goal::Mass(f64::from(p) * total), min_keep);
+        }
+    }
+
+    /// Min-p: the tokens at most `gap` nats below the best.
+    pub(crate) fn keep_within(&mut self, gap: f32, min_keep: usize) {
+        if let Some(softmax) = self.softmax() {
+            self.keep_above(softmax.logit(-f64::from(gap)), softmax.best, min_keep);
+        }
+    }
+
+    /// Divides the logits by `t`. Zero keeps only the best token.
+    pub(crate) fn temperature(&mut self, t: f32) {
+        if t > 0.0 {
+            // Far beyond these bounds, a difference of logits would overflow even in `f64`.
+            self.temperature = (self.temperature * f64::from(t)).clamp(1e-200, 1e200);
+            self.total = None;
+        } else {
+            self.keep_best(1);
+        }
+    }
+
+    /// Keeps the tokens whose surprise is nearest the entropy, until their mass exceeds `p`.
+    pub(crate) fn typical(&mut self, p: f32, min_keep: usize) {
+        if p < 1.0
+            && let Some(softmax) = self.softmax()
+        {
+            // Surprise minus entropy is the expected logit minus the token's own.
+            let (total, mean) = softmax.total_and_mean(&self.row);
+            let order = Order::NearestTo(saturate(softmax.logit(mean) as f32));
+            self.keep_prefix(order, Goal::Mass((f64::from(p) * total).next_up()), min_keep);
+        }
+    }
+
+    /// Keeps the logits within `n` standard deviations of the best. It is off unless `n` is positive.
+    pub(crate) fn top_n_sigma(&mut self, n: f32) {
+        if n > 0.0
+            && let Some(best) = self.row.best()
+        {
+            self.keep_above(f64::from(best) - f64::from(n) * deviation(&self.row, best), best, 0);
+        }
+    }
+
+    /// Of the tokens whose probability reaches `threshold`, kills all but the last, unless fewer
+    /// than `min_keep` would be left.
+    pub(crate) fn xtc(&mut self, threshold: f32, min_keep: usize) {
+        if threshold <= 0.5
+            && let Some((softmax, total)) = self.normalized()
+            && let nats @ ..=0.0 = (f64::from(threshold) * total).ln()
+            && let n_top @ 2.. = self.row.count(round_up(softmax.logit(nats)))
+            && (min_keep <= 1 || self.row.count(DEAD) - (n_top - 1) >= min_keep)
+            && let Some(prefix) = self.prefix(Order::BestFirst, Goal::Count(n_top - 1))
+        {
+            prefix.remove(self.row_mut());
+        }
+    }
+
+    /// Applies a temperature from `low` to `high`, by the entropy's share of its maximum.
+    pub(crate) fn dynamic_temperature(&mut self, low: f32, high: f32, exponent: f32) {
+        if let n @ 2.. = self.row.count(DEAD)
+            && let Some(softmax) = self.softmax()
+        {
+            let (total, mean) = softmax.total_and_mean(&self.row);
+            let share = ((total.ln() - mean) / (n as f64).ln()).clamp(0.0, 1.0);
+            let (low, high) = (f64::from(low), f64::from(high));
+            self.temperature((low + (high - low) * share.powf(exponent.into())) as f32);
+        }
+    }
+
+    /// Mirostat's cut: the top-k whose surprise is `mu` bits under a Zipf law fitted to the row.
+    pub(crate) fn mirostat(&mut self, mu: f32) {
+        self.rank(MIROSTAT_TOKENS);
+        let (mut products, mut squares) = (0.0, 0.0);
+        for (i, pair) in self.buffers.ranked.windows(2).enumerate() {
+            let step = ((i + 2) as f64 / (i + 1) as f64).ln();
+            products += step * (pair[0].score - pair[1].score) / self.temperature;
+            squares += step * step;
+        }
+        let exponent = products / squares;
+        let excess = exponent - 1.0;
+        let base = excess * f64::from(mu).exp2() / (1.0 - (self.n_tokens as f64).powf(-excess));
+        let k = base.powf(exponent.recip());
+        if k.is_finite() {
+            self.keep_best((k as usize).max(1));
+        }
+    }
+
+    /// Mirostat 2's cut: the tokens whose surprise is at most `mu` bits, or else the best.
+    pub(crate) fn mirostat_v2(&mut self, mu: f32) {
+        let Some((softmax, total)) = self.normalized() else { return };
+        match total.ln() - f64::from(mu) * LN_2 {
+            nats if nats > 0.0 => self.keep_best(1),
+            nats => self.keep_above(softmax.logit(nats), softmax.best, 0),
+        }
+    }
+
+    /// Adaptive-p's transform, which favours the tokens whose probability is near `target`.
+    pub(crate) fn adaptive(&mut self, target: f32) {
+        let Some((softmax, total)) = self.normalized() else { return };
+        self.before_adaptive = Some(self.log_normalizer());
+        self.buffers.before_adaptive.resize(self.n_tokens, DEAD);
+        self.row.export(&mut self.buffers.before_adaptive, DEAD, |_| {});
+        let (isa, floor) = (self.row.isa, self.row.floor);
+        self.row_mut().map(|block| softmax.adapt(isa, block, floor, total, target.clamp(0.0, 1.0)));
+        self.temperature = 1.0;
+    }
+
+    /// A live token's log-probability as [`Survivors::adaptive`] found it, or as it is now if that
+    /// has not run.
+    pub(crate) fn logprob_before_adaptive(&mut self, id: u32) -> f32 {
+        match (self.before_adaptive, self.row.get(id)) {
+            (Some(normalizer), Some(_)) => normalizer.logprob(self.buffers.before_adaptive[id as usize]),
+            _ => self.logprob(id),
+        }
+    }
+
+    /// The winner under the noise of `key`, or the best token without one.
+    pub(crate) fn draw(&mut self, key: Option<Key>) -> Option<u32> {
+        let softmax = self.softmax()?;
+        let mut winner = self.row.first(softmax.best)?;
+        if let Some(key) = key {
+            let mut lead = key.gumbel(winner);
+            race(&self.row, softmax, key, lead, &mut |id, _, score| {
+                if score > lead || id < winner {
+                    (winner, lead) = (id, score);
+                }
+                lead
+            });
+        }
+        Some(winner)
+    }
+
+    pub(crate) fn log_normalizer(&mut self) -> LogNormalizer {
+        LogNormalizer(self.normalized().map(|(softmax, total)| (softmax, total.ln())))
+    }
+
+    /// -inf for a dead token.
+    pub(crate) fn logprob(&mut self, id: u32) -> f32 {
+        self.row.get(id).map_or(DEAD, |(_, logit)| self.log_normalizer().logprob(logit))
+    }
+
+    /// Fills `ranked` with the best `n` tokens, in order, scored by their logits.
+    fn rank(&mut self, n: usize) {
+        let mut prefix = self.prefix(Order::BestFirst, Goal::Count(n));
+        let (row, ranked) = (&self.row, &mut self.buffers.ranked);
+        ranked.clear();
+        row.each_block(prefix.map_or(DEAD, |prefix| prefix.floor()), |b, block| {
+            let taken = match &mut prefix {
+                Some(prefix) => prefix.take(row.isa, block, row.floor),
+                None => super::block::at_least(row.isa, block, row.floor),
+            };
+            ranked.extend(taken.map(|j| Ranked {
+                score: block[j].into(),
+                id: row.id(b * BLOCK + j),
+                logit: block[j],
+            }));
+        });
+        ranked.sort_unstable_by(Ranked::best_first);
+    }
+
+    /// Replaces the `n` tokens in `ranked` by the best `n` under the noise, in order.
+    fn rerank(&mut self, softmax: Softmax, key: Key) {
+        let ranked = &mut self.buffers.ranked;
+        let n = ranked.len();
+        let scores = ranked.drain(..).map(|token| softmax.nats(token.logit) + key.gumbel(token.id));
+        let mut score_to_beat = scores.fold(f64::INFINITY, f64::min);
+        race(&self.row, softmax, key, score_to_beat, &mut |id, logit, score| {
+            ranked.push(Ranked { score, id, logit });
+            if ranked.len() == 2 * n {
+                score_to_beat = ranked.select_nth_unstable_by(n - 1, Ranked::best_first).1.score;
+                ranked.truncate(n);
+            }
+            score_to_beat
+        });
+        ranked.sort_unstable_by(Ranked::best_first);
+    }
+
+    /// Lists the best tokens, under the noise of `key` if there is one, and pads with id -1.
+    pub(crate) fn top(&mut self, key: Option<Key>, ids: &mut [f32], logprobs: &mut [f32]) {
+        ids.fill(-1.0);
+        logprobs.fill(DEAD);
+        let (Some(softmax), false) = (self.softmax(), ids.is_empty()) else { return };
+        self.rank(ids.len());
+        if let Some(key) = key {
+            self.rerank(softmax, key);
+        }
+        let normalizer = self.log_normalizer();
+        for ((token, id), logprob) in self.buffers.ranked.iter().zip(ids).zip(logprobs) {
+            (*id, *logprob) = (token.id as f32, normalizer.logprob(token.logit));
+        }
+    }
+
+    /// Writes the whole row's probabilities.
+    pub(crate) fn probabilities(&mut self, out: &mut [f32]) {
+        let Some((softmax, total)) = self.normalized() else { return out.fill(0.0) };
+        self.row.export(out, 0.0, |block| softmax.weigh(self.row.isa, block, total.recip() as f32));
+    }
+
+    /// Writes the whole row's scaled logits: finite, or -inf for a dead token.
+    pub(crate) fn logits(&mut self, out: &mut [f32]) {
+        self.row.export(out, DEAD, self.scaler());
+    }
+}
+
+#[inline(always)]
+fn saturate(logit: f32) -> f32 {
+    logit.clamp(f32::MIN, f32::MAX)
+}
