@@ -67,6 +67,11 @@ pub enum Error {
     /// A constraint refused a token or could not go on.
     #[error(transparent)]
     Constraint(#[from] ConstraintError),
+
+    /// A grammar is malformed, too large, or asks for something that cannot be enforced.
+    #[cfg(feature = "grammar")]
+    #[error(transparent)]
+    Grammar(#[from] crate::constraint::GrammarError),
 }
 
 impl Error {

@@ -1,8 +1,37 @@
 //! Limits on which tokens may come next.
 //!
 //! A [`Constraint`] runs on the host and fills one bitmask for each output row. The graph applies it.
+//!
+//! With the `grammar` feature, a `GrammarCache` compiles a `Grammar` (JSON Schema, a regular expression,
+//! Lark, GBNF or a choice) into a constraint. [`Triggered`] and [`Reasoning`] say where in the output
+//! any constraint applies.
 
-use crate::Token;
+#[cfg(feature = "grammar")]
+mod cache;
+#[cfg(feature = "grammar")]
+mod gbnf;
+#[cfg(feature = "grammar")]
+mod grammar;
+mod mask;
+#[cfg(feature = "grammar")]
+mod matcher;
+mod reasoning;
+#[cfg(feature = "grammar")]
+mod schema;
+mod triggered;
+
+#[cfg(feature = "grammar")]
+pub use self::{
+    cache::GrammarCache,
+    grammar::{Grammar, GrammarError},
+    matcher::Matcher,
+    schema::Whitespace,
+};
+pub use self::{
+    reasoning::Reasoning,
+    triggered::{Trigger, Triggered},
+};
+use crate::{Error, Token, Vocabulary};
 
 /// What a [`Constraint`] says about the next token.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -66,4 +95,24 @@ pub trait Constraint: Send {
     fn forced_bytes(&mut self) -> Result<Vec<u8>, ConstraintError> {
         Ok(Vec::new())
     }
+}
+
+/// How many of `taken` tokens remain after rolling back `asked`.
+fn remaining(taken: usize, asked: usize) -> Result<usize, ConstraintError> {
+    taken.checked_sub(asked).ok_or(ConstraintError::Rollback { asked, taken })
+}
+
+/// Checks a token that marks a place in the middle of the output.
+fn marker(vocabulary: &Vocabulary, name: &str, token: Token) -> Result<Token, Error> {
+    if vocabulary.kind(token).is_none() {
+        return Err(Error::invalid(
+            name,
+            token,
+            format!("the vocabulary has {} tokens", vocabulary.n_tokens()),
+        ));
+    }
+    if vocabulary.is_end(token) {
+        return Err(Error::invalid(name, token, "nothing can follow an end token"));
+    }
+    Ok(token)
 }

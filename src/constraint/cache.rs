@@ -1,0 +1,144 @@
+//! Compiles grammars, and keeps the most recently used.
+
+use std::sync::Arc;
+use std::{fmt, panic, thread};
+
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{ParserFactory, TokenParser};
+use parking_lot::Mutex;
+
+use super::matcher::{Compiled, Matcher};
+use super::{Grammar, GrammarError};
+use crate::{Error, Result, Token, TokenKind, Vocabulary};
+
+/// Compiles grammars for one vocabulary, and keeps the most recently used.
+///
+/// It is `Send + Sync`, and holds no lock while it compiles, so a server compiles on the threads
+/// that take requests and never stalls the one that decodes.
+///
+/// ```
+/// use ggml_sampler::constraint::{Constraint, Grammar, GrammarCache};
+/// use ggml_sampler::{TokenKind::*, Vocabulary};
+///
+/// let vocabulary = Vocabulary::from_pieces([("yes", Text), ("no", Text), ("?", Text), ("</s>", End)]);
+/// let cache = GrammarCache::new(&vocabulary, 16)?;
+/// let mut matcher = cache.checkout(&Grammar::choice(["yes", "no"])?)?;
+///
+/// let mut mask = [0];
+/// matcher.fill_mask(&mut mask)?;
+/// assert_eq!(mask, [0b0011]);
+/// # Ok::<(), ggml_sampler::Error>(())
+/// ```
+pub struct GrammarCache {
+    vocabulary: Vocabulary,
+    factory: ParserFactory,
+    capacity: usize,
+    /// The least recently used comes first.
+    entries: Mutex<Vec<(Grammar, Arc<Compiled>)>>,
+}
+
+impl GrammarCache {
+    /// A cache of up to `capacity` grammars; 0 keeps none. This indexes the vocabulary, so do it once
+    /// per model.
+    ///
+    /// # Errors
+    /// If the vocabulary has no end token, since no output could then finish.
+    pub fn new(vocabulary: &Vocabulary, capacity: usize) -> Result<Self> {
+        let refuse = |rule: &dyn fmt::Display| {
+            Error::invalid("vocabulary", format!("{} tokens", vocabulary.n_tokens()), rule)
+        };
+        if vocabulary.end_tokens().is_empty() {
+            return Err(refuse(&"a grammar needs an end token to finish with"));
+        }
+        let index = || ParserFactory::new_simple(&token_env(vocabulary));
+        let mut factory = llguidance::panic_utils::catch_unwind(panic::AssertUnwindSafe(index))
+            .map_err(|error| refuse(&error))?;
+        factory.quiet();
+        let limits = factory.limits_mut();
+        limits.verbose_errors = false;
+        // GBNF that must be parsed character by character makes a few items per node of the token trie.
+        limits.step_max_items = limits.step_max_items.max(100 * vocabulary.n_tokens());
+        Ok(Self { vocabulary: vocabulary.clone(), factory, capacity, entries: Mutex::default() })
+    }
+
+    /// A constraint at the start of `grammar`, which is compiled unless it is cached.
+    ///
+    /// Dropping the matcher checks it in again, with the automaton that it has built so far. One
+    /// that failed is discarded, so nothing a request does can harm the next.
+    ///
+    /// # Errors
+    /// [`Error::Grammar`] if the grammar does not compile.
+    pub fn checkout(&self, grammar: &Grammar) -> Result<Matcher> {
+        let cached = touch(&mut self.entries.lock(), grammar);
+        let compiled = match cached {
+            Some(compiled) => compiled,
+            None => self.insert(grammar, Compiled::new(&self.vocabulary, self.compile(grammar)?)),
+        };
+        Ok(Matcher::new(compiled))
+    }
+
+    /// Whether `grammar` is cached, so that a checkout would not compile.
+    pub fn contains(&self, grammar: &Grammar) -> bool {
+        self.entries.lock().iter().any(|(cached, _)| cached == grammar)
+    }
+
+    fn insert(&self, grammar: &Grammar, compiled: Compiled) -> Arc<Compiled> {
+        let mut entries = self.entries.lock();
+        // Another thread may have compiled the same grammar meanwhile.
+        touch(&mut entries, grammar).unwrap_or_else(|| {
+            let compiled = Arc::new(compiled);
+            entries.push((grammar.clone(), compiled.clone()));
+            if entries.len() > self.capacity {
+                entries.remove(0);
+            }
+            compiled
+        })
+    }
+
+    fn compile(&self, grammar: &Grammar) -> Result<TokenParser, GrammarError> {
+        let failed = |error: &dyn fmt::Display| GrammarError::Compile(format!("{error:#}"));
+        let compile = || {
+            let lowered = grammar.lower(&self.vocabulary)?;
+            let mut parser = self.factory.create_parser(lowered).map_err(|error| failed(&error))?;
+            parser.start_without_prompt();
+            Ok(parser)
+        };
+        // llguidance recurses along rule references, so the stack it needs grows with the source.
+        let stack = (8 << 20) + 1024 * grammar.n_bytes();
+        thread::scope(|scope| {
+            let builder = thread::Builder::new().name("grammar".into()).stack_size(stack);
+            let compiler = builder.spawn_scoped(scope, compile).map_err(|error| failed(&error))?;
+            compiler.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
+        })
+    }
+}
+
+impl fmt::Debug for GrammarCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let len = self.entries.lock().len();
+        f.debug_struct("GrammarCache").field("len", &len).field("capacity", &self.capacity).finish()
+    }
+}
+
+/// Finds a grammar, and marks it as the most recently used.
+fn touch(entries: &mut [(Grammar, Arc<Compiled>)], grammar: &Grammar) -> Option<Arc<Compiled>> {
+    let at = entries.iter().rposition(|(cached, _)| cached == grammar)?;
+    entries[at..].rotate_left(1);
+    entries.last().map(|(_, compiled)| compiled.clone())
+}
+
+/// The vocabulary as llguidance sees it.
+///
+/// Its end token is an extra one that no model has, so the real ones are ordinary control tokens that
+/// a grammar can name, and the matcher decides when they are allowed. It has no canonical tokenizer,
+/// so a mask allows every spelling of forced text.
+fn token_env(vocabulary: &Vocabulary) -> TokEnv {
+    let control = |name: &[u8]| [&[TokTrie::SPECIAL_TOKEN_MARKER], name].concat();
+    let mut words: Vec<_> = vocabulary
+        .iter()
+        .map(|(_, bytes, kind)| if kind == TokenKind::Text { bytes.to_vec() } else { control(bytes) })
+        .collect();
+    let end = words.len() as Token;
+    words.push(control(b"< end of grammar >"));
+    Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(end + 1, end), &words)))
+}

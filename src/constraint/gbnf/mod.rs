@@ -1,0 +1,144 @@
+//! Translates llama.cpp's GBNF into llguidance's Lark.
+//!
+//! GBNF has no lexer, while llguidance is fast because of its own, which is greedy and never goes
+//! back. `lexemes` decides what can be left to that lexer without changing the language.
+
+mod lexemes;
+mod parser;
+
+use std::fmt::Write;
+use std::ops::RangeInclusive;
+
+use lexemes::Plan;
+pub(super) use parser::parse;
+
+use super::GrammarError;
+use super::grammar::lark_literal;
+use crate::{Token, Vocabulary};
+
+/// An index into [`Tree::nodes`].
+type Id = usize;
+
+#[derive(Debug)]
+enum Node {
+    /// One character from these ranges, which are sorted and not empty.
+    Class(Vec<RangeInclusive<char>>),
+    /// `<name>` or `<[id]>` as written at this offset, or any other token.
+    Token {
+        text: String,
+        negated: bool,
+        offset: usize,
+    },
+    /// A use of the rule with this body.
+    Rule(Id),
+    Sequence(Vec<Id>),
+    Choice(Vec<Id>),
+    Repeat {
+        item: Id,
+        min: u32,
+        max: Option<u32>,
+    },
+}
+
+impl Node {
+    fn children(&self) -> &[Id] {
+        match self {
+            Self::Class(_) | Self::Token { .. } => &[],
+            Self::Rule(child) | Self::Repeat { item: child, .. } => std::slice::from_ref(child),
+            Self::Sequence(children) | Self::Choice(children) => children,
+        }
+    }
+
+    fn as_char(&self) -> Option<char> {
+        match self {
+            Self::Class(ranges) if ranges.len() == 1 && ranges[0].start() == ranges[0].end() => {
+                Some(*ranges[0].start())
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A parsed grammar.
+#[derive(Debug)]
+pub(super) struct Tree {
+    nodes: Vec<Node>,
+    root: Id,
+}
+
+pub(super) fn to_lark(source: &str, vocabulary: &Vocabulary) -> Result<String, GrammarError> {
+    let mut tree = parse(source)?;
+    let plan = Plan::new(&mut tree);
+    let mut writer =
+        Writer { source, vocabulary, tree: &tree, plan, named: Default::default(), todo: Vec::new() };
+    let mut lark = format!("start: {}\n", writer.name(tree.root, false));
+    while let Some((id, in_lexeme)) = writer.todo.pop() {
+        let (name, body) = (writer.name(id, in_lexeme), writer.body(id, in_lexeme)?);
+        let _ = writeln!(lark, "{name}: {body}");
+    }
+    Ok(lark)
+}
+
+/// Writes one Lark definition per node, so that nothing nests.
+struct Writer<'a> {
+    source: &'a str,
+    vocabulary: &'a Vocabulary,
+    tree: &'a Tree,
+    plan: Plan,
+    named: std::collections::HashSet<(Id, bool)>,
+    todo: Vec<(Id, bool)>,
+}
+
+impl Writer<'_> {
+    /// Lark tells terminals from rules by their case.
+    fn name(&mut self, id: Id, in_lexeme: bool) -> String {
+        let terminal = in_lexeme || self.plan.is_lexeme(id);
+        if self.named.insert((id, terminal)) {
+            self.todo.push((id, terminal));
+        }
+        format!("{}{id}", if terminal { 'T' } else { 'r' })
+    }
+
+    fn body(&mut self, id: Id, in_lexeme: bool) -> Result<String, GrammarError> {
+        let nodes = &self.tree.nodes;
+        let mut join = |ids: &[Id], separator| {
+            ids.iter().map(|&id| self.name(id, in_lexeme)).collect::<Vec<_>>().join(separator)
+        };
+        Ok(match &nodes[id] {
+            Node::Class(ranges) => {
+                let range = |r: &RangeInclusive<char>| {
+                    format!("\\x{{{:x}}}-\\x{{{:x}}}", u32::from(*r.start()), u32::from(*r.end()))
+                };
+                format!("/[{}]/", ranges.iter().map(range).collect::<String>())
+            }
+            Node::Token { text, negated, offset } => self.token(text, *negated, *offset)?,
+            Node::Rule(body) => join(&[*body], ""),
+            Node::Sequence(items) => {
+                match items.iter().map(|&id| nodes[id].as_char()).collect::<Option<String>>() {
+                    Some(text) if in_lexeme || text.is_empty() => lark_literal(&text),
+                    _ => join(items, " "),
+                }
+            }
+            Node::Choice(options) => join(options, " | "),
+            Node::Repeat { max: Some(0), .. } => lark_literal(""),
+            Node::Repeat { item, min, max: Some(max) } => format!("{}{{{min},{max}}}", join(&[*item], "")),
+            Node::Repeat { item, min, max: None } => format!("{}{{{min},}}", join(&[*item], "")),
+        })
+    }
+
+    fn token(&self, text: &str, negated: bool, offset: usize) -> Result<String, GrammarError> {
+        let token = match text.strip_prefix("<[").and_then(|rest| rest.strip_suffix("]>")) {
+            Some(id) => id.parse::<Token>().ok().filter(|&id| self.vocabulary.kind(id).is_some()),
+            None => self.vocabulary.iter().find(|(_, bytes, _)| *bytes == text.as_bytes()).map(|(id, ..)| id),
+        };
+        let token = token.ok_or_else(|| {
+            parser::error_at(self.source, offset, format!("the vocabulary has no token {text}"))
+        })?;
+        if !negated {
+            return Ok(format!("<[{token}]>"));
+        }
+        // As in llama.cpp, "any other token" does not let the output end early.
+        let ends: String = self.vocabulary.end_tokens().iter().map(|end| format!(",{end}")).collect();
+        Ok(format!("<[^{token}{ends}]>"))
+    }
+}

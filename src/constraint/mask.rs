@@ -1,0 +1,39 @@
+//! Bits of a packed token mask.
+
+use super::ConstraintError;
+use crate::{Token, Vocabulary};
+
+pub(super) fn words(vocabulary: &Vocabulary) -> usize {
+    vocabulary.n_tokens().div_ceil(32)
+}
+
+/// Refuses a mask that has no bit for some token.
+pub(super) fn check(mask: &[u32], vocabulary: &Vocabulary) -> Result<(), ConstraintError> {
+    if mask.len() >= words(vocabulary) {
+        return Ok(());
+    }
+    let (bits, n_tokens) = (mask.len() * 32, vocabulary.n_tokens());
+    Err(ConstraintError::Engine(format!("a mask of {bits} bits cannot hold its {n_tokens} tokens")))
+}
+
+pub(super) fn set(mask: &mut [u32], token: Token, allowed: bool) {
+    let word = &mut mask[token as usize / 32];
+    *word = *word & !(1 << (token % 32)) | u32::from(allowed) << (token % 32);
+}
+
+/// Allows every token of `vocabulary` but `banned`.
+pub(super) fn allow_all_but(mask: &mut [u32], vocabulary: &Vocabulary, banned: &[Token]) {
+    mask.fill(u32::MAX);
+    truncate(mask, vocabulary.n_tokens());
+    for &token in banned {
+        set(mask, token, false);
+    }
+}
+
+/// Clears every bit from `n_tokens` on.
+pub(super) fn truncate(mask: &mut [u32], n_tokens: usize) {
+    if let Some((partial, rest)) = mask[n_tokens / 32..].split_first_mut() {
+        *partial &= (1 << (n_tokens % 32)) - 1;
+        rest.fill(0);
+    }
+}
