@@ -96,7 +96,7 @@ impl GrammarCache {
     }
 
     fn compile(&self, grammar: &Grammar) -> Result<TokenParser, GrammarError> {
-        let failed = |error: &dyn fmt::Display| GrammarError::Compile(format!("{error:#}"));
+        let failed = |error: &dyn fmt::Display| GrammarError::Compile(abridge(&format!("{error:#}")));
         let compile = || {
             let lowered = grammar.lower(&self.vocabulary)?;
             let mut parser = self.factory.create_parser(lowered).map_err(|error| failed(&error))?;
@@ -118,6 +118,15 @@ impl fmt::Debug for GrammarCache {
         let len = self.entries.lock().len();
         f.debug_struct("GrammarCache").field("len", &len).field("capacity", &self.capacity).finish()
     }
+}
+
+/// llguidance quotes the whole of a faulty line, however long, between the parts that matter.
+fn abridge(message: &str) -> String {
+    let lines = message.trim_end().lines().map(|line| match line.char_indices().nth(200) {
+        Some((end, _)) => format!("{}…", line[..end].trim_end()),
+        None => line.to_owned(),
+    });
+    lines.collect::<Vec<_>>().join("\n")
 }
 
 /// Finds a grammar, and marks it as the most recently used.
