@@ -11,9 +11,18 @@ pub mod graph;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod kernels;
+#[cfg(feature = "llama")]
+#[allow(dead_code)]
+#[path = "engine/llama/mod.rs"]
+mod llama;
 mod noise;
 mod vocabulary;
 
 pub use error::{Error, Result};
 pub use graph::Device;
+#[cfg(feature = "llama")]
+pub use llama::{LoadMode, Model, ModelParams, SplitMode, TokenizeFlags};
 pub use vocabulary::{Token, TokenKind, Tokenizer, Vocabulary};
+
+/// The raw bindings, whose types the `as_raw` accessors return.
+pub use ggml_sys as sys;

@@ -119,6 +119,17 @@ impl Device {
         unsafe { sys::ggml_backend_dev_type(self.raw) }
     }
 
+    /// What tells one card from another across backends, if the backend knows.
+    #[cfg(feature = "llama")]
+    pub(crate) fn bus_id(&self) -> Option<&str> {
+        // SAFETY: the device is valid and owns the string, and zeros are valid properties.
+        unsafe {
+            let mut properties = std::mem::zeroed();
+            sys::ggml_backend_dev_get_props(self.raw, &mut properties);
+            (!properties.device_id.is_null()).then(|| text(properties.device_id))
+        }
+    }
+
     pub(crate) fn raw(&self) -> sys::ggml_backend_dev_t {
         self.raw
     }
@@ -142,12 +153,11 @@ impl Device {
         unsafe { function(sys::ggml_backend_dev_backend_reg(self.raw), name) }
     }
 
-    fn local() -> impl Iterator<Item = Self> {
+    pub(crate) fn local() -> impl Iterator<Item = Self> {
         load_backends();
         // SAFETY: every index is below the count, and the registry only grows.
-        (0..unsafe { sys::ggml_backend_dev_count() })
-            .map(|index| Self { raw: unsafe { sys::ggml_backend_dev_get(index) }, lease: None })
-            .filter(|device| !device.is_remote())
+        let all = unsafe { (0..sys::ggml_backend_dev_count()).map(|index| sys::ggml_backend_dev_get(index)) };
+        all.map(|raw| Self { raw, lease: None }).filter(|device| !device.is_remote())
     }
 }
 

@@ -1,0 +1,106 @@
+//! Checks on a GGUF header, for the faults that llama.cpp would abort on instead of reporting.
+
+use std::collections::HashSet;
+use std::ffi::{CStr, CString};
+use std::ptr::{self, NonNull};
+
+use ggml_sys as sys;
+
+use crate::graph::log::capture_errors;
+
+const MAX_LAYERS: u32 = 512;
+const MAX_EXPERTS: u32 = 1024;
+const ROPE_SCALINGS: [&CStr; 4] = [c"none", c"linear", c"yarn", c"longrope"];
+
+/// Why the file at `path` must not be given to llama.cpp, if there is a reason.
+pub(super) fn check(path: &CStr) -> Result<(), String> {
+    let header = Header::read(path)?;
+    let Some(architecture) = header.string("general.architecture") else {
+        return Err("it names no architecture; for a model in shards, give the first one".into());
+    };
+    let key = |name| format!("{}.{name}", architecture.to_string_lossy());
+    let invalid =
+        |name, value: &dyn std::fmt::Debug, rule: &str| Err(format!("{} is {value:?}, {rule}", key(name)));
+
+    if header.flag(&key("attention.causal")) == Some(false) || header.number(&key("pooling_type")) > Some(0) {
+        return Err("it is an embedding model, which generates no tokens".into());
+    }
+    if let Some(n) = header.number(&key("block_count")).filter(|n| !(1..=MAX_LAYERS).contains(n)) {
+        return invalid("block_count", &n, &format!("and must be from 1 to {MAX_LAYERS}"));
+    }
+    let n_experts = header.number(&key("expert_count")).unwrap_or(0);
+    if n_experts > MAX_EXPERTS {
+        return invalid("expert_count", &n_experts, &format!("and must be at most {MAX_EXPERTS}"));
+    }
+    let n_used = header.number(&key("expert_used_count"));
+    if let Some(n) = n_used.filter(|&n| n > n_experts.max(1) || (n == 0 && n_experts > 1)) {
+        return invalid("expert_used_count", &n, &format!("with {n_experts} experts"));
+    }
+    if let Some(name) = header.string(&key("rope.scaling.type")).filter(|name| !ROPE_SCALINGS.contains(name))
+    {
+        return invalid("rope.scaling.type", &name, "which llama.cpp does not know");
+    }
+    let mut seen = HashSet::new();
+    match header.strings("tokenizer.ggml.tokens").find(|&token| !token.is_empty() && !seen.insert(token)) {
+        Some(token) => Err(format!("its vocabulary has the token {token:?} twice")),
+        None => Ok(()),
+    }
+}
+
+struct Header(NonNull<sys::gguf_context>);
+
+impl Header {
+    fn read(path: &CStr) -> Result<Self, String> {
+        let params = sys::gguf_init_params { no_alloc: true, ctx: ptr::null_mut() };
+        // SAFETY: `path` is a C string.
+        let read = || sys::catch(|| unsafe { sys::gguf_init_from_file(path.as_ptr(), params) });
+        let (raw, errors) = capture_errors(read);
+        let header = NonNull::new(raw.map_err(|exception| exception.0)?).map(Self);
+        header.ok_or_else(|| format!("not a whole GGUF file: {}", super::reason(&errors)))
+    }
+
+    /// The index of `key`, if its value has the type `kind`. ggml aborts on reading another type.
+    fn find(&self, key: &str, kind: sys::gguf_type) -> Option<i64> {
+        let key = CString::new(key).ok()?;
+        // SAFETY: the header is valid, and an index that is not negative is in range.
+        unsafe {
+            let index = sys::gguf_find_key(self.0.as_ptr(), key.as_ptr());
+            (index >= 0 && sys::gguf_get_kv_type(self.0.as_ptr(), index) == kind).then_some(index)
+        }
+    }
+
+    fn flag(&self, key: &str) -> Option<bool> {
+        let index = self.find(key, sys::GGUF_TYPE_BOOL)?;
+        // SAFETY: the value has this type.
+        Some(unsafe { sys::gguf_get_val_bool(self.0.as_ptr(), index) })
+    }
+
+    fn number(&self, key: &str) -> Option<u32> {
+        let index = self.find(key, sys::GGUF_TYPE_UINT32)?;
+        // SAFETY: the value has this type.
+        Some(unsafe { sys::gguf_get_val_u32(self.0.as_ptr(), index) })
+    }
+
+    fn string(&self, key: &str) -> Option<&CStr> {
+        let index = self.find(key, sys::GGUF_TYPE_STRING)?;
+        // SAFETY: the value has this type, and the header owns it.
+        Some(unsafe { CStr::from_ptr(sys::gguf_get_val_str(self.0.as_ptr(), index)) })
+    }
+
+    fn strings(&self, key: &str) -> impl Iterator<Item = &CStr> {
+        let raw = self.0.as_ptr();
+        // SAFETY: the value is an array of strings, which the header owns, and `i` is below its length.
+        self.find(key, sys::GGUF_TYPE_ARRAY).into_iter().flat_map(move |index| unsafe {
+            let is_text = sys::gguf_get_arr_type(raw, index) == sys::GGUF_TYPE_STRING;
+            let len = if is_text { sys::gguf_get_arr_n(raw, index) } else { 0 };
+            (0..len).map(move |i| CStr::from_ptr(sys::gguf_get_arr_str(raw, index, i)))
+        })
+    }
+}
+
+impl Drop for Header {
+    fn drop(&mut self) {
+        // SAFETY: the header is ours.
+        unsafe { sys::gguf_free(self.0.as_ptr()) }
+    }
+}

@@ -1,0 +1,249 @@
+//! A GGUF model's weights, vocabulary and metadata.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_char};
+use std::fmt;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ggml_sys as sys;
+
+use super::tokenizer::Vocab;
+use super::{ModelParams, TokenizeFlags, header};
+use crate::graph::log::capture_errors;
+use crate::graph::rpc;
+use crate::{Device, Error, Result, Token, Vocabulary};
+
+/// A model loaded by llama.cpp. Cheap to clone, and shared freely among threads and contexts.
+///
+/// The weights stay loaded as long as a clone, a context or the model's [`Vocabulary`] is alive.
+#[derive(Clone)]
+pub struct Model(Arc<Inner>);
+
+struct Inner {
+    weights: Arc<Weights>,
+    path: PathBuf,
+    vocab: Vocab,
+    vocabulary: Vocabulary,
+    suppressed: Vec<Token>,
+    metadata: BTreeMap<String, String>,
+}
+
+impl Model {
+    /// Loads a GGUF file, onto the local GPUs if there are any. For a model in shards, name the first.
+    ///
+    /// # Errors
+    /// As for [`load_with`](Self::load_with).
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(path, ModelParams::default())
+    }
+
+    /// Loads a GGUF file.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a bad option, and [`Error::Io`] if the file cannot be opened.
+    /// [`Error::Model`], with the reason, if the file is damaged, does not fit, or holds an encoder,
+    /// embedding or diffusion model, or if the progress callback cancels.
+    pub fn load_with(path: impl AsRef<Path>, params: ModelParams) -> Result<Self> {
+        let path = path.as_ref();
+        let _span = tracing::info_span!("load_model", path = %path.display()).entered();
+        let fail = |reason| Error::Model { path: path.into(), reason };
+
+        Device::try_cpu()?;
+        let devices = params.offload_devices()?;
+        let file = File::open(path).and_then(|file| file.metadata());
+        if !file.map_err(|source| Error::Io { path: path.into(), source })?.is_file() {
+            return Err(fail("it is not a file".into()));
+        }
+        let name = CString::new(path.as_os_str().as_encoded_bytes()).expect("a path that opens has no NUL");
+        header::check(&name).map_err(fail)?;
+
+        let remote = devices.iter().any(Device::is_remote);
+        let _lock = remote.then(rpc::lock);
+        let ((weights, errors), cancelled) = params.with_raw(&devices, |params| {
+            // SAFETY: `name` is a C string, and `params` is valid during the call.
+            let (raw, errors) =
+                capture_errors(|| unsafe { sys::llama_model_load_from_file(name.as_ptr(), params) });
+            // Loading frees buffers too, whether or not it succeeds.
+            if remote {
+                rpc::forget_graphs();
+            }
+            (NonNull::new(raw).map(|raw| Arc::new(Weights { raw, devices: devices.clone() })), errors)
+        })?;
+        let weights = weights.filter(|_| !cancelled).ok_or_else(|| {
+            fail(if cancelled { "loading was cancelled".into() } else { super::reason(&errors) })
+        })?;
+        weights.check_generates().map_err(fail)?;
+
+        let vocab = Vocab::new(weights.clone());
+        let (vocabulary, suppressed, metadata) = (vocab.vocabulary(), vocab.suppressed(), weights.metadata());
+        Ok(Self(Arc::new(Inner { weights, path: path.into(), vocab, vocabulary, suppressed, metadata })))
+    }
+
+    /// The tokens of a plain prompt, after the start token if the model wants one.
+    ///
+    /// The name of a control token is ordinary text here, so `text` may come from anyone.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if the vocabulary cannot spell the text.
+    pub fn tokenize(&self, text: &str) -> Result<Vec<Token>> {
+        self.tokenize_with(text, TokenizeFlags::ADD_SPECIAL)
+    }
+
+    /// The tokens of `text`, exactly as `llama_tokenize` gives them.
+    ///
+    /// A SentencePiece model puts a space before the text. To continue a text, use
+    /// [`Vocabulary::tokenize`].
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if the vocabulary cannot spell the text.
+    pub fn tokenize_with(&self, text: &str, flags: TokenizeFlags) -> Result<Vec<Token>> {
+        self.0.vocab.tokenize(text, flags)
+    }
+
+    /// Each token's bytes and kind.
+    pub fn vocabulary(&self) -> &Vocabulary {
+        &self.0.vocabulary
+    }
+
+    /// The model's start-of-text token, if it has one.
+    pub fn bos_token(&self) -> Option<Token> {
+        self.0.vocab.bos()
+    }
+
+    /// The model's end-of-text token, if it has one. [`Vocabulary::end_tokens`] lists every end token.
+    pub fn eos_token(&self) -> Option<Token> {
+        self.0.vocab.eos()
+    }
+
+    /// The tokens that the file says must not be generated. A context never draws them.
+    pub fn suppressed_tokens(&self) -> &[Token] {
+        &self.0.suppressed
+    }
+
+    /// A value of the GGUF header, such as `general.name`, as text. Arrays are not kept.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.0.metadata.get(key).map(String::as_str)
+    }
+
+    /// Every key that [`metadata`](Self::metadata) knows, in order.
+    pub fn metadata_keys(&self) -> impl Iterator<Item = &str> {
+        self.0.metadata.keys().map(String::as_str)
+    }
+
+    /// The Jinja source of the model's chat template, if it has one.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.metadata("tokenizer.chat_template")
+    }
+
+    /// The context length that the model was trained for.
+    pub fn n_ctx_train(&self) -> usize {
+        // SAFETY: the model is valid.
+        unsafe { sys::llama_model_n_ctx_train(self.raw()) }.try_into().unwrap_or(0)
+    }
+
+    /// The devices that layers are offloaded to. Empty if the model runs on the CPU alone.
+    pub fn devices(&self) -> &[Device] {
+        &self.0.weights.devices
+    }
+
+    /// The file that the model was loaded from.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// llama.cpp's model, for calls that this crate does not wrap.
+    ///
+    /// # Safety
+    /// The pointer is valid while `self` is. Do not free or change the model. If it is on a remote
+    /// device, compute with it only while no other thread uses a remote device.
+    pub unsafe fn as_raw(&self) -> *mut sys::llama_model {
+        self.raw()
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::llama_model {
+        self.0.weights.raw()
+    }
+
+    /// The RPC lock, if the model needs it.
+    pub(super) fn lock(&self) -> Option<rpc::Guard> {
+        self.0.weights.lock()
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("path", &self.path()).field("devices", &self.devices()).finish()
+    }
+}
+
+/// Owns a `llama_model`.
+pub(super) struct Weights {
+    raw: NonNull<sys::llama_model>,
+    devices: Vec<Device>,
+}
+
+// SAFETY: llama.cpp only reads a loaded model, and shares it among contexts on any threads.
+unsafe impl Send for Weights {}
+// SAFETY: as above.
+unsafe impl Sync for Weights {}
+
+impl Weights {
+    pub(super) fn raw(&self) -> *mut sys::llama_model {
+        self.raw.as_ptr()
+    }
+
+    fn lock(&self) -> Option<rpc::Guard> {
+        self.devices.iter().any(Device::is_remote).then(rpc::lock)
+    }
+
+    fn check_generates(&self) -> Result<(), String> {
+        let model = self.raw();
+        // SAFETY: the model is valid, and owns its vocabulary.
+        let reason = unsafe {
+            if sys::llama_model_has_encoder(model) || !sys::llama_model_has_decoder(model) {
+                "it has an encoder, and only decoder-only models are supported"
+            } else if sys::llama_model_is_diffusion(model) {
+                "it is a diffusion model, which does not generate token by token"
+            } else if sys::llama_vocab_type(sys::llama_model_get_vocab(model)) == sys::LLAMA_VOCAB_TYPE_NONE {
+                "it has no tokenizer"
+            } else {
+                return Ok(());
+            }
+        };
+        Err(reason.into())
+    }
+
+    fn metadata(&self) -> BTreeMap<String, String> {
+        let model = self.raw();
+        // SAFETY: the model is valid, and both functions write within `size`.
+        unsafe {
+            let entry = |index| {
+                let key = text(|buffer, size| sys::llama_model_meta_key_by_index(model, index, buffer, size));
+                (key, text(|buffer, size| sys::llama_model_meta_val_str_by_index(model, index, buffer, size)))
+            };
+            (0..sys::llama_model_meta_count(model)).map(entry).collect()
+        }
+    }
+}
+
+impl Drop for Weights {
+    fn drop(&mut self) {
+        let lock = self.lock();
+        // SAFETY: the model is ours, and every context holds a reference to it.
+        unsafe { sys::llama_model_free(self.raw()) };
+        if lock.is_some() {
+            rpc::forget_graphs();
+        }
+    }
+}
+
+/// The text that `write`, which behaves like `snprintf`, produces.
+fn text(write: impl Fn(*mut c_char, usize) -> i32) -> String {
+    let len = usize::try_from(write(std::ptr::null_mut(), 0)).unwrap_or(0);
+    let mut bytes = vec![0u8; len + 1];
+    write(bytes.as_mut_ptr().cast(), bytes.len());
+    String::from_utf8_lossy(&bytes[..len]).into_owned()
+}

@@ -1,0 +1,235 @@
+//! llama.cpp's tokenizer.
+
+use std::ffi::CStr;
+use std::sync::Arc;
+
+use ggml_sys as sys;
+use smallvec::{SmallVec, smallvec};
+
+use super::model::Weights;
+use crate::{Error, Result, Token, TokenKind, Tokenizer, Vocabulary};
+
+bitflags::bitflags! {
+    /// Options for [`Model::tokenize_with`](super::Model::tokenize_with), named as in llama.cpp.
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    pub struct TokenizeFlags: u32 {
+        /// Add the start and end tokens that the model asks for.
+        const ADD_SPECIAL = 1;
+        /// Turn names such as `<|im_start|>` into control tokens. Not for text from a user.
+        const PARSE_SPECIAL = 2;
+    }
+}
+
+/// A model's `llama_vocab`.
+#[derive(Clone)]
+pub(super) struct Vocab(Arc<Weights>);
+
+impl Vocab {
+    pub(super) fn new(weights: Arc<Weights>) -> Self {
+        Self(weights)
+    }
+
+    pub(super) fn tokenize(&self, text: &str, flags: TokenizeFlags) -> Result<Vec<Token>> {
+        let fail = |rule: &str| Error::invalid("text", format!("{} bytes", text.len()), rule);
+        let len = i32::try_from(text.len()).map_err(|_| fail("must be shorter than 2 GiB"))?;
+        let add = flags.contains(TokenizeFlags::ADD_SPECIAL);
+        let parse = flags.contains(TokenizeFlags::PARSE_SPECIAL);
+        if add && self.lacks_added_token() {
+            return Err(fail("the model asks for a start or end token, but names none"));
+        }
+        let mut tokens: Vec<Token> = vec![0; text.len() / 2 + 8];
+        loop {
+            let (buffer, capacity) = (tokens.as_mut_ptr().cast(), tokens.len() as i32);
+            // SAFETY: `text` holds `len` bytes, and `buffer` has room for `capacity` tokens.
+            let count = sys::catch(|| unsafe {
+                sys::llama_tokenize(self.raw(), text.as_ptr().cast(), len, buffer, capacity, add, parse)
+            });
+            // llama.cpp throws on a byte that has no token.
+            let count = count.map_err(|error| fail(&format!("the vocabulary cannot spell it ({error})")))?;
+            let needed = count.checked_abs().ok_or_else(|| fail("must have fewer than 2^31 tokens"))?;
+            tokens.resize(needed as usize, 0);
+            if count >= 0 {
+                return Ok(tokens);
+            }
+        }
+    }
+
+    pub(super) fn vocabulary(&self) -> Vocabulary {
+        let tokens: Vec<_> = (0..self.len()).map(|token| self.describe(token)).collect();
+        let mut byte_tokens = vec![None; 256];
+        for (token, (bytes, kind)) in (0..).zip(&tokens) {
+            if let (&[byte], TokenKind::Text) = (bytes.as_slice(), kind) {
+                byte_tokens[usize::from(byte)].get_or_insert(token);
+            }
+        }
+        let spelling = |text| {
+            let tokens = self.tokenize(text, TokenizeFlags::empty()).unwrap_or_default();
+            tokens.into_iter().flat_map(|token| self.piece(token)).collect::<Vec<u8>>()
+        };
+        let guard =
+            ["\u{2}", "\n"].into_iter().find(|guard| spelling(guard) == format!(" {guard}").as_bytes());
+        Vocabulary::new(tokens, Continuation { vocab: self.clone(), guard, byte_tokens })
+    }
+
+    pub(super) fn suppressed(&self) -> Vec<Token> {
+        let mut len = 0;
+        // SAFETY: the vocabulary is valid, and owns the `len` ids.
+        let ids = unsafe {
+            let ids = sys::llama_vocab_get_suppress_tokens(self.raw(), &mut len);
+            if len > 0 { std::slice::from_raw_parts(ids, len as usize) } else { &[] }
+        };
+        ids.iter().filter_map(|&id| self.token(id)).collect()
+    }
+
+    pub(super) fn bos(&self) -> Option<Token> {
+        // SAFETY: the vocabulary is valid.
+        self.token(unsafe { sys::llama_vocab_bos(self.raw()) })
+    }
+
+    pub(super) fn eos(&self) -> Option<Token> {
+        // SAFETY: the vocabulary is valid.
+        self.token(unsafe { sys::llama_vocab_eos(self.raw()) })
+    }
+
+    fn raw(&self) -> *const sys::llama_vocab {
+        // SAFETY: the model is valid.
+        unsafe { sys::llama_model_get_vocab(self.0.raw()) }
+    }
+
+    fn len(&self) -> Token {
+        // SAFETY: the vocabulary is valid.
+        unsafe { sys::llama_vocab_n_tokens(self.raw()) as Token }
+    }
+
+    fn token(&self, id: sys::llama_token) -> Option<Token> {
+        Token::try_from(id).ok().filter(|&token| token < self.len())
+    }
+
+    /// Whether llama.cpp would abort on adding the special tokens.
+    fn lacks_added_token(&self) -> bool {
+        // SAFETY: the vocabulary is valid.
+        let (bos, eos) =
+            unsafe { (sys::llama_vocab_get_add_bos(self.raw()), sys::llama_vocab_get_add_eos(self.raw())) };
+        (bos && self.bos().is_none()) || (eos && self.eos().is_none())
+    }
+
+    /// The id of `token`, for the calls that throw on one that is out of range.
+    fn id(&self, token: Token) -> sys::llama_token {
+        assert!(token < self.len(), "token {token} is not in the vocabulary");
+        token as sys::llama_token
+    }
+
+    fn describe(&self, token: Token) -> (Vec<u8>, TokenKind) {
+        let piece = self.piece(token);
+        // SAFETY: the id is in range, and the vocabulary owns the text.
+        unsafe {
+            let name =
+                || CStr::from_ptr(sys::llama_vocab_get_text(self.raw(), self.id(token))).to_bytes().to_vec();
+            if sys::llama_vocab_is_eog(self.raw(), self.id(token)) {
+                (name(), TokenKind::End)
+            } else if piece.is_empty() {
+                (name(), TokenKind::Control)
+            } else {
+                (piece.to_vec(), TokenKind::Text)
+            }
+        }
+    }
+
+    /// What `token` adds to a text: nothing, unless it is a text token.
+    fn piece(&self, token: Token) -> SmallVec<[u8; 32]> {
+        let id = self.id(token);
+        let mut bytes = smallvec![0; 32];
+        // SAFETY: the id is in range, and llama.cpp writes within the length.
+        unsafe {
+            if sys::llama_vocab_is_eog(self.raw(), id) {
+                return SmallVec::new();
+            }
+            loop {
+                let (buffer, capacity) = (bytes.as_mut_slice().as_mut_ptr(), bytes.len() as i32);
+                let len = sys::llama_token_to_piece(self.raw(), id, buffer as *mut _, capacity, 0, false);
+                bytes.resize(len.unsigned_abs() as usize, 0u8);
+                if len >= 0 {
+                    return bytes;
+                }
+            }
+        }
+    }
+
+    fn is_user_defined(&self, token: Token) -> bool {
+        // SAFETY: the id is in range.
+        let attributes = unsafe { sys::llama_vocab_get_attr(self.raw(), self.id(token)) };
+        attributes & sys::LLAMA_TOKEN_ATTR_USER_DEFINED != 0
+    }
+}
+
+/// Tokenizes the middle of a text, so that the tokens' bytes are exactly the text.
+///
+/// llama.cpp adds spaces, replaces broken UTF-8 and drops bytes that it has no token for, so its
+/// tokens are kept only as far as they spell the text.
+struct Continuation {
+    vocab: Vocab,
+    /// If the tokenizer adds a leading space: a character that takes the space, and joins no token.
+    guard: Option<&'static str>,
+    byte_tokens: Vec<Option<Token>>,
+}
+
+impl Continuation {
+    /// After a restart the text is taken in windows, or many restarts would take quadratic time.
+    const WINDOW: usize = 4096;
+
+    /// Appends the tokens of a start of `text`, and returns its length.
+    fn spell_start(&self, text: &str, tokens: &mut Vec<Token>) -> usize {
+        let guard = self.guard.unwrap_or("");
+        let Ok(found) = self.vocab.tokenize(&format!("{guard}{text}"), TokenizeFlags::empty()) else {
+            return 0;
+        };
+        let mut found = found.into_iter();
+        let mut to_skip = self.guard.map_or(0, |guard| 1 + guard.len());
+        while to_skip > 0 {
+            match found.next().and_then(|token| to_skip.checked_sub(self.vocab.piece(token).len())) {
+                Some(rest) => to_skip = rest,
+                None => return 0,
+            }
+        }
+        let mut len = 0;
+        for token in found {
+            let piece = self.vocab.piece(token);
+            if piece.is_empty() || !text.as_bytes()[len..].starts_with(&piece) {
+                break;
+            }
+            tokens.push(token);
+            len += piece.len();
+            // Another space is added after such a token.
+            if self.guard.is_some() && self.vocab.is_user_defined(token) {
+                break;
+            }
+        }
+        len
+    }
+
+    fn byte_token(&self, byte: u8) -> Result<Token> {
+        self.byte_tokens[usize::from(byte)].ok_or_else(|| {
+            Error::invalid("text", format!("byte {byte:#04x}"), "the vocabulary has no token for it")
+        })
+    }
+}
+
+impl Tokenizer for Continuation {
+    fn tokenize(&self, mut text: &[u8]) -> Result<Vec<Token>> {
+        let mut tokens = Vec::new();
+        let mut window = text.len();
+        while let Some(chunk) = text[..window.min(text.len())].utf8_chunks().next() {
+            let mut len = self.spell_start(chunk.valid(), &mut tokens);
+            if len == 0 {
+                tokens.push(self.byte_token(text[0])?);
+                len = 1;
+            }
+            text = &text[len..];
+            // Tokens start at spaces, so a cut there changes none.
+            let last_space =
+                text.get(..Self::WINDOW).and_then(|start| start.iter().rposition(|&byte| byte == b' '));
+            window = last_space.filter(|&index| index > 0).unwrap_or(Self::WINDOW);
+        }
+        Ok(tokens)
+    }
+}
