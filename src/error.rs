@@ -54,6 +54,14 @@ pub enum Error {
         reason: String,
     },
 
+    /// A model has no chat template, or its template failed or refused a conversation.
+    #[cfg(feature = "chat")]
+    #[error("chat template: {reason}")]
+    ChatTemplate {
+        /// What went wrong, and where in the template.
+        reason: String,
+    },
+
     /// Safetensors could not be converted to GGUF.
     #[cfg(feature = "convert")]
     #[error(transparent)]

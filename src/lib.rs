@@ -1,5 +1,7 @@
 //! Samples LLM tokens inside the model's ggml compute graph.
 
+#[cfg(feature = "chat")]
+pub mod chat;
 pub mod constraint;
 #[cfg(feature = "convert")]
 pub mod convert;

@@ -1,0 +1,95 @@
+//! The names of control tokens: finding them in a text, and keeping them out of one.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::RangeInclusive;
+
+use crate::{Error, Result, Token, TokenKind, Vocabulary};
+
+/// Unicode's two planes for private use.
+const PRIVATE: RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
+
+#[derive(Clone, Default)]
+pub(super) struct Controls {
+    tokens: HashMap<String, Token>,
+    lengths: BTreeSet<usize>,
+    /// The characters that start or end a name.
+    edges: BTreeSet<char>,
+}
+
+pub(super) enum Piece<'a> {
+    Text(&'a str),
+    Control(Token),
+}
+
+impl Controls {
+    pub fn new(vocabulary: &Vocabulary) -> Self {
+        let mut controls = Self::default();
+        for (token, name, _) in vocabulary.iter().filter(|&(_, _, kind)| kind != TokenKind::Text) {
+            if let Some(name) = str::from_utf8(name).ok().filter(|name| !name.is_empty()) {
+                controls.tokens.insert(name.to_owned(), token);
+                controls.lengths.insert(name.len());
+                controls.edges.extend(name.chars().take(1).chain(name.chars().next_back()));
+            }
+        }
+        controls
+    }
+
+    /// The names in `text`, and the runs of text between them.
+    pub fn split<'a>(&self, mut text: &'a str) -> impl Iterator<Item = Piece<'a>> {
+        std::iter::from_fn(move || {
+            if let Some((token, len)) = self.longest_at(text) {
+                text = &text[len..];
+                return Some(Piece::Control(token));
+            }
+            let next = text.char_indices().find(|&(start, _)| self.longest_at(&text[start..]).is_some());
+            let run;
+            (run, text) = text.split_at(next.map_or(text.len(), |(start, _)| start));
+            (!run.is_empty()).then_some(Piece::Text(run))
+        })
+    }
+
+    pub fn tokens_in(&self, text: &str) -> impl Iterator<Item = Token> {
+        self.split(text).filter_map(|piece| match piece {
+            Piece::Control(token) => Some(token),
+            Piece::Text(_) => None,
+        })
+    }
+
+    /// The token whose name starts `text`, and the name's length.
+    fn longest_at(&self, text: &str) -> Option<(Token, usize)> {
+        text.chars().next().filter(|first| self.edges.contains(first))?;
+        self.lengths.iter().rev().find_map(|&len| Some((*self.tokens.get(text.get(..len)?)?, len)))
+    }
+
+    /// Stand-ins for the names' first and last characters, chosen from those that no text holds.
+    pub fn disguise<'a>(&self, texts: impl Iterator<Item = &'a str>) -> Result<Disguise> {
+        let used: HashSet<char> = texts.flat_map(str::chars).filter(|c| PRIVATE.contains(c)).collect();
+        let free = PRIVATE.filter(|c| !used.contains(c) && !self.edges.contains(c));
+        let hidden: HashMap<char, char> = self.edges.iter().copied().zip(free).collect();
+        if hidden.len() < self.edges.len() {
+            let value = format!("{} different private-use characters", used.len());
+            return Err(Error::invalid("conversation", value, "it must leave a few of them unused"));
+        }
+        Ok(Disguise { shown: hidden.iter().map(|(&edge, &stand_in)| (stand_in, edge)).collect(), hidden })
+    }
+}
+
+/// A reversible change after which no part of a text starts or ends a control token's name.
+pub(super) struct Disguise {
+    hidden: HashMap<char, char>,
+    shown: HashMap<char, char>,
+}
+
+impl Disguise {
+    pub fn apply(&self, text: &str) -> String {
+        translate(text, &self.hidden)
+    }
+
+    pub fn remove(&self, text: &str) -> String {
+        translate(text, &self.shown)
+    }
+}
+
+fn translate(text: &str, table: &HashMap<char, char>) -> String {
+    text.chars().map(|c| table.get(&c).copied().unwrap_or(c)).collect()
+}
