@@ -69,9 +69,14 @@ impl<'a> Client<'a> {
         let system = rustls_native_certs::load_native_certs();
         system.errors.iter().for_each(|error| tracing::warn!("{error}"));
         let roots: Vec<_> = system.certs.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
+        #[allow(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but builds much faster than aws-lc"
+        )]
+        let provider = rustls::crypto::ring::default_provider();
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::new_with_certs(&roots))
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+            .unversioned_rustls_crypto_provider(Arc::new(provider));
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .user_agent(concat!("ggml-sampler/", env!("CARGO_PKG_VERSION")))
