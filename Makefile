@@ -1,0 +1,23 @@
+PROMPT ?= Why is the sky blue?
+ARGS ?=
+export PROMPT
+
+# Installs what the build needs, and sets up ccache.
+WITH_TOOLS := . scripts/tools.sh &&
+
+.PHONY: run test test-vulkan bench gpu-bundle
+
+run:
+	@$(WITH_TOOLS) cargo run --release -- generate -p "$$PROMPT" $(ARGS)
+
+test:
+	@$(WITH_TOOLS) cargo test --workspace
+
+test-vulkan:
+	@scripts/test-vulkan.sh
+
+bench:
+	@$(WITH_TOOLS) cargo bench --bench '*'
+
+gpu-bundle:
+	@scripts/gpu-bundle/pack.sh

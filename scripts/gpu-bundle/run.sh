@@ -1,0 +1,34 @@
+#!/bin/sh
+# Builds one of ggml's GPU backends, once, then compares it with the CPU and runs the benchmarks.
+#
+# Usage: run.sh cuda|vulkan [PROGRAM [ARGUMENT...]]
+#
+# It needs cmake, a C++ compiler, and nvcc or else the Vulkan headers, SPIR-V headers and glslc.
+# With a PROGRAM from bin/, it runs only that.
+set -eu
+cd "$(dirname "$0")"
+
+case ${1:-} in
+    cuda) options="-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native" device=CUDA0 ;;
+    vulkan) options="-DGGML_VULKAN=ON" device=Vulkan0 ;;
+    *) echo "Usage: $0 cuda|vulkan [PROGRAM [ARGUMENT...]]" >&2 && exit 2 ;;
+esac
+backend=ggml-$1
+shift
+
+if [ ! -e "bin/lib$backend.so" ]; then
+    # shellcheck disable=SC2086
+    cmake -S . -B "build/$backend" -DCMAKE_BUILD_TYPE=Release $options
+    cmake --build "build/$backend" --target "$backend" --parallel "$(nproc)"
+    cp "build/$backend/bin/lib$backend.so" bin
+fi
+
+export LD_LIBRARY_PATH="$PWD/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+if [ $# -gt 0 ]; then
+    program=$1
+    shift
+    exec "bin/$program" "$@"
+fi
+bin/cpu_vs_gpu
+bin/decode --device "$device"
+bin/versus --device "$device"

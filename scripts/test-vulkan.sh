@@ -1,0 +1,33 @@
+#!/bin/sh
+# Runs the equivalence and no-reallocation tests on lavapipe, Mesa's Vulkan driver for the CPU.
+set -eu
+cd "$(dirname "$0")/.."
+. scripts/tools.sh
+
+prefix=${XDG_CACHE_HOME:-$HOME/.cache}/ggml-sampler/vulkan
+driver=$prefix/share/vulkan/icd.d/lvp_icd.$(uname -m).json
+
+if [ ! -e "$driver" ] || [ ! -x "$prefix/bin/glslc" ]; then
+    if ! has micromamba; then
+        echo "Installing lavapipe needs micromamba, which is missing. Get it from your package manager," >&2
+        echo "or as https://mamba.readthedocs.io describes, and try again." >&2
+        exit 1
+    fi
+    echo "Installing lavapipe and a shader compiler into $prefix." >&2
+    # Later versions of glslang emit shaders that the validator beside them rejects.
+    micromamba create -y -q -p "$prefix" -c conda-forge \
+        shaderc=2026.2 glslang=16.3 libvulkan-headers libvulkan-loader spirv-headers mesa-lavapipe
+fi
+
+export CMAKE_PREFIX_PATH="$prefix" VULKAN_SDK="$prefix" VK_DRIVER_FILES="$driver"
+export LD_LIBRARY_PATH="$prefix/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+# ggml passes over a Vulkan device that is a CPU unless it is named.
+export GGML_VK_VISIBLE_DEVICES=0
+# With this set, the tests fail if the device is missing.
+export GGML_SAMPLER_TEST_DEVICE=Vulkan0
+
+cargo test --features vulkan --test backends
+
+# A filter that matches nothing would pass.
+cargo test --features vulkan --test rpc -- --list realloc | grep ': test$'
+cargo test --features vulkan --test rpc realloc
