@@ -52,7 +52,7 @@ impl Device {
 
     /// The local devices, then those of the RPC servers that are connected.
     pub fn all() -> Vec<Self> {
-        Self::local().chain(rpc::devices()).collect()
+        Self::local().chain(rpc::devices_where(|_| true)).collect()
     }
 
     /// The device of [`all`](Self::all) with this name, such as `CUDA0`, in any case.

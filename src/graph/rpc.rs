@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ggml_sys as sys;
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use super::device::{function, load_backends};
 use super::{Device, Threads};
@@ -60,10 +60,11 @@ pub(crate) fn forget_graphs() {
     }
 }
 
-/// The devices of every connected server.
-pub(super) fn devices() -> Vec<Device> {
+/// The devices of the connected servers whose endpoints `keep` picks.
+pub(super) fn devices_where(keep: impl Fn(&str) -> bool) -> Vec<Device> {
     let Guard(Some(connections)) = lock() else { return Vec::new() };
-    let raw: Vec<_> = connections.borrow().iter().flat_map(Connection::devices).collect();
+    let raw: Vec<_> =
+        connections.borrow().iter().filter(|it| keep(&it.endpoint)).flat_map(Connection::devices).collect();
     // SAFETY: the devices came from ggml's RPC backend.
     raw.into_iter().map(|raw| unsafe { Device::from_raw(raw) }).collect()
 }
@@ -76,22 +77,21 @@ pub(super) fn connect(endpoint: &str) -> Result<Vec<Device>> {
     // Under two names, one server would get two connections, and never serve the second.
     let addresses = resolve(endpoint)?;
 
+    let names: Vec<_> = addresses.iter().map(ToString::to_string).collect();
+
+    // A greeting can take seconds, so it holds up only other greetings, and not running contexts.
+    static CONNECTING: Mutex<()> = Mutex::new(());
+    let _connecting = CONNECTING.lock();
+    let known = devices_where(|endpoint| names.iter().any(|name| name == endpoint));
+    if !known.is_empty() {
+        return Ok(known);
+    }
+    let (address, n_devices) = greet_any(&addresses).map_err(fail)?;
     EVER_CONNECTED.store(true, Ordering::Release);
     let connections = CONNECTIONS.lock();
-    let names: Vec<_> = addresses.iter().map(ToString::to_string).collect();
-    let known = connections.borrow().iter().position(|connection| names.contains(&connection.endpoint));
-    let index = match known {
-        Some(index) => index,
-        None => {
-            let (address, n_devices) = greet_any(&addresses).map_err(fail)?;
-            let connection = Connection::open(address, n_devices, add_server).map_err(fail)?;
-            connections.borrow_mut().push(connection);
-            connections.borrow().len() - 1
-        }
-    };
-    let raw: Vec<_> = connections.borrow()[index].devices().collect();
-    // SAFETY: the devices came from ggml's RPC backend.
-    Ok(raw.into_iter().map(|raw| unsafe { Device::from_raw(raw) }).collect())
+    let connection = Connection::open(address, n_devices, add_server).map_err(fail)?;
+    connections.borrow_mut().push(connection);
+    Ok(devices_where(|endpoint| endpoint == address.to_string()))
 }
 
 /// Serves `devices` to RPC clients at `address`, one client at a time, until the process ends.

@@ -8,8 +8,12 @@ use ggml_sys as sys;
 
 use crate::graph::log::capture_errors;
 
+pub(super) const HAS_ENCODER: &str = "it has an encoder, and only decoder-only models are supported";
+
 const MAX_LAYERS: u32 = 512;
 const MAX_EXPERTS: u32 = 1024;
+/// Known by name, so that they are refused before their weights are read.
+const WITH_ENCODER: [&CStr; 2] = [c"t5", c"t5encoder"];
 const ROPE_SCALINGS: [&CStr; 4] = [c"none", c"linear", c"yarn", c"longrope"];
 
 /// Why the file at `path` must not be given to llama.cpp, if there is a reason.
@@ -22,6 +26,9 @@ pub(super) fn check(path: &CStr) -> Result<(), String> {
     let invalid =
         |name, value: &dyn std::fmt::Debug, rule: &str| Err(format!("{} is {value:?}, {rule}", key(name)));
 
+    if WITH_ENCODER.contains(&architecture) {
+        return Err(HAS_ENCODER.into());
+    }
     if header.flag(&key("attention.causal")) == Some(false) || header.number(&key("pooling_type")) > Some(0) {
         return Err("it is an embedding model, which generates no tokens".into());
     }
@@ -33,7 +40,7 @@ pub(super) fn check(path: &CStr) -> Result<(), String> {
         return invalid("expert_count", &n_experts, &format!("and must be at most {MAX_EXPERTS}"));
     }
     let n_used = header.number(&key("expert_used_count"));
-    if let Some(n) = n_used.filter(|&n| n > n_experts.max(1) || (n == 0 && n_experts > 1)) {
+    if let Some(n) = n_used.filter(|&n| n > n_experts || (n == 0 && n_experts > 1)) {
         return invalid("expert_used_count", &n, &format!("with {n_experts} experts"));
     }
     if let Some(name) = header.string(&key("rope.scaling.type")).filter(|name| !ROPE_SCALINGS.contains(name))

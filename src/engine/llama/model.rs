@@ -167,6 +167,11 @@ impl Model {
         self.0.weights.raw()
     }
 
+    /// A value of the header's section for the architecture.
+    pub(super) fn hyperparameter(&self, name: &str) -> Option<&str> {
+        self.metadata(&format!("{}.{name}", self.metadata("general.architecture")?))
+    }
+
     /// The RPC lock, if the model needs it.
     pub(super) fn lock(&self) -> Option<rpc::Guard> {
         self.0.weights.lock()
@@ -204,7 +209,7 @@ impl Weights {
         // SAFETY: the model is valid, and owns its vocabulary.
         let reason = unsafe {
             if sys::llama_model_has_encoder(model) || !sys::llama_model_has_decoder(model) {
-                "it has an encoder, and only decoder-only models are supported"
+                header::HAS_ENCODER
             } else if sys::llama_model_is_diffusion(model) {
                 "it is a diffusion model, which does not generate token by token"
             } else if sys::llama_vocab_type(sys::llama_model_get_vocab(model)) == sys::LLAMA_VOCAB_TYPE_NONE {

@@ -1,0 +1,164 @@
+//! llama.cpp as it comes, on a model that this crate loaded: the oracle in tests, the peer in benchmarks.
+
+#![allow(dead_code, unsafe_code)]
+
+use std::ptr;
+
+use ggml_sampler::{Model, Token, sys};
+
+/// A plain `llama_context`. Each sequence's tokens are appended in order.
+pub struct Stock {
+    raw: *mut sys::llama_context,
+    lengths: Vec<i32>,
+    samplers: Vec<Option<Sampler>>,
+    threads: sys::ggml_threadpool_t,
+    model: Model,
+}
+
+/// Options with a unified cache, and one output for each sequence.
+pub fn params(n_ctx: u32, n_seq_max: u32, threads: i32) -> sys::llama_context_params {
+    sys::llama_context_params {
+        n_ctx,
+        n_seq_max,
+        n_outputs_max: n_seq_max,
+        n_threads: threads,
+        n_threads_batch: threads,
+        kv_unified: true,
+        // SAFETY: no preconditions.
+        ..unsafe { sys::llama_context_default_params() }
+    }
+}
+
+impl Stock {
+    pub fn new(model: &Model, params: sys::llama_context_params) -> Self {
+        // SAFETY: the model outlives the context, and so does the pool, which the CPU backend makes.
+        let (raw, threads) = unsafe {
+            let raw = sys::llama_init_from_model(model.as_raw(), params);
+            assert!(!raw.is_null(), "llama.cpp refused the options");
+            let new: unsafe extern "C" fn(*mut sys::ggml_threadpool_params) -> sys::ggml_threadpool_t =
+                std::mem::transmute(cpu_function(c"ggml_threadpool_new"));
+            let threads = new(&mut sys::ggml_threadpool_params_default(params.n_threads));
+            sys::llama_attach_threadpool(raw, threads, threads);
+            (raw, threads)
+        };
+        let samplers = (0..params.n_seq_max).map(|_| None).collect();
+        Self { raw, lengths: vec![0; params.n_seq_max as usize], samplers, threads, model: model.clone() }
+    }
+
+    /// Decodes `tokens` in `seq`, with an output after each of the last `n_outputs`.
+    pub fn decode(&mut self, seq: usize, tokens: &[Token], n_outputs: usize) {
+        let n = tokens.len();
+        let mut ids: Vec<_> = tokens.iter().map(|&token| token as i32).collect();
+        let mut positions: Vec<_> = (self.lengths[seq]..).take(n).collect();
+        let mut outputs: Vec<_> = (0..n).map(|index| i8::from(index + n_outputs >= n)).collect();
+        let mut seq_id = seq as i32;
+        let (mut n_seqs, mut seqs) = (vec![1; n], vec![&raw mut seq_id; n]);
+        let batch = sys::llama_batch {
+            n_tokens: n as i32,
+            token: ids.as_mut_ptr(),
+            embd: ptr::null_mut(),
+            pos: positions.as_mut_ptr(),
+            n_seq_id: n_seqs.as_mut_ptr(),
+            seq_id: seqs.as_mut_ptr(),
+            logits: outputs.as_mut_ptr(),
+        };
+        // SAFETY: the arrays hold `n` entries each.
+        assert_eq!(unsafe { sys::llama_decode(self.raw, batch) }, 0);
+        self.lengths[seq] += n as i32;
+    }
+
+    pub fn clear(&mut self, seq: usize) {
+        // SAFETY: the context is valid.
+        assert!(unsafe { sys::llama_memory_seq_rm(sys::llama_get_memory(self.raw), seq as i32, -1, -1) });
+        self.lengths[seq] = 0;
+    }
+
+    /// The logits after the last batch's last token.
+    pub fn logits(&mut self) -> &[f32] {
+        // SAFETY: the context owns a row of this width, until it decodes again.
+        unsafe {
+            let row = sys::llama_get_logits_ith(self.raw, -1);
+            assert!(!row.is_null(), "the batch had no output");
+            std::slice::from_raw_parts(row, self.model.vocabulary().n_tokens())
+        }
+    }
+
+    /// Samples after the last batch's last token, on the host.
+    pub fn sample(&mut self, sampler: &mut Sampler) -> Token {
+        // SAFETY: both are valid.
+        unsafe { sys::llama_sampler_sample(sampler.0, self.raw, -1) as Token }
+    }
+
+    /// Puts `sampler` into the graph for `seq`: `llama_set_sampler`.
+    pub fn set_sampler(&mut self, seq: usize, sampler: Sampler) {
+        // SAFETY: the chain is fresh, and is kept until it is replaced.
+        assert!(unsafe { sys::llama_set_sampler(self.raw, seq as i32, sampler.0) });
+        self.samplers[seq] = Some(sampler);
+    }
+
+    /// What the graph's sampler drew after the last batch's last token.
+    pub fn sampled(&mut self) -> Token {
+        // SAFETY: the context is valid.
+        unsafe { sys::llama_get_sampled_token_ith(self.raw, -1) }.try_into().expect("the graph drew no token")
+    }
+}
+
+impl Drop for Stock {
+    fn drop(&mut self) {
+        // SAFETY: both are ours, and the context goes first.
+        unsafe {
+            sys::llama_free(self.raw);
+            let free: unsafe extern "C" fn(sys::ggml_threadpool_t) =
+                std::mem::transmute(cpu_function(c"ggml_threadpool_free"));
+            free(self.threads);
+        }
+    }
+}
+
+fn cpu_function(name: &std::ffi::CStr) -> *mut std::ffi::c_void {
+    // SAFETY: loading a model has loaded the CPU backend.
+    let address =
+        unsafe { sys::ggml_backend_reg_get_proc_address(sys::ggml_backend_reg_by_name(c"CPU".as_ptr()), name.as_ptr()) };
+    assert!(!address.is_null());
+    address
+}
+
+/// A chain of llama.cpp's own samplers.
+pub struct Sampler(*mut sys::llama_sampler);
+
+impl Sampler {
+    pub fn greedy() -> Self {
+        // SAFETY: no preconditions.
+        Self::chain(unsafe { [sys::llama_sampler_init_greedy()] })
+    }
+
+    /// Top-k 40, top-p 0.95, min-p 0.05, temperature and a draw.
+    pub fn usual(temperature: f32, seed: u32) -> Self {
+        // SAFETY: no preconditions.
+        Self::chain(unsafe {
+            [
+                sys::llama_sampler_init_top_k(40),
+                sys::llama_sampler_init_top_p(0.95, 0),
+                sys::llama_sampler_init_min_p(0.05, 0),
+                sys::llama_sampler_init_temp(temperature),
+                sys::llama_sampler_init_dist(seed),
+            ]
+        })
+    }
+
+    fn chain<const N: usize>(samplers: [*mut sys::llama_sampler; N]) -> Self {
+        // SAFETY: the samplers are fresh, and the chain takes them over.
+        unsafe {
+            let chain = sys::llama_sampler_chain_init(sys::llama_sampler_chain_default_params());
+            samplers.into_iter().for_each(|sampler| sys::llama_sampler_chain_add(chain, sampler));
+            Self(chain)
+        }
+    }
+}
+
+impl Drop for Sampler {
+    fn drop(&mut self) {
+        // SAFETY: the chain is ours.
+        unsafe { sys::llama_sampler_free(self.0) }
+    }
+}

@@ -1,0 +1,33 @@
+//! The llama.cpp engine, on tiny models of each kind of memory.
+
+#[path = "../common/mod.rs"]
+mod common;
+#[path = "../common/lfm2.rs"]
+mod lfm2;
+
+mod models;
+mod tokenizers;
+
+use std::path::Path;
+use std::sync::Once;
+
+use ggml_sampler::{Device, Error, Model, ModelParams, Result, graph};
+
+fn on_cpu() -> ModelParams {
+    static QUIET: Once = Once::new();
+    QUIET.call_once(graph::log_to_tracing);
+    ModelParams::default().devices([Device::cpu()])
+}
+
+fn load(path: &Path) -> Model {
+    Model::load_with(path, on_cpu()).unwrap()
+}
+
+#[track_caller]
+fn assert_invalid<T>(result: Result<T>, expected: &str) {
+    match result {
+        Err(Error::Invalid { name, .. }) if name.contains(expected) => {}
+        Err(error) => panic!("expected an invalid {expected}, got: {error}"),
+        Ok(_) => panic!("expected an invalid {expected}, got no error"),
+    }
+}
