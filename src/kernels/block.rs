@@ -48,13 +48,20 @@ impl Bitmap {
     /// Block `b` of a token bitmask. Words beyond its end are zero.
     pub(super) fn of_mask(mask: &[u32], b: usize) -> Self {
         let word = |i: usize| u64::from(mask.get(b * BLOCK / 32 + i).copied().unwrap_or(0));
-        Self([0, 2, 4, 6].map(|i| word(i) | (word(i + 1) << 32)))
+        let pair = |i: usize| word(i) | (word(i + 1) << 32);
+        Self([pair(0), pair(2), pair(4), pair(6)])
     }
 
     pub(super) fn from_offsets(offsets: impl Iterator<Item = usize>) -> Self {
         let mut words = [0; 4];
         offsets.for_each(|j| words[j / 64] |= 1 << (j % 64));
         Self(words)
+    }
+
+    /// The lanes of the vector at offset `at`.
+    #[inline(always)]
+    fn mask<S: Lanes>(self, s: S, at: usize) -> S::m32s {
+        s.mask((self.0[at / 64] >> (at % 64)) as u32)
     }
 
     #[inline(always)]
@@ -69,12 +76,13 @@ impl Iterator for Bitmap {
 
     #[inline(always)]
     fn next(&mut self) -> Option<usize> {
-        let [a, b, c, d] = self.0.map(|word| u32::from(word != 0));
-        let word = (a | (b << 1) | (c << 2) | (d << 3)).trailing_zeros() as usize;
-        let bits = self.0.get_mut(word)?;
-        let offset = word * 64 + bits.trailing_zeros() as usize;
-        *bits &= *bits - 1;
-        Some(offset)
+        // Without a branch or an index, the words stay in registers.
+        let [a, b, c, d] = self.0;
+        let (low, high) = (u128::from(a) | (u128::from(b) << 64), u128::from(c) | (u128::from(d) << 64));
+        let offset = low.trailing_zeros() + if low == 0 { high.trailing_zeros() } else { 0 };
+        let (low, high) = (low & low.wrapping_sub(1), high & high.wrapping_sub(u128::from(low == 0)));
+        self.0 = [low as u64, (low >> 64) as u64, high as u64, (high >> 64) as u64];
+        (a | b | c | d != 0).then_some(offset as usize % BLOCK)
     }
 }
 
@@ -136,6 +144,23 @@ pub(super) fn scan(isa: Isa, logits: &[f32], maxima: &mut [f32]) {
     })
 }
 
+/// Writes the `chosen` logits from `out[at]` on, and returns the index after them. It may
+/// overwrite one vector more.
+#[inline(always)]
+pub(super) fn pack<S: Lanes>(s: S, block: &Block, chosen: Bitmap, out: &mut [f32], mut at: usize) -> usize {
+    if chosen.len() < BLOCK / s.lanes() {
+        for j in chosen {
+            out[at] = block[j];
+            at += 1;
+        }
+    } else {
+        for_vectors!(s, from in BLOCK, {
+            at = s.load(block, from).store_packed(chosen.mask(s, from), out, at);
+        });
+    }
+    at
+}
+
 /// The tokens whose logit is at least `floor`.
 pub(super) fn at_least(isa: Isa, block: &Block, floor: f32) -> Bitmap {
     vectorize!(isa, |s| bitmap!(s, block, |x, at| x.ge(floor)))
@@ -146,8 +171,7 @@ pub(super) fn at_least(isa: Isa, block: &Block, floor: f32) -> Bitmap {
 pub(super) fn filter(isa: Isa, source: Option<&Block>, kept: Bitmap, out: &mut Block) -> f32 {
     vectorize!(isa, |s| {
         for_vectors!(s, at in BLOCK, {
-            let mask = s.mask((kept.0[at / 64] >> (at % 64)) as u32);
-            s.load(source.unwrap_or(out), at).keep(mask, DEAD).store(out, at);
+            s.load(source.unwrap_or(out), at).keep(kept.mask(s, at), DEAD).store(out, at);
         });
         maximum(s, out)
     })

@@ -2,48 +2,47 @@
 //!
 //! A token scores `nats - ln(-ln(1 - u))`, which is less than `nats - ln(u)`. So it can reach a
 //! score only if `u < weight * exp(-score)`. With the block's largest weight for its own, that is
-//! a test on integers which passes over most blocks without reading their logits.
+//! a test on 16-bit integers, which passes over most blocks without reading their logits.
 
+use std::f64::consts::LOG2_E;
 use std::sync::LazyLock;
 
 use pulp::Simd;
 
-use super::block::{Bitmap, Block, bitmap, for_vectors, padded};
+use super::block::{Bitmap, Block, DEAD, bitmap, for_vectors};
 use super::row::Row;
 use super::simd::{Isa, Lanes, vectorize};
-use super::softmax::{Softmax, UNDERFLOW};
-use crate::noise::{self, BLOCK, Key, MODULUS};
+use super::softmax::Softmax;
+use crate::noise::{self, BLOCK, Key};
 
-/// No token's noise is larger.
-const NOISE_MAX: f64 = 33.0;
-/// The bits of a 23-bit term that the block test drops, to fit it in 16.
+/// The bits of a 23-bit term that do not fit in 16.
 const DROPPED_BITS: u32 = 7;
 /// The most that the dropped bits of three terms can carry.
 const CARRY: u16 = 2;
+/// Blocks whose shifts and bounds are computed together.
+const GROUP: usize = 64;
 
+/// The top 16 bits of a block's terms.
 #[repr(align(64))]
 struct Coarse([u16; BLOCK]);
 
-impl Coarse {
-    fn new(terms: &[u32; BLOCK]) -> Self {
-        Self(terms.map(|term| (term >> DROPPED_BITS) as u16))
-    }
+#[inline(always)]
+fn coarse(term: u32) -> u16 {
+    (term >> DROPPED_BITS) as u16
 }
 
 static COARSE_TABLE: LazyLock<Vec<Coarse>> =
-    LazyLock::new(|| noise::table().as_chunks().0.iter().map(Coarse::new).collect());
+    LazyLock::new(|| noise::table().as_chunks().0.iter().map(|row| Coarse(row.map(coarse))).collect());
 
 /// Calls `enter` with the id, logit and score of each token that reaches `score_to_beat`, by rising
 /// id. It returns the score to beat from then on.
 pub(super) fn race(row: &Row, softmax: Softmax, key: Key, score_to_beat: f64, enter: Enter) {
-    let mut race = Race { row, softmax, key, enter, score_to_beat, limit: limit(score_to_beat) };
+    let mut race = Race { row, softmax, key, enter, score_to_beat };
     match row.list() {
-        Some(ids) => row.each_block(row.floor, |b, block| {
-            let mut highs = [0.0; BLOCK];
-            for (high, &id) in highs.iter_mut().zip(&ids[b * BLOCK..]) {
-                *high = key.high_bits(id) as f32;
-            }
-            race.run_block(b, block, &highs);
+        Some(ids) => row.each_block(DEAD, |b, block| {
+            (0..BLOCK.min(ids.len() - b * BLOCK))
+                .filter(|&j| block[j] >= row.floor)
+                .for_each(|j| race.run(b, j));
         }),
         None => race.run_wide(),
     }
@@ -51,14 +50,12 @@ pub(super) fn race(row: &Row, softmax: Softmax, key: Key, score_to_beat: f64, en
 
 type Enter<'a> = &'a mut dyn FnMut(u32, f32, f64) -> f64;
 
-/// A token can reach `score` only if its uniform's high bits are at most its weight times this.
-fn limit(score: f64) -> f32 {
-    // The margin covers the weights' rounding. A score this low is open to tokens without weight.
-    if score < NOISE_MAX - UNDERFLOW {
-        f32::INFINITY
-    } else {
-        (1.001 * f64::from(MODULUS) * (-score).exp()) as f32
-    }
+/// At most `log2(u)`, for a uniform whose high 23 bits are at least `high`. A float's bits follow
+/// the chords of its logarithm.
+#[inline(always)]
+fn log2_uniform(high: u32) -> f32 {
+    let least = high as i32 as f32 + 1.0 / (1 << 24) as f32;
+    least.to_bits() as i32 as f32 / (1 << 23) as f32 - (127.0 + 23.0)
 }
 
 struct Race<'a, 'e> {
@@ -67,65 +64,92 @@ struct Race<'a, 'e> {
     key: Key,
     enter: Enter<'e>,
     score_to_beat: f64,
-    limit: f32,
 }
 
 impl Race<'_, '_> {
-    fn run_wide(&mut self) {
-        let (row, key) = (self.row, self.key);
-        let (table, coarse_table) = (noise::table().as_chunks::<BLOCK>().0, COARSE_TABLE.as_slice());
-        vectorize!(row.isa, |s| {
-            let mut lanes = [0; BLOCK];
-            for (j, shift) in lanes.iter_mut().enumerate() {
-                *shift = key.lane(j).0;
+    /// A token is out if `log2(weight) - log2(u)` is below this, which allows for `f32` rounding.
+    #[inline(always)]
+    fn bar(&self) -> f32 {
+        (self.score_to_beat * LOG2_E - 1e-3 - 1e-5 * self.score_to_beat.abs()) as f32
+    }
+
+    fn run(&mut self, b: usize, j: usize) {
+        let (id, logit) = (self.row.id(b * BLOCK + j), self.row.block(b)[j]);
+        let nats = self.softmax.nats(logit);
+        if (nats * LOG2_E) as f32 >= self.bar() + log2_uniform(self.key.high_bits(id)) {
+            let score = nats + self.key.gumbel(id);
+            if score >= self.score_to_beat {
+                self.score_to_beat = (self.enter)(id, logit, score);
             }
-            let coarse_lanes = Coarse::new(&lanes);
-            let (mut weights, mut weighed) = ([0.0; BLOCK], 0..0);
-            for (b, block) in row.blocks(s, row.floor) {
-                if !weighed.contains(&b) {
-                    weighed = b..row.maxima().len().min(b + BLOCK);
-                    weights = padded(&row.maxima()[weighed.clone()]);
-                    self.softmax.weigh(row.isa, &mut weights, 1.0 / (1 << DROPPED_BITS) as f32);
+        }
+    }
+
+    fn run_wide(&mut self) {
+        let (row, key, softmax, table) = (self.row, self.key, self.softmax, COARSE_TABLE.as_slice());
+        vectorize!(row.isa, |s| {
+            let mut lanes = Coarse([0; BLOCK]);
+            for j in 0..BLOCK {
+                lanes.0[j] = coarse(key.lane(j).0);
+            }
+            for (group, maxima) in row.maxima().chunks(GROUP).enumerate() {
+                let (mut live, bounds) = bounds(s, softmax, maxima, row.floor, self.bar());
+                if live == 0 {
+                    continue;
                 }
-                let (shift, table_row) = key.block(b);
-                // `min` also takes care of 0 * inf.
-                let bound = (weights[b - weighed.start] * self.limit).min(f32::from(u16::MAX)) as u16;
-                let coarse_shift = ((shift >> DROPPED_BITS) as u16).wrapping_add(CARRY);
-                let coarse_row = &coarse_table[table_row as usize];
-                if any_at_most(s, coarse_row, &coarse_lanes, coarse_shift, bound.saturating_add(CARRY)) {
-                    let mut highs = [0.0; BLOCK];
+                let (mut shifts, mut rows) = ([0; GROUP], [0; GROUP]);
+                for i in 0..GROUP {
+                    let (shift, row) = key.block(group * GROUP + i);
+                    (shifts[i], rows[i]) = (coarse(shift).wrapping_add(CARRY), row as usize);
+                }
+                // Two loops keep the rare hits from stalling the test.
+                let mut hits = 0u64;
+                while let Some(i) = pop(&mut live) {
+                    let bound = bounds[i].to_bits() as u16;
+                    hits |= u64::from(any_at_most(s, &table[rows[i]], &lanes, shifts[i], bound)) << i;
+                }
+                while let Some(i) = pop(&mut hits) {
+                    let mut needed: Block = [0.0; BLOCK];
+                    let (terms, bar, b) = (&table[rows[i]].0, self.bar(), group * GROUP + i);
                     for j in 0..BLOCK {
-                        highs[j] = ((table[table_row as usize][j] + lanes[j] + shift) % MODULUS) as f32;
+                        let sum = terms[j].wrapping_add(lanes.0[j]).wrapping_add(shifts[i]);
+                        needed[j] = bar + log2_uniform(u32::from(sum.saturating_sub(CARRY)) << DROPPED_BITS);
                     }
-                    self.run_block(b, block, &highs);
+                    let block = row.block(b);
+                    let contenders = bitmap!(s, block, |logits, at| {
+                        let lead = softmax.exponent(s, logits) - s.load(&needed, at);
+                        s.and_m32s(logits.ge(row.floor), s.not_m32s(lead.lt(0.0)))
+                    });
+                    for j in contenders {
+                        self.run(b, j);
+                    }
                 }
             }
         })
     }
+}
 
-    /// `highs` holds the high bits of each token's uniform.
-    fn run_block(&mut self, b: usize, block: &Block, highs: &Block) {
-        let (softmax, floor, limit_now) = (self.softmax, self.row.floor, self.limit);
-        let mut weights = *block;
-        softmax.weigh(self.row.isa, &mut weights, 1.0);
-        let contenders = vectorize!(self.row.isa, |s| {
-            bitmap!(s, block, |logits, at| {
-                let slack = s.load(&weights, at) * s.splat(limit_now) - s.load(highs, at);
-                s.and_m32s(logits.ge(floor), s.not_m32s(slack.lt(0.0)))
-            })
-        });
-        for j in contenders {
-            if highs[j] > weights[j] * self.limit {
-                continue;
-            }
-            let id = self.row.id(b * BLOCK + j);
-            let score = softmax.nats(block[j]) + self.key.gumbel(id);
-            if score >= self.score_to_beat {
-                self.score_to_beat = (self.enter)(id, block[j], score);
-                self.limit = limit(self.score_to_beat);
-            }
-        }
-    }
+/// Removes the lowest set bit, and returns its index.
+#[inline(always)]
+fn pop(bits: &mut u64) -> Option<usize> {
+    let index = (*bits != 0).then_some(bits.trailing_zeros() as usize % 64);
+    *bits &= bits.wrapping_sub(1);
+    index
+}
+
+/// Which of a group's blocks are alive, and in the low 16 bits of a float for each, the largest
+/// coarse sum with which one of its tokens could clear `bar`.
+#[inline(always)]
+fn bounds<S: Lanes>(s: S, softmax: Softmax, maxima: &[f32], floor: f32, bar: f32) -> (u64, [f32; GROUP]) {
+    let (mut live, mut bounds) = (0, [DEAD; GROUP]);
+    bounds[..maxima.len()].copy_from_slice(maxima);
+    for_vectors!(s, at in GROUP, {
+        let maxima = s.load(&bounds, at);
+        live |= u64::from(s.bits(maxima.ge(floor))) << at;
+        let bits = softmax.exponent(s, maxima) + s.splat(16.0 - bar);
+        let bound = s.exp2(bits.keep(bits.lt(16.0), 16.0).max(s.splat(-2.0))) + s.splat(CARRY.into());
+        (bound.keep(bound.lt(65_535.0), 65_535.0) + s.splat((1 << 23) as f32)).store(&mut bounds, at);
+    });
+    (live, bounds)
 }
 
 /// Whether any `a[j] + b[j] + shift`, modulo 2¹⁶, is at most `bound`.

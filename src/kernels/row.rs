@@ -5,7 +5,7 @@
 //! rise with ids, so ties break by position.
 
 use super::block::{self, Bitmap, Block, DEAD, for_vectors, maximum, padded};
-use super::simd::{Isa, Lanes, MAX_LANES, vectorize};
+use super::simd::{Isa, Lanes, MAX_LANES, Vector, vectorize};
 use crate::noise::BLOCK;
 
 /// The most tokens that are worth moving into a list.
@@ -77,6 +77,12 @@ impl<'a> Row<'a> {
         &self.store.maxima[..self.n_blocks]
     }
 
+    /// A vector of [`Row::maxima`], dead beyond their end.
+    #[inline(always)]
+    pub(super) fn maxima_at<S: Lanes>(&self, s: S, at: usize) -> Vector<S> {
+        s.load(&self.store.maxima, at)
+    }
+
     /// Stale where the block's maximum is below the floor.
     #[inline(always)]
     pub(super) fn block(&self, b: usize) -> &Block {
@@ -91,7 +97,7 @@ impl<'a> Row<'a> {
             return Some(b);
         }
         while b < self.n_blocks {
-            match s.bits(s.load(&self.store.maxima, b).ge(floor)) {
+            match s.bits(self.maxima_at(s, b).ge(floor)) {
                 0 => b += s.lanes(),
                 bits => return Some(b + bits.trailing_zeros() as usize),
             }
@@ -133,7 +139,7 @@ impl<'a> Row<'a> {
         let best = vectorize!(self.isa, |s| {
             let mut best = s.splat(DEAD);
             for_vectors!(s, at in self.n_blocks, {
-                best = s.load(&self.store.maxima, at).max(best);
+                best = self.maxima_at(s, at).max(best);
             });
             best.largest()
         });
@@ -177,7 +183,8 @@ impl<'a> Row<'a> {
     }
 
     fn rescan(&mut self, b: usize) {
-        self.store.maxima[b] = vectorize!(self.isa, |s| maximum(s, self.block(b)));
+        let block = self.block(b);
+        self.store.maxima[b] = vectorize!(self.isa, |s| maximum(s, block));
     }
 
     /// Replaces a live logit. The floor must be at its lowest.

@@ -4,7 +4,7 @@
 
 use pulp::Simd;
 
-use super::block::{Bitmap, Block, DEAD, bitmap, for_vectors};
+use super::block::{Bitmap, Block, DEAD, bitmap, for_vectors, pack};
 use super::row::{LIST_MAX, Row};
 use super::simd::{Isa, Lanes, MAX_LANES, Vector, vectorize};
 use super::softmax::{Softmax, round_up};
@@ -91,11 +91,13 @@ impl Prefix {
     /// Kills the tokens outside the prefix.
     pub(super) fn keep(mut self, row: &mut Row) {
         let (isa, floor) = (row.isa, row.floor);
-        if self.len <= LIST_MAX {
+        let is_floor = self.ties.is_none() && matches!(self.order, Order::BestFirst);
+        // Raising the floor is free, so a list must be short to pay for itself.
+        if self.len <= if is_floor { BLOCK / 2 } else { LIST_MAX } {
             return row.narrow(self.floor(), |_, block| self.take(isa, block, floor));
         }
         row.floor = floor.max(self.floor());
-        if self.ties.is_some() || matches!(self.order, Order::NearestTo(_)) {
+        if !is_floor {
             row.retain(DEAD, |_, block| self.take(isa, block, floor));
         }
     }
@@ -180,12 +182,11 @@ impl Pool {
         let len = vectorize!(row.isa, |s| {
             let mut len = 0;
             for (_, block) in row.blocks(s, floor) {
-                for_vectors!(s, at in BLOCK, {
-                    let logits = s.load(block, at);
+                let inside = bitmap!(s, block, |logits, at| {
                     let keys = order.keys(s, logits);
-                    let inside = s.and_m32s(s.and_m32s(keys.ge(low), keys.lt(high)), logits.ge(floor));
-                    len = logits.store_packed(inside, out, len);
+                    s.and_m32s(s.and_m32s(keys.ge(low), keys.lt(high)), logits.ge(floor))
                 });
+                len = pack(s, block, inside, out, len);
             }
             len
         });
@@ -242,10 +243,11 @@ impl Pool {
         let (order, mut prefix, mut random) = (search.order, None, 1u64);
         while self.len > 0 {
             // Scattered samples keep sorted and periodic rows from being the worst case.
-            let [a, b, c] = [(); 3].map(|()| {
+            let mut sample = || {
                 random = random.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
                 order.key(self.logits[(((random >> 32) * self.len as u64) >> 32) as usize])
-            });
+            };
+            let (a, b, c) = (sample(), sample(), sample());
             let key = a.min(b).max(a.max(b).min(c));
             let (above, tied) = self.tally(search, key);
             let (before, through) = (ahead + above, ahead + above + tied);

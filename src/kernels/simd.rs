@@ -65,7 +65,7 @@ macro_rules! vectorize {
     (@run $token:ident, $simd:pat_param, $body:expr) => {
         $token.vectorize(
             #[inline(always)]
-            || {
+            move || {
                 let $simd = $token;
                 $body
             },
@@ -121,7 +121,7 @@ pub(super) trait Lanes: Simd {
         self.load(&packed, 0).1
     }
 
-    /// `2^y` for `y` in `-125..=0`.
+    /// `2^y` for `y` in `-125..=127`.
     #[inline(always)]
     fn exp2(self, y: Vector<Self>) -> Vector<Self> {
         // Adding this leaves the nearest integer, plus the exponent's bias, in the low bits.

@@ -8,7 +8,7 @@ use super::simd::{Isa, Lanes, Vector, vectorize};
 use crate::noise::BLOCK;
 
 /// A token this many nats below the best has no weight: it would not be a normal `f32`.
-pub(super) const UNDERFLOW: f64 = 86.0;
+const UNDERFLOW: f64 = 86.0;
 
 /// The lowest `f32` that is at least `bound`, and at least `f32::MIN`.
 pub(super) fn round_up(bound: f64) -> f32 {
@@ -48,7 +48,7 @@ impl Softmax {
 
     /// The base-2 logarithm of the weight. Halving first keeps the difference finite.
     #[inline(always)]
-    fn exponent<S: Lanes>(self, s: S, logits: Vector<S>) -> Vector<S> {
+    pub(super) fn exponent<S: Lanes>(self, s: S, logits: Vector<S>) -> Vector<S> {
         logits.mul_add(s.splat(0.5), s.splat(-0.5 * self.best)) * s.splat(self.factor)
     }
 
@@ -69,6 +69,31 @@ impl Softmax {
                 total += f64::from(sum.sum());
             }
             total
+        })
+    }
+
+    /// The sum of the weights of the logits of at least `floor`, and a lower bound on that of the
+    /// others, for the price of the blocks that hold the former.
+    pub(super) fn total_through(self, row: &Row, floor: f32) -> (f64, f64) {
+        vectorize!(row.isa, |s| {
+            let (mut through, mut behind) = (0.0, 0.0);
+            for (_, block) in row.blocks(s, floor) {
+                let (mut above, mut below) = (s.splat(0.0), s.splat(0.0));
+                for_vectors!(s, at in BLOCK, {
+                    let logits = s.load(block, at);
+                    let weight = self.weight(s, logits);
+                    above = above + weight.keep(logits.ge(floor), 0.0);
+                    below = below + weight.keep(logits.lt(floor), 0.0);
+                });
+                through += f64::from(above.sum());
+                behind += f64::from(below.sum());
+            }
+            let mut others = s.splat(0.0);
+            for_vectors!(s, at in row.maxima().len(), {
+                let maxima = row.maxima_at(s, at);
+                others = others + self.weight(s, maxima).keep(maxima.lt(floor), 0.0);
+            });
+            (through, behind + f64::from(others.sum()))
         })
     }
 

@@ -63,6 +63,7 @@ impl Workspace {
             n_tokens: logits.len(),
             temperature: 1.0,
             total: None,
+            nucleus: None,
             before_adaptive: None,
         }
     }
@@ -80,17 +81,52 @@ pub(crate) struct Survivors<'a> {
     temperature: f64,
     /// The sum of the weights, until they change.
     total: Option<f64>,
+    nucleus: Option<Nucleus>,
     before_adaptive: Option<LogNormalizer>,
 }
 
+/// A top-p cut that has yet to be made. It takes an exponential of every logit, which a draw can
+/// mostly do without: if the winner of the whole row is in the nucleus, it wins the nucleus too.
+#[derive(Clone, Copy)]
+struct Nucleus {
+    softmax: Softmax,
+    total: Option<f64>,
+    p: f64,
+    min_keep: usize,
+}
+
+impl Nucleus {
+    fn total(&mut self, row: &Row) -> f64 {
+        *self.total.get_or_insert_with(|| self.softmax.total(row))
+    }
+
+    /// Whether tokens with this logit are inside, by more than any rounding.
+    fn surely_holds(&mut self, row: &Row, logit: f32) -> bool {
+        let (through, behind) = self.softmax.total_through(row, logit);
+        let needed = (through * (1.0 + 1e-5) - self.softmax.nats(logit).exp()) / self.p;
+        needed < through + behind || needed < self.total(row)
+    }
+}
+
 impl<'a> Survivors<'a> {
+    /// The row, with every cut made.
+    fn row(&mut self) -> &Row<'a> {
+        if let Some(mut nucleus) = self.nucleus.take() {
+            let goal = Goal::Mass(nucleus.p * nucleus.total(&self.row));
+            self.keep_prefix(nucleus.softmax, Order::BestFirst, goal, nucleus.min_keep);
+        }
+        &self.row
+    }
+
     fn row_mut(&mut self) -> &mut Row<'a> {
+        self.row();
         self.total = None;
         &mut self.row
     }
 
-    fn softmax(&self) -> Option<Softmax> {
-        Softmax::new(&self.row, self.temperature)
+    fn softmax(&mut self) -> Option<Softmax> {
+        let temperature = self.temperature;
+        Softmax::new(self.row(), temperature)
     }
 
     fn normalized(&mut self) -> Option<(Softmax, f64)> {
@@ -98,14 +134,17 @@ impl<'a> Survivors<'a> {
         Some((softmax, *self.total.get_or_insert_with(|| softmax.total(&self.row))))
     }
 
-    fn prefix(&mut self, order: Order, goal: Goal) -> Option<Prefix> {
-        self.buffers.pool.prefix(&self.row, self.softmax()?, order, goal)
+    fn best_prefix(&mut self, n: usize) -> Option<Prefix> {
+        let softmax = self.softmax()?;
+        self.buffers.pool.prefix(&self.row, softmax, Order::BestFirst, Goal::Count(n))
     }
 
     /// Keeps the shortest prefix of `order` that reaches `goal` and holds `min_keep` tokens.
-    fn keep_prefix(&mut self, order: Order, goal: Goal, min_keep: usize) {
-        match self.prefix(order, goal) {
-            Some(prefix) if prefix.len < min_keep => self.keep_prefix(order, Goal::Count(min_keep), 0),
+    fn keep_prefix(&mut self, softmax: Softmax, order: Order, goal: Goal, min_keep: usize) {
+        match self.buffers.pool.prefix(&self.row, softmax, order, goal) {
+            Some(prefix) if prefix.len < min_keep => {
+                self.keep_prefix(softmax, order, Goal::Count(min_keep), 0)
+            }
             Some(prefix) => prefix.keep(self.row_mut()),
             None => {}
         }
@@ -124,7 +163,7 @@ impl<'a> Survivors<'a> {
     /// Applies edits `[id, shrink, add, ban]` to live tokens: a logit moves towards -inf by the
     /// factor `shrink`, then by `-add`, and stays finite unless `ban` is non-zero.
     pub(crate) fn edit(&mut self, edits: &[[f32; 4]]) {
-        if !edits.is_empty() && (self.temperature != 1.0 || self.row.floor > f32::MIN) {
+        if !edits.is_empty() && (self.row().floor > f32::MIN || self.temperature != 1.0) {
             let scale = self.scaler();
             self.row_mut().map(scale);
             self.temperature = 1.0;
@@ -142,8 +181,8 @@ impl<'a> Survivors<'a> {
     }
 
     /// Applies the pending temperature and floor to a block.
-    fn scaler(&self) -> impl Fn(&mut Block) + use<> {
-        let (isa, floor, temperature) = (self.row.isa, self.row.floor, self.temperature);
+    fn scaler(&mut self) -> impl Fn(&mut Block) + use<> {
+        let (isa, floor, temperature) = (self.row.isa, self.row().floor, self.temperature);
         move |block| {
             vectorize!(isa, |_| {
                 for logit in &mut *block {
@@ -161,17 +200,19 @@ impl<'a> Survivors<'a> {
 
     /// Top-k.
     pub(crate) fn keep_best(&mut self, k: usize) {
-        if k < self.row.list().map_or(self.n_tokens, <[u32]>::len) {
-            self.keep_prefix(Order::BestFirst, Goal::Count(k), 0);
+        if k < self.row.list().map_or(self.n_tokens, <[u32]>::len)
+            && let Some(prefix) = self.best_prefix(k)
+        {
+            prefix.keep(self.row_mut());
         }
     }
 
     /// Top-p: the shortest best-first prefix whose mass reaches `p`.
     pub(crate) fn keep_mass(&mut self, p: f32, min_keep: usize) {
         if p < 1.0
-            && let Some((_, total)) = self.normalized()
+            && let Some(softmax) = self.softmax()
         {
-            self.keep_prefix(Order::BestFirst, Goal::Mass(f64::from(p) * total), min_keep);
+            self.nucleus = Some(Nucleus { softmax, total: self.total, p: f64::from(p).max(0.0), min_keep });
         }
     }
 
@@ -201,14 +242,14 @@ impl<'a> Survivors<'a> {
             // Surprise minus entropy is the expected logit minus the token's own.
             let (total, mean) = softmax.total_and_mean(&self.row);
             let order = Order::NearestTo(saturate(softmax.logit(mean) as f32));
-            self.keep_prefix(order, Goal::Mass((f64::from(p) * total).next_up()), min_keep);
+            self.keep_prefix(softmax, order, Goal::Mass((f64::from(p) * total).next_up()), min_keep);
         }
     }
 
     /// Keeps the logits within `n` standard deviations of the best. It is off unless `n` is positive.
     pub(crate) fn top_n_sigma(&mut self, n: f32) {
         if n > 0.0
-            && let Some(best) = self.row.best()
+            && let Some(best) = self.row().best()
         {
             self.keep_above(f64::from(best) - f64::from(n) * deviation(&self.row, best), best, 0);
         }
@@ -222,7 +263,7 @@ impl<'a> Survivors<'a> {
             && let nats @ ..=0.0 = (f64::from(threshold) * total).ln()
             && let n_top @ 2.. = self.row.count(round_up(softmax.logit(nats)))
             && (min_keep <= 1 || self.row.count(DEAD) - (n_top - 1) >= min_keep)
-            && let Some(prefix) = self.prefix(Order::BestFirst, Goal::Count(n_top - 1))
+            && let Some(prefix) = self.best_prefix(n_top - 1)
         {
             prefix.remove(self.row_mut());
         }
@@ -230,7 +271,7 @@ impl<'a> Survivors<'a> {
 
     /// Applies a temperature from `low` to `high`, by the entropy's share of its maximum.
     pub(crate) fn dynamic_temperature(&mut self, low: f32, high: f32, exponent: f32) {
-        if let n @ 2.. = self.row.count(DEAD)
+        if let n @ 2.. = self.row().count(DEAD)
             && let Some(softmax) = self.softmax()
         {
             let (total, mean) = softmax.total_and_mean(&self.row);
@@ -281,7 +322,7 @@ impl<'a> Survivors<'a> {
     /// A live token's log-probability as [`Survivors::adaptive`] found it, or as it is now if that
     /// has not run.
     pub(crate) fn logprob_before_adaptive(&mut self, id: u32) -> f32 {
-        match (self.before_adaptive, self.row.get(id)) {
+        match (self.before_adaptive, self.row().get(id)) {
             (Some(normalizer), Some(_)) => normalizer.logprob(self.buffers.before_adaptive[id as usize]),
             _ => self.logprob(id),
         }
@@ -289,18 +330,22 @@ impl<'a> Survivors<'a> {
 
     /// The winner under the noise of `key`, or the best token without one.
     pub(crate) fn draw(&mut self, key: Option<Key>) -> Option<u32> {
-        let softmax = self.softmax()?;
-        let mut winner = self.row.first(softmax.best)?;
-        if let Some(key) = key {
-            let mut lead = key.gumbel(winner);
-            race(&self.row, softmax, key, lead, &mut |id, _, score| {
-                if score > lead || id < winner {
-                    (winner, lead) = (id, score);
-                }
-                lead
-            });
+        let softmax = Softmax::new(&self.row, self.temperature)?;
+        let best = self.row.first(softmax.best)?;
+        let Some(key) = key else { return Some(best) };
+        let mut winner = Ranked { score: key.gumbel(best), id: best, logit: softmax.best };
+        race(&self.row, softmax, key, winner.score, &mut |id, logit, score| {
+            winner = std::cmp::min_by(winner, Ranked { score, id, logit }, Ranked::best_first);
+            winner.score
+        });
+        if winner.id != best
+            && let Some(nucleus) = &mut self.nucleus
+            && !nucleus.surely_holds(&self.row, winner.logit)
+        {
+            self.row();
+            return self.draw(Some(key));
         }
-        Some(winner)
+        Some(winner.id)
     }
 
     pub(crate) fn log_normalizer(&mut self) -> LogNormalizer {
@@ -309,12 +354,12 @@ impl<'a> Survivors<'a> {
 
     /// -inf for a dead token.
     pub(crate) fn logprob(&mut self, id: u32) -> f32 {
-        self.row.get(id).map_or(DEAD, |(_, logit)| self.log_normalizer().logprob(logit))
+        self.row().get(id).map_or(DEAD, |(_, logit)| self.log_normalizer().logprob(logit))
     }
 
     /// Fills `ranked` with the best `n` tokens, in order, scored by their logits.
     fn rank(&mut self, n: usize) {
-        let mut prefix = self.prefix(Order::BestFirst, Goal::Count(n));
+        let mut prefix = self.best_prefix(n);
         let (row, ranked) = (&self.row, &mut self.buffers.ranked);
         ranked.clear();
         row.each_block(prefix.map_or(DEAD, |prefix| prefix.floor()), |b, block| {
@@ -371,7 +416,8 @@ impl<'a> Survivors<'a> {
 
     /// Writes the whole row's scaled logits: finite, or -inf for a dead token.
     pub(crate) fn logits(&mut self, out: &mut [f32]) {
-        self.row.export(out, DEAD, self.scaler());
+        let scale = self.scaler();
+        self.row.export(out, DEAD, scale);
     }
 }
 

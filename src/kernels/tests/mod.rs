@@ -236,6 +236,33 @@ fn wide_rows_follow_the_reference() {
     check_random_chains(20_000..20_008, &[151_936, 262_144]);
 }
 
+/// The reference checks read the row after each step, which makes every cut at once.
+#[test]
+fn a_deferred_cut_gives_what_an_immediate_one_gives() {
+    for seed in 0..1000 {
+        let random = &mut Random(seed, 0);
+        let n = random.pick(&[3, 40, 1500, 5000]);
+        let logits = random.logits(n);
+        let [before, after] = [(); 2].map(|()| random.step(&Reference::new(&logits), n));
+        let top_p = Step::Mass(random.uniform(), random.pick(&[1, 1, 9]));
+        let steps = [before, top_p, Step::Temperature(random.pick(&[0.8, 3.0])), after];
+        let steps = &steps[random.below(2)..random.pick(&[2, 3, 3, 4])];
+        for isa in Isa::available() {
+            let [deferred, immediate] = [false, true].map(|read| {
+                let mut workspace = Workspace::with_isa(isa, n);
+                let mut survivors = workspace.row(&logits, &maxima(isa, &logits));
+                for step in steps {
+                    apply(&mut survivors, step);
+                    read.then(|| logits_of(&mut survivors, n));
+                }
+                let tokens = [0, 1, 2].map(|i| survivors.draw(Some(Key::new(seed, i, 0, 0))));
+                (tokens, logits_of(&mut survivors, n))
+            });
+            assert!(deferred == immediate, "seed {seed}");
+        }
+    }
+}
+
 #[test]
 fn scan_finds_each_blocks_maximum() {
     for (seed, isa) in (0..200).flat_map(|seed| Isa::available().map(move |isa| (seed, isa))) {
