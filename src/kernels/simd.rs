@@ -132,14 +132,14 @@ pub(super) trait Lanes: Simd {
     }
 }
 
-/// A minimax polynomial for `2^r` on `-0.5..=0.5`: exact at 0, and within 1e-7 elsewhere.
+/// A polynomial for `2^r` on `-0.5..=0.5`: exact at 0, and within 3e-7 elsewhere.
 #[inline(always)]
 fn exp2_near_zero<S: Lanes>(r: Vector<S>) -> Vector<S> {
     let s = r.0;
     r.mul_add(s.splat(0.001_326_472_7), s.splat(0.009_671_513))
         .mul_add(r, s.splat(0.055_507_336))
         .mul_add(r, s.splat(0.240_222_42))
-        .mul_add(r, s.splat(0.693_147))
+        .mul_add(r, s.splat(std::f32::consts::LN_2))
         .mul_add(r, s.splat(1.0))
 }
 
