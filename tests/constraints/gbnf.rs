@@ -31,7 +31,7 @@ ws     ::= [ \t]*
 
 pub const LIST: &str = r#"
 root ::= item{2,5}
-item ::= "- " [^\r\n\x0b\x85\u2028]+ "s" "\n"
+item ::= "- " [^\r\n\x0b]+ "s" "\n"
 "#;
 
 pub const NON_ASCII: &str = r#"
@@ -134,6 +134,14 @@ fn a_repetition_leaves_what_follows_it() {
     let toy = Toy::bytes(&[]);
     let matcher = toy.matcher(Grammar::gbnf("root ::= [a-z]+ tail\ntail ::= \"s\" | \"(\" root \")\""));
     assert!(toy.accepts(&matcher, "cats") && toy.accepts(&matcher, "a(bs)") && !toy.accepts(&matcher, "cat"));
+}
+
+/// llama.cpp bans a first byte if any character that starts with it is excluded.
+#[test]
+fn a_negated_class_allows_the_start_of_a_character_that_it_does_not_exclude() {
+    let toy = Toy::bytes(&[]);
+    let matcher = toy.matcher(Grammar::gbnf(r"root ::= [^\x85]"));
+    assert!(toy.accepts(&matcher, "\u{a9}") && !toy.accepts(&matcher, "\u{85}"));
 }
 
 static TOY: LazyLock<Toy> = LazyLock::new(|| Toy::bytes(&["é", "è", "<t>"]));

@@ -1,7 +1,13 @@
 //! Grammars, triggers and reasoning: their masks, and what is generated under them.
 
+#[path = "../common/mod.rs"]
+mod common;
+#[path = "../common/peer.rs"]
+mod peer;
+
 mod cache;
 mod gbnf;
+mod llama_cpp;
 mod masks;
 mod sources;
 mod support;
