@@ -7,6 +7,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, TokenParser};
 use parking_lot::Mutex;
 
+use super::exponents::Overlong;
 use super::matcher::{Compiled, Matcher};
 use super::{Grammar, GrammarError};
 use crate::{Error, Result, Token, TokenKind, Vocabulary};
@@ -32,6 +33,7 @@ use crate::{Error, Result, Token, TokenKind, Vocabulary};
 pub struct GrammarCache {
     vocabulary: Vocabulary,
     factory: ParserFactory,
+    overlong: Arc<Overlong>,
     capacity: usize,
     /// The least recently used comes first.
     entries: Mutex<Vec<(Grammar, Arc<Compiled>)>>,
@@ -58,7 +60,13 @@ impl GrammarCache {
         limits.verbose_errors = false;
         // GBNF that must be parsed character by character makes a few items per node of the token trie.
         limits.step_max_items = limits.step_max_items.max(100 * vocabulary.n_tokens());
-        Ok(Self { vocabulary: vocabulary.clone(), factory, capacity, entries: Mutex::default() })
+        Ok(Self {
+            vocabulary: vocabulary.clone(),
+            factory,
+            overlong: Arc::default(),
+            capacity,
+            entries: Mutex::default(),
+        })
     }
 
     /// A constraint at the start of `grammar`, which is compiled unless it is cached.
@@ -72,7 +80,10 @@ impl GrammarCache {
         let cached = touch(&mut self.entries.lock(), grammar);
         let compiled = match cached {
             Some(compiled) => compiled,
-            None => self.insert(grammar, Compiled::new(&self.vocabulary, self.compile(grammar)?)),
+            None => {
+                let overlong = grammar.is_json().then(|| self.overlong.clone());
+                self.insert(grammar, Compiled::new(&self.vocabulary, self.compile(grammar)?, overlong))
+            }
         };
         Ok(Matcher::new(compiled))
     }

@@ -149,6 +149,10 @@ impl Grammar {
         Ok(Self(Source::Gbnf(text)))
     }
 
+    pub(super) fn is_json(&self) -> bool {
+        matches!(self.0, Source::Schema(_))
+    }
+
     pub(super) fn n_bytes(&self) -> usize {
         let (Source::Schema(text) | Source::Lark(text) | Source::Gbnf(text)) = &self.0;
         text.len()

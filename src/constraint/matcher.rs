@@ -10,6 +10,7 @@ use llguidance::api::StopReason;
 use llguidance::toktrie::{Recognizer, TokTrie};
 use parking_lot::Mutex;
 
+use super::exponents::{Overlong, Place};
 use super::{Constraint, ConstraintError, MaskState, mask, remaining};
 use crate::{Token, Vocabulary};
 
@@ -24,13 +25,20 @@ const MAX_FORCED: usize = 1024;
 /// a lexer of its own, which no other request can lock or exhaust, and hands it on when it is done.
 pub(super) struct Compiled {
     vocabulary: Vocabulary,
+    /// Set if the grammar is a JSON Schema.
+    overlong: Option<Arc<Overlong>>,
     pristine: Mutex<TokenParser>,
     idle: Mutex<Vec<TokenParser>>,
 }
 
 impl Compiled {
-    pub(super) fn new(vocabulary: &Vocabulary, parser: TokenParser) -> Self {
-        Self { vocabulary: vocabulary.clone(), pristine: Mutex::new(parser), idle: Mutex::default() }
+    pub(super) fn new(vocabulary: &Vocabulary, parser: TokenParser, overlong: Option<Arc<Overlong>>) -> Self {
+        Self {
+            vocabulary: vocabulary.clone(),
+            overlong,
+            pristine: Mutex::new(parser),
+            idle: Mutex::default(),
+        }
     }
 
     fn cold_parser(&self) -> TokenParser {
@@ -72,8 +80,8 @@ pub struct Matcher {
     lease: Arc<Lease>,
     /// The parser after `tokens`, or `None` if it must be rebuilt from them.
     parser: Option<TokenParser>,
-    /// What was taken, without the end token.
-    tokens: Vec<Token>,
+    /// What was taken, without the end token, and the place in JSON after each.
+    tokens: Vec<(Token, Place)>,
     ended: bool,
 }
 
@@ -86,6 +94,10 @@ impl Matcher {
 
     fn vocabulary(&self) -> Vocabulary {
         self.lease.compiled.vocabulary.clone()
+    }
+
+    fn place(&self) -> Place {
+        self.tokens.last().map(|&(_, place)| place).unwrap_or_default()
     }
 
     /// Runs `step`. A failure ruins llguidance's parser and lexer, so both are replaced, and `step` gets
@@ -117,7 +129,7 @@ impl Matcher {
 
     fn replay(&self) -> Result<TokenParser, String> {
         let mut parser = self.lease.start();
-        for &token in &self.tokens {
+        for &(token, _) in &self.tokens {
             parser.consume_token(token).map_err(reason)?;
         }
         Ok(parser)
@@ -149,8 +161,12 @@ impl Constraint for Matcher {
                 let ends = parser.is_accepting() || allowed.is_allowed(end) && completes(parser, end)?;
                 mask::set(mask, end, ends);
             }
-            Ok(MaskState::Constrained)
-        })
+            Ok(())
+        })?;
+        if let Some(overlong) = &self.lease.compiled.overlong {
+            overlong.at(self.place(), &vocabulary).iter().for_each(|&token| mask::set(mask, token, false));
+        }
+        Ok(MaskState::Constrained)
     }
 
     fn advance(&mut self, token: Token) -> Result<(), ConstraintError> {
@@ -159,6 +175,12 @@ impl Constraint for Matcher {
         }
         let vocabulary = self.vocabulary();
         let is_end = vocabulary.is_end(token);
+        let place = match self.lease.compiled.overlong {
+            Some(_) => {
+                self.place().after(vocabulary.text_bytes(token)).ok_or(ConstraintError::Rejected(token))?
+            }
+            None => Place::default(),
+        };
         let taken = vocabulary.kind(token).is_some()
             && self.run(|parser| {
                 if is_end {
@@ -170,7 +192,7 @@ impl Constraint for Matcher {
         match (taken, is_end) {
             (false, _) => return Err(ConstraintError::Rejected(token)),
             (true, true) => self.ended = true,
-            (true, false) => self.tokens.push(token),
+            (true, false) => self.tokens.push((token, place)),
         }
         Ok(())
     }
@@ -220,7 +242,7 @@ impl Constraint for Matcher {
 
 impl fmt::Debug for Matcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Matcher").field("tokens", &self.tokens).field("ended", &self.ended).finish()
+        f.debug_struct("Matcher").field("n_tokens", &self.tokens.len()).field("ended", &self.ended).finish()
     }
 }
 

@@ -9,6 +9,8 @@
 #[cfg(feature = "grammar")]
 mod cache;
 #[cfg(feature = "grammar")]
+mod exponents;
+#[cfg(feature = "grammar")]
 mod gbnf;
 #[cfg(feature = "grammar")]
 mod grammar;

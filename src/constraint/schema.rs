@@ -75,7 +75,7 @@ fn deeper_than(value: &Value, levels: usize) -> bool {
 
 fn check_keywords(schema: &mut Map<String, Value>, pointer: &str) -> Result<(), GrammarError> {
     schema.retain(|keyword, value| !demands_nothing(keyword, value));
-    for (keyword, value) in schema {
+    for (keyword, value) in schema.iter_mut() {
         let here = format!("{pointer}/{keyword}");
         let children: Vec<(String, &mut Value)> = match (keyword.as_str(), value) {
             (keyword, _) if UNENFORCEABLE.contains(&keyword) => {
@@ -99,7 +99,26 @@ fn check_keywords(schema: &mut Map<String, Value>, pointer: &str) -> Result<(), 
             }
         }
     }
+    tighten_format(schema);
     Ok(())
+}
+
+/// llguidance lets every minute have a leap second, and every year a 29th of February.
+fn tighten_format(schema: &mut Map<String, Value>) {
+    const TIME: &str = ":[0-9]{2}:[0-5]";
+    const DATE: &str = concat!(
+        "^([0-9]{4}-(0[13-9]|1|02-([01]|2[0-8]))",
+        "|([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)-02-29)",
+    );
+    let patterns: &[_] = match schema.get("format").and_then(Value::as_str) {
+        Some("time") => &[TIME],
+        Some("date") => &[DATE],
+        Some("date-time") => &[DATE, TIME],
+        _ => return,
+    };
+    if let Value::Array(all) = schema.entry("allOf").or_insert(json!([])) {
+        all.extend(patterns.iter().map(|pattern| json!({"pattern": pattern})));
+    }
 }
 
 /// Keywords that schema generators often write, and that every value satisfies.

@@ -151,3 +151,26 @@ fn forcing_stops_where_the_text_may_end_and_is_bounded() {
     assert_eq!(toy.matcher(Grammar::regex("aa(bb)?")).forced_bytes().unwrap(), b"aa");
     assert_eq!(toy.matcher(Grammar::regex("a{100000}")).forced_bytes().unwrap().len(), 1024);
 }
+
+#[test]
+fn json_stays_within_what_parsers_and_calendars_have() {
+    let toy = Toy::bytes(&["e100", "00"]);
+    let mut any = toy.matcher(Grammar::json_schema(&json!(true)));
+    assert!(toy.accepts(&any, r#"[1.5e-99, 1000, "\"1e100"]"#) && !toy.accepts(&any, "[1e+100]"));
+    toy.take(&mut any, &["1"]);
+    assert!(!toy.allowed(&mut any).contains(&"e100".into()));
+    toy.take(&mut any, &["e", "1"]);
+    assert_eq!(toy.allowed(&mut any).concat(), format!("0123456789{END}"));
+
+    let moment = toy.matcher(Grammar::json_schema(&json!({"type": "string", "format": "date-time"})));
+    for (text, exists) in [
+        ("2024-02-29T23:59:59+01:00", true),
+        ("2000-02-29T00:00:00Z", true),
+        ("2023-12-31T00:00:00Z", true),
+        ("2023-02-29T00:00:00Z", false),
+        ("1900-02-29T00:00:00Z", false),
+        ("2024-01-01T12:30:60Z", false),
+    ] {
+        assert_eq!(toy.accepts(&moment, &format!("\"{text}\"")), exists, "{text}");
+    }
+}
