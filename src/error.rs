@@ -23,6 +23,74 @@ pub enum Error {
         rule: String,
     },
 
+    /// The context's layout does not cover a chain.
+    #[error("the layout does not cover the chain: {0}")]
+    Layout(String),
+
+    /// The cache has no room for the batch. Free some, or send fewer tokens, and try again.
+    #[error("the cache has no room for the batch")]
+    CacheFull,
+
+    /// A sequence has several outputs in one batch, and its sampler learns from each draw.
+    #[error(
+        "sequence {seq} has several outputs in one batch, but {sampler} must see each draw before the next"
+    )]
+    SeveralOutputs {
+        /// The sampler.
+        sampler: &'static str,
+        /// The sequence.
+        seq: usize,
+    },
+
+    /// A row has no token.
+    #[error(transparent)]
+    Row(#[from] crate::RowError),
+
+    /// A batch failed midway, and the model's memory could not rewind to just before it.
+    #[error(
+        "{source}; sequences {shortened:?} lost tokens, and must be decoded again from what their history holds"
+    )]
+    Interrupted {
+        /// The sequences that are shorter than before the call.
+        shortened: Vec<usize>,
+        /// The failure.
+        source: Box<Error>,
+    },
+
+    /// The model or its memory cannot do what was asked.
+    #[error("{0}")]
+    Unsupported(&'static str),
+
+    /// A device cannot run a node, so that it would fall back to the CPU.
+    #[error(
+        "{device} cannot run {op} in `{scope}`; allow_cpu_fallback lets the CPU do it, which may copy logits"
+    )]
+    UnsupportedOp {
+        /// The device.
+        device: String,
+        /// The operator and its shape.
+        op: String,
+        /// The sampler, or other scope, that added the node.
+        scope: String,
+    },
+
+    /// A device has no room.
+    #[error("{device} has no room for {what}")]
+    OutOfMemory {
+        /// The device.
+        device: String,
+        /// What was being allocated.
+        what: String,
+    },
+
+    /// A sampler or a model panicked while it built its nodes, for instance over a wrong shape.
+    #[error("could not build the graph: {0}")]
+    Graph(String),
+
+    /// [`check_sampler`](crate::check_sampler) found that a sampler's forms differ.
+    #[error("the graph and the host disagree: {0}")]
+    Mismatch(String),
+
     /// A file could not be read or written.
     #[error("{}: {source}", path.display())]
     Io {

@@ -1,29 +1,51 @@
 //! Samples LLM tokens inside the model's ggml compute graph.
 
+mod batch;
+pub mod candidates;
+mod chain;
 #[cfg(feature = "chat")]
 pub mod chat;
+mod check;
 pub mod constraint;
+mod context;
 #[cfg(feature = "convert")]
 pub mod convert;
+mod engine;
 mod error;
 // Not part of the stable API: it is public for the crate's own tests and benchmarks.
 #[doc(hidden)]
 pub mod gguf;
 pub mod graph;
+mod head;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod kernels;
+mod layout;
 #[cfg(feature = "llama")]
 #[allow(dead_code)]
 #[path = "engine/llama/mod.rs"]
 mod llama;
 mod noise;
+mod readback;
+pub mod samplers;
 mod vocabulary;
 
+pub use batch::{Batch, Role};
+pub use chain::{Chain, HostSample};
+pub use check::check_sampler;
+pub use context::{
+    CacheType, Checkpoint, Context, ContextParams, Limits, Queueing, Run, Stats, decode_sample,
+    decode_sample_n,
+};
+pub use engine::{Forward, Logits, Pass, Step, StepToken};
 pub use error::{Error, Result};
 pub use graph::Device;
+pub use head::{Cost, Form, Head, HeadParams, Outputs, RowError, Sample, Subgraph, TokenLogprob};
+pub use layout::Layout;
 #[cfg(feature = "llama")]
 pub use llama::{LoadMode, Model, ModelParams, SplitMode, TokenizeFlags};
+pub use readback::{Ranking, Readback};
+pub use samplers::{Row, Sampler};
 pub use vocabulary::{Token, TokenKind, Tokenizer, Vocabulary};
 
 /// The raw bindings, whose types the `as_raw` accessors return.

@@ -1,15 +1,38 @@
 //! Safe ggml: devices, buffers and graphs.
+//!
+//! A [`Tensor`] is `Copy` and takes operators, so graph code reads like its formula. The layer
+//! offers only what every backend computes rightly, and no argument can make ggml abort.
 
 #![allow(unsafe_code)]
-#![allow(dead_code)]
 
+mod builder;
 mod device;
+mod index;
+mod inspect;
 pub(crate) mod log;
+mod memory;
+mod raw;
+mod rows;
 pub(crate) mod rpc;
+mod runner;
+mod stream;
+mod tensor;
 mod threads;
 
+pub use builder::Graph;
 pub use device::{Device, Memory};
+pub use index::{Index, MAX_GATHER};
+pub use inspect::DumpFormat;
 pub use log::log_to_tracing;
+pub use memory::{Buffer, Weights};
+pub(crate) use raw::{Argument, CustomOp, Foreign, try_build};
+pub use rows::Order;
 pub use rpc::serve;
-#[allow(unused_imports)]
+pub(crate) use runner::Runner;
+pub use tensor::Tensor;
 pub(crate) use threads::Threads;
+
+/// Calls into ggml, and turns a C++ exception into an error.
+fn backend_call<T>(call: impl FnOnce() -> T) -> crate::Result<T> {
+    ggml_sys::catch(call).map_err(|exception| crate::Error::Backend(exception.0))
+}

@@ -4,6 +4,8 @@
 //! step pass over the blocks that cannot matter, so most chains never read the row again.
 
 mod block;
+pub(crate) mod op;
+pub(crate) mod program;
 mod race;
 mod row;
 mod select;

@@ -1,0 +1,143 @@
+//! The tokens of one forward pass.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::Token;
+
+/// What a token is to its sequence.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// Part of the prompt. Everything before it counts as prompt too.
+    Prompt,
+    /// Part of the output. If the sequence's constraint refuses it, the batch is an error.
+    Output,
+    /// A guess at the output. If the constraint refuses it, only the rows from it on fail.
+    Draft,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Entry {
+    pub token: Token,
+    pub seqs: SmallVec<[usize; 2]>,
+    pub role: Role,
+    pub output: Option<usize>,
+    mask: Option<Range<usize>>,
+}
+
+/// Tokens to decode, and where to sample. Each token follows the last one of its sequences, so
+/// there are no positions to get wrong. A batch is checked when it is decoded.
+///
+/// ```
+/// # use ggml_sampler::Batch;
+/// let mut batch = Batch::new();
+/// batch.prompt(0, &[5, 6, 7]).push(1, 42).draft(&[1], 43);
+/// assert_eq!((batch.len(), batch.n_outputs()), (5, 3));
+/// ```
+#[derive(Debug, Clone, Default)]
+pub struct Batch {
+    entries: Vec<Entry>,
+    masks: Vec<u32>,
+    n_outputs: usize,
+    /// The first call that made no sense, to be reported when the batch is decoded.
+    misuse: Option<&'static str>,
+}
+
+impl Batch {
+    /// An empty batch.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds prompt tokens, and samples after the last.
+    pub fn prompt(&mut self, seq: usize, tokens: &[Token]) -> &mut Self {
+        match tokens.split_last() {
+            Some((&last, rest)) => self.prefill(seq, rest).add(last, &[seq], Role::Prompt, true),
+            None => self.misused("a prompt needs at least one token to sample after"),
+        }
+    }
+
+    /// Adds prompt tokens without sampling, as for all but the last chunk of a long prompt.
+    pub fn prefill(&mut self, seq: usize, tokens: &[Token]) -> &mut Self {
+        tokens.iter().fold(self, |batch, &token| batch.add(token, &[seq], Role::Prompt, false))
+    }
+
+    /// Adds an output token, usually the one drawn last, and samples after it.
+    pub fn push(&mut self, seq: usize, token: Token) -> &mut Self {
+        self.add(token, &[seq], Role::Output, true)
+    }
+
+    /// Adds output tokens without sampling, as for text that a grammar forces.
+    pub fn extend(&mut self, seq: usize, tokens: &[Token]) -> &mut Self {
+        tokens.iter().fold(self, |batch, &token| batch.add(token, &[seq], Role::Output, false))
+    }
+
+    /// Adds a draft token to every branch in `seqs`, and samples after it.
+    pub fn draft(&mut self, seqs: &[usize], token: Token) -> &mut Self {
+        self.add(token, seqs, Role::Draft, true)
+    }
+
+    /// Adds one token to several sequences, whose histories must be equal up to it. If it is
+    /// sampled after, the row uses the chain and constraint of the first.
+    pub fn add(&mut self, token: Token, seqs: &[usize], role: Role, sample: bool) -> &mut Self {
+        let output = sample.then_some(self.n_outputs);
+        self.n_outputs += usize::from(sample);
+        self.entries.push(Entry { token, seqs: seqs.into(), role, output, mask: None });
+        self
+    }
+
+    /// Limits the last output row to the tokens in `allowed`: bit `id % 32` of word `id / 32`,
+    /// where 1 is allowed. A constraint on the sequence applies as well.
+    pub fn mask(&mut self, allowed: &[u32]) -> &mut Self {
+        match self.entries.iter_mut().rfind(|entry| entry.output.is_some()) {
+            Some(Entry { mask: mask @ None, .. }) => {
+                *mask = Some(self.masks.len()..self.masks.len() + allowed.len());
+                self.masks.extend_from_slice(allowed);
+                self
+            }
+            _ => self.misused("a mask needs an output row that has none yet"),
+        }
+    }
+
+    /// Empties the batch and keeps its memory.
+    pub fn clear(&mut self) -> &mut Self {
+        self.entries.clear();
+        self.masks.clear();
+        (self.n_outputs, self.misuse) = (0, None);
+        self
+    }
+
+    /// The number of tokens.
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Whether there are no tokens.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// The number of output rows.
+    pub fn n_outputs(&self) -> usize {
+        self.n_outputs
+    }
+
+    pub(crate) fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    pub(crate) fn mask_of(&self, entry: &Entry) -> Option<&[u32]> {
+        entry.mask.clone().map(|range| &self.masks[range])
+    }
+
+    pub(crate) fn misuse(&self) -> Option<&'static str> {
+        self.misuse
+    }
+
+    fn misused(&mut self, rule: &'static str) -> &mut Self {
+        self.misuse.get_or_insert(rule);
+        self
+    }
+}

@@ -1,0 +1,57 @@
+//! The keyed noise in stock ggml ops. Every step up to the uniform value is exact in F32.
+
+use super::inputs::List;
+use crate::graph::{Tensor, Weights};
+use crate::noise::{self, BLOCK, TABLE_ROWS};
+use crate::{Device, Result};
+
+/// The table of uniform values, on a device.
+pub(crate) fn table(device: &Device) -> Result<Weights> {
+    let values: Vec<_> = noise::table().iter().map(|&bits| bits as f32 / (1 << 23) as f32).collect();
+    Weights::new(device, "noise_table", BLOCK, &values)
+}
+
+/// Gumbel noise for the given ids, or for the whole vocabulary.
+pub(super) fn noise<'g>(
+    list: List<'g>,
+    table: &Weights,
+    ids: Option<Tensor<'g>>,
+    n_tokens: usize,
+) -> Tensor<'g> {
+    let list = list.fetch();
+    let (graph, n_rows, n_blocks) = (list.graph(), list.n_rows(), n_tokens.div_ceil(BLOCK));
+    let [lane_shift, low] = [0, BLOCK].map(|start| list.slice(start..start + BLOCK));
+    let [block_shift, table_row] =
+        [0, n_blocks].map(|start| list.slice(2 * BLOCK + start..2 * BLOCK + start + n_blocks));
+
+    let uniform = match ids {
+        Some(ids) => {
+            let block = (ids / BLOCK as f32).floor();
+            let lane = ids - block * BLOCK as f32;
+            let (by_block, by_lane) = (block.clamp_to_index(n_blocks), lane.clamp_to_index(BLOCK));
+            let place = (table_row.gather(by_block) * BLOCK as f32 + lane).clamp_to_index(TABLE_ROWS * BLOCK);
+            let base = graph.constant(table).reshape([1, TABLE_ROWS * BLOCK]).select_rows(place);
+            let sum = base.reshape([ids.width(), n_rows])
+                + block_shift.gather(by_block)
+                + lane_shift.gather(by_lane);
+            sum.fract() + low.gather(by_lane)
+        }
+        None => {
+            let base =
+                graph.lookup(table, table_row.clamp_to_index(TABLE_ROWS)).reshape([BLOCK, n_blocks, n_rows]);
+            let [lane_shift, low] = [lane_shift, low].map(|lanes| lanes.reshape([BLOCK, 1, n_rows]));
+            let sum = base + block_shift.reshape([1, n_blocks, n_rows]) + lane_shift;
+            (sum.fract() + low).reshape([BLOCK * n_blocks, n_rows]).slice(0..n_tokens)
+        }
+    };
+    (-exponential(uniform.named("uniform")).ln()).named("gumbel")
+}
+
+/// `-ln(1 - u)`. The winners have a `u` near 0, where `1 - u` loses it, so the part of `u` below
+/// `SPLIT` goes through `u / (1 - u/2)` instead, which is within 2·10⁻⁵ of it there.
+fn exponential(u: Tensor<'_>) -> Tensor<'_> {
+    const SPLIT: f32 = 1.0 / 64.0;
+    let small = u.clamp(0.5f32.powi(48), SPLIT);
+    let rest = u.affine(-(1.0 - SPLIT).recip(), (1.0 - SPLIT).recip()).clamp(f32::EPSILON / 2.0, 1.0);
+    small / small.affine(-0.5, 1.0) - rest.ln()
+}

@@ -1,0 +1,416 @@
+//! Samplers in order, with the values that a whole row shares.
+
+use std::any::Any;
+use std::borrow::Borrow;
+use std::sync::Arc;
+
+use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
+use crate::samplers::*;
+use crate::{Error, Ranking, Readback, Result, Token};
+
+/// A sampler with the room that a layout gives it.
+#[derive(Debug, Clone)]
+pub(crate) struct Stage {
+    pub sampler: Arc<dyn Sampler>,
+    pub capacity: usize,
+}
+
+impl Stage {
+    fn new(sampler: impl Sampler) -> Self {
+        Self { capacity: sampler.capacity(), sampler: Arc::new(sampler) }
+    }
+
+    pub(crate) fn get<S: Sampler>(&self) -> Option<&S> {
+        (&*self.sampler as &dyn Any).downcast_ref()
+    }
+
+    pub(crate) fn is<S: Sampler>(&self) -> bool {
+        self.get::<S>().is_some()
+    }
+
+    pub(crate) fn same_type(&self, other: &Self) -> bool {
+        (&*self.sampler as &dyn Any).type_id() == (&*other.sampler as &dyn Any).type_id()
+    }
+
+    pub(crate) fn has(&self, traits: Traits) -> bool {
+        self.sampler.traits().contains(traits)
+    }
+
+    pub(crate) fn is_draw(&self) -> bool {
+        self.is::<Dist>() || self.is::<Greedy>()
+    }
+}
+
+/// Samplers, applied in the order given, and then a draw. Cheap to clone.
+///
+/// A chain holds values, and also describes a [`Layout`](crate::Layout). It is checked as a whole
+/// when it is first used, or by [`check`](Self::check).
+///
+/// ```
+/// use ggml_sampler::{Chain, Row};
+///
+/// let chain = Chain::new().top_k(2).top_p(0.55).dist(42);
+/// let logits = [0.45, 0.3, 0.15, 0.1].map(f32::ln);
+/// assert_eq!(chain.sample_on_host(Row::new(&[]), &logits)?.token, Some(0));
+/// # Ok::<(), ggml_sampler::Error>(())
+/// ```
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct Chain {
+    pub(crate) stages: Vec<Stage>,
+    seed: u64,
+    stream: u32,
+    pub(crate) min_keep: usize,
+    readback: Readback,
+    /// The first call that made no sense.
+    misuse: Option<(&'static str, usize, &'static str)>,
+}
+
+/// What the host form of a chain gives for one row.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct HostSample {
+    /// The token, unless none is left.
+    pub token: Option<Token>,
+    /// What it was drawn from.
+    pub candidates: HostCandidates,
+    /// The state for the next row, if the chain has one.
+    pub state: Option<State>,
+}
+
+impl Chain {
+    /// A chain with no samplers.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds any sampler. A chain adds its samplers, and those of its seed, stream, `min_keep` and
+    /// read-back that are set.
+    pub fn then(mut self, sampler: impl Sampler) -> Self {
+        let stage = Stage::new(sampler);
+        let Some(chain) = stage.get::<Self>() else {
+            self.stages.push(stage);
+            return self;
+        };
+        self.stages.extend_from_slice(&chain.stages);
+        Self {
+            stages: self.stages,
+            seed: if chain.seed == 0 { self.seed } else { chain.seed },
+            stream: if chain.stream == 0 { self.stream } else { chain.stream },
+            min_keep: self.min_keep.max(chain.min_keep),
+            readback: self.readback.union(chain.readback),
+            misuse: self.misuse.or(chain.misuse),
+        }
+    }
+
+    /// Adds a [`Bitmask`].
+    pub fn bitmask(self) -> Self {
+        self.then(Bitmask)
+    }
+
+    /// Puts a [`Bitmask`] first, unless there is one.
+    pub fn constrained(mut self) -> Self {
+        if !self.has_bitmask() {
+            self.stages.insert(0, Stage::new(Bitmask));
+        }
+        self
+    }
+
+    /// Adds [`AllowedTokens`].
+    pub fn allowed_tokens(self, tokens: impl IntoIterator<Item = Token>) -> Self {
+        self.then(AllowedTokens::new(tokens))
+    }
+
+    /// Adds a [`LogitBias`].
+    pub fn logit_bias(self, biases: impl IntoIterator<Item = (Token, f32)>) -> Self {
+        self.then(LogitBias::new(biases))
+    }
+
+    /// Adds [`BannedSequences`].
+    pub fn banned_sequences(self, sequences: Vec<Vec<Token>>) -> Self {
+        self.then(BannedSequences(sequences))
+    }
+
+    /// Adds [`MinTokens`].
+    pub fn min_tokens(self, n: usize, ends: impl IntoIterator<Item = impl Borrow<Token>>) -> Self {
+        self.then(MinTokens::new(n, ends))
+    }
+
+    /// Adds [`Penalties`].
+    pub fn penalties(self, penalties: Penalties) -> Self {
+        self.then(penalties)
+    }
+
+    /// Adds [`Dry`].
+    pub fn dry(self, dry: Dry) -> Self {
+        self.then(dry)
+    }
+
+    /// Adds [`TopNSigma`].
+    pub fn top_n_sigma(self, n: f32) -> Self {
+        self.then(TopNSigma(n))
+    }
+
+    /// Adds [`TopK`].
+    pub fn top_k(self, k: usize) -> Self {
+        self.then(TopK::new(k))
+    }
+
+    /// Makes the layout narrow at the chain's first top-k, which must have been added already; see
+    /// [`TopK::max`].
+    pub fn max_top_k(mut self, max: usize) -> Self {
+        match self.stages.iter_mut().find_map(|stage| Some((*stage.get::<TopK>()?, stage))) {
+            Some((top_k, stage)) => *stage = Stage::new(top_k.max(max)),
+            None => self.misuse = self.misuse.or(Some(("max_top_k", max, "needs a top_k before it"))),
+        }
+        self
+    }
+
+    /// Gives the sampler that was added last room for larger values than its own, such as more
+    /// biases or a longer window.
+    pub fn reserve(mut self, capacity: usize) -> Self {
+        match self.stages.last_mut() {
+            Some(stage) => stage.capacity = stage.capacity.max(capacity),
+            None => self.misuse = self.misuse.or(Some(("reserve", capacity, "needs a sampler before it"))),
+        }
+        self
+    }
+
+    /// Adds [`Typical`].
+    pub fn typical(self, p: f32) -> Self {
+        self.then(Typical(p))
+    }
+
+    /// Adds [`TopP`].
+    pub fn top_p(self, p: f32) -> Self {
+        self.then(TopP(p))
+    }
+
+    /// Adds [`MinP`].
+    pub fn min_p(self, p: f32) -> Self {
+        self.then(MinP(p))
+    }
+
+    /// Adds [`Xtc`].
+    pub fn xtc(self, probability: f32, threshold: f32) -> Self {
+        self.then(Xtc { probability, threshold })
+    }
+
+    /// Adds a [`Temperature`].
+    pub fn temperature(self, t: f32) -> Self {
+        self.then(Temperature(t))
+    }
+
+    /// Adds a [`DynamicTemperature`].
+    pub fn dynamic_temperature(self, temperature: f32, range: f32, exponent: f32) -> Self {
+        self.then(DynamicTemperature { temperature, range, exponent })
+    }
+
+    /// Ends the chain with [`Greedy`].
+    pub fn greedy(self) -> Self {
+        self.then(Greedy)
+    }
+
+    /// Ends the chain with [`Dist`].
+    pub fn dist(self, seed: u64) -> Self {
+        self.then(Dist).seed(seed)
+    }
+
+    /// Ends the chain with [`Mirostat`] and a draw.
+    pub fn mirostat(self, tau: f32, eta: f32, seed: u64) -> Self {
+        self.then(Mirostat { tau, eta }).dist(seed)
+    }
+
+    /// Ends the chain with [`MirostatV2`] and a draw.
+    pub fn mirostat_v2(self, tau: f32, eta: f32, seed: u64) -> Self {
+        self.then(MirostatV2 { tau, eta }).dist(seed)
+    }
+
+    /// Ends the chain with [`AdaptiveP`] and a draw.
+    pub fn adaptive_p(self, target: f32, decay: f32, seed: u64) -> Self {
+        self.then(AdaptiveP { target, decay }).dist(seed)
+    }
+
+    /// Sets the seed of the draw and of XTC's coin.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Sets the noise stream, which keeps apart the samples of one request, or a model's codebooks.
+    pub fn stream(self, stream: u32) -> Self {
+        Self { stream, ..self }
+    }
+
+    /// Makes top-p, min-p, typical and XTC leave at least `n` tokens.
+    pub fn min_keep(self, n: usize) -> Self {
+        Self { min_keep: n, ..self }
+    }
+
+    /// Sets what comes back besides the token.
+    pub fn readback(self, readback: Readback) -> Self {
+        Self { readback, ..self }
+    }
+
+    /// The seed.
+    pub fn get_seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// The noise stream.
+    pub fn get_stream(&self) -> u32 {
+        self.stream
+    }
+
+    /// What comes back besides the token.
+    pub fn get_readback(&self) -> Readback {
+        self.readback
+    }
+
+    /// The samplers, in order.
+    pub fn samplers(&self) -> impl Iterator<Item = &dyn Sampler> {
+        self.stages.iter().map(|stage| &*stage.sampler)
+    }
+
+    /// Whether a row depends on earlier probabilities, so that a sequence can have only one output
+    /// in a batch.
+    pub fn is_stateful(&self) -> bool {
+        self.stateful().is_some()
+    }
+
+    /// Checks every value, and the order.
+    ///
+    /// # Errors
+    /// If a value is out of range, a mask or bias follows a truncation, or the chain does not end
+    /// with exactly one draw.
+    pub fn check(&self, n_vocab: usize) -> Result<()> {
+        if let Some((name, value, rule)) = self.misuse {
+            return Err(Error::invalid(name, value, rule));
+        }
+        let mut truncation = None;
+        for (i, stage) in self.stages.iter().enumerate() {
+            let (name, next) = (stage.sampler.name(), self.stages.get(i + 1));
+            stage.sampler.check(n_vocab)?;
+            if let Some(truncation) = truncation.filter(|_| stage.has(Traits::MASKS)) {
+                let rule = "masks and biases must precede truncation, which could leave them no token";
+                return Err(Error::invalid("chain", format_args!("{name} after {truncation}"), rule));
+            }
+            if next.is_some_and(|next| stage.is_draw() || stage.has(Traits::STATEFUL) && !next.is_draw()) {
+                return Err(Error::invalid(
+                    "chain",
+                    format_args!("a sampler after {name}"),
+                    "the draw comes last",
+                ));
+            }
+            truncation = truncation.or(stage.has(Traits::TRUNCATES).then_some(name));
+        }
+        if !self.stages.last().is_some_and(Stage::is_draw) {
+            return Err(Error::invalid(
+                "chain",
+                "no draw",
+                "must end with greedy, dist, mirostat or adaptive_p",
+            ));
+        }
+        check_readback(self.readback)
+    }
+
+    /// Runs the host form on one row of logits.
+    ///
+    /// # Errors
+    /// As [`check`](Self::check).
+    pub fn sample_on_host(&self, row: Row<'_>, logits: &[f32]) -> Result<HostSample> {
+        self.inspect_on_host(row, logits, |_, _| ())
+    }
+
+    /// As [`sample_on_host`](Self::sample_on_host), and shows the candidates after each sampler.
+    ///
+    /// # Errors
+    /// As [`check`](Self::check).
+    pub fn inspect_on_host(
+        &self,
+        row: Row<'_>,
+        logits: &[f32],
+        mut show: impl FnMut(&dyn Sampler, &HostCandidates),
+    ) -> Result<HostSample> {
+        self.check(logits.len())?;
+        let (row, mut candidates) = (self.bind(row, logits.len()), HostCandidates::new(logits));
+        let (mut before_dist, mut before_adaptive) = (None, None);
+        for stage in &self.stages {
+            if stage.is::<Dist>() {
+                before_dist = Some(candidates.clone());
+            } else if stage.is::<AdaptiveP>() {
+                before_adaptive = Some(candidates.clone());
+            }
+            stage.sampler.apply(&row, &mut candidates);
+            show(&*stage.sampler, &candidates);
+        }
+        let token = candidates.first().map(|drawn| drawn.token);
+        let candidates = before_dist.unwrap_or(candidates);
+        let state = self.stateful().and_then(|sampler| {
+            let observed = before_adaptive.as_ref().unwrap_or(&candidates);
+            let rank = observed.iter().position(|candidate| Some(candidate.token) == token)?;
+            Some(sampler.next_state(row.state(), observed.logprobs()[rank]))
+        });
+        Ok(HostSample { token, candidates, state })
+    }
+
+    /// `row`, with this chain's shared values.
+    pub(crate) fn bind<'a>(&self, mut row: Row<'a>, n_vocab: usize) -> Row<'a> {
+        (row.seed, row.stream, row.min_keep, row.n_vocab) =
+            (self.seed, self.stream, self.min_keep.max(1), n_vocab);
+        row
+    }
+
+    pub(crate) fn stateful(&self) -> Option<&dyn Sampler> {
+        self.samplers().find(|sampler| sampler.traits().contains(Traits::STATEFUL))
+    }
+
+    pub(crate) fn has_bitmask(&self) -> bool {
+        self.stages.iter().any(Stage::is::<Bitmask>)
+    }
+}
+
+pub(crate) fn check_readback(readback: Readback) -> Result<()> {
+    match Ranking::ALL
+        .into_iter()
+        .filter_map(|ranking| readback.get_top(ranking))
+        .find(|&n| n > Readback::MAX_TOP)
+    {
+        Some(n) => Err(Error::invalid("logprobs", n, format_args!("must be at most {}", Readback::MAX_TOP))),
+        None => Ok(()),
+    }
+}
+
+impl Sampler for Chain {
+    fn name(&self) -> &'static str {
+        "chain"
+    }
+
+    fn traits(&self) -> Traits {
+        let any = self.samplers().fold(Traits::empty(), |traits, sampler| traits | sampler.traits());
+        let blind = self.stages.iter().all(|stage| stage.has(Traits::TOKEN_BLIND));
+        if blind { any | Traits::TOKEN_BLIND } else { any - Traits::TOKEN_BLIND }
+    }
+
+    fn check(&self, n_vocab: usize) -> Result<()> {
+        self.samplers().try_for_each(|sampler| sampler.check(n_vocab))
+    }
+
+    fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
+        self.stages.iter().fold(candidates, |candidates, stage| stage.build(inputs, candidates))
+    }
+
+    fn write(&self, row: &Row<'_>, values: &mut Values<'_>) {
+        self.samplers().for_each(|sampler| sampler.write(row, values));
+    }
+
+    fn apply(&self, row: &Row<'_>, candidates: &mut HostCandidates) {
+        self.samplers().for_each(|sampler| sampler.apply(row, candidates));
+    }
+}
+
+impl Stage {
+    pub(crate) fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
+        inputs.capacity = self.capacity;
+        inputs.graph().scope(self.sampler.name(), || self.sampler.build(inputs, candidates))
+    }
+}

@@ -1,0 +1,90 @@
+//! Compares a sampler's graph forms with its host form.
+
+use crate::noise::Key;
+use crate::samplers::{Row, Sampler};
+use crate::{
+    Batch, Chain, Context, ContextParams, Device, Error, Form, Logits, Readback, Result, Token, decode_sample,
+};
+
+const N_ROWS: usize = 8;
+const N_BATCHES: u64 = 8;
+const N_VOCAB: usize = 1000;
+const HISTORY_LEN: usize = 24;
+/// How far a probability may be off.
+const TOLERANCE: f64 = 1e-4;
+
+/// Checks that `sampler` gives the same distribution in the graph as on the host, in every form that
+/// `device` has, on 64 seeded rows of 1,000 logits: peaked and flat, with and without banned tokens.
+/// It also checks that the sampler's neutral values change nothing.
+///
+/// ```
+/// use ggml_sampler::{Device, check_sampler, samplers::MinP};
+///
+/// check_sampler(MinP(0.1), &Device::cpu())?;
+/// # Ok::<(), ggml_sampler::Error>(())
+/// ```
+///
+/// # Errors
+/// [`Error::Mismatch`] for the first probability that is more than 10⁻⁴ off, and any error from
+/// building or running the sampler.
+pub fn check_sampler(sampler: impl Sampler, device: &Device) -> Result<()> {
+    let finish = |chain: Chain| chain.dist(0).readback(Readback::default().distribution());
+    let (with, without) = (finish(Chain::new().then(sampler)), finish(Chain::new()));
+    for form in [Form::Auto, Form::Portable] {
+        let params = ContextParams::default().n_seq_max(N_ROWS).form(form);
+        let mut ctx = Context::with_forward(Logits::scripted(device, N_VOCAB, script), &with, params)?;
+        for seed in 0..N_BATCHES {
+            let mut batch = Batch::new();
+            for seq in 0..N_ROWS {
+                ctx.clear(seq)?;
+                let token =
+                    |i| (Key::new(seed, seq as u32, i, 0).uniform().powi(4) * N_VOCAB as f64) as Token;
+                let history: Vec<_> = (0..HISTORY_LEN).map(token).collect();
+                let (prompt, output) = history.split_at(HISTORY_LEN / 2);
+                batch.prefill(seq, prompt).extend(seq, &output[1..]).push(seq, output[0]);
+            }
+            ctx.set_chain(seed as usize % N_ROWS, Some(without.clone()))?;
+            for (seq, output) in decode_sample(&mut ctx, &batch, &with)?.iter().enumerate() {
+                let (neutral, history) = (seq == seed as usize % N_ROWS, ctx.history(seq)?);
+                let found = output.as_ref().ok().and_then(|sample| sample.distribution());
+                let expected = on_host(if neutral { &without } else { &with }, history)?;
+                for (token, expected) in expected.into_iter().enumerate() {
+                    let found = found.map_or(0.0, |found| f64::from(found[token]));
+                    if found.is_nan() || (found - expected).abs() > TOLERANCE {
+                        let values = if neutral { "neutral values" } else { "its own values" };
+                        return Err(Error::Mismatch(format!(
+                            "with {values} in the {form:?} form, token {token} has probability {found}, but {expected} on the host"
+                        )));
+                    }
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn on_host(chain: &Chain, history: &[Token]) -> Result<Vec<f64>> {
+    let (mut logits, mut probs) = (vec![0.0; N_VOCAB], vec![0.0; N_VOCAB]);
+    script(history, &mut logits);
+    let candidates =
+        chain.sample_on_host(Row::new(history).with_prompt_len(HISTORY_LEN / 2), &logits)?.candidates;
+    candidates
+        .iter()
+        .zip(candidates.probs())
+        .for_each(|(candidate, prob)| probs[candidate.token as usize] = prob);
+    Ok(probs)
+}
+
+fn script(history: &[Token], logits: &mut [f32]) {
+    let seed =
+        history.iter().fold(0u64, |seed, &token| seed.wrapping_mul(1_000_003).wrapping_add(token.into()));
+    let key = Key::new(seed, 0, 0, 0);
+    let (scale, with_bans) = (0.5 + 2.5 * key.uniform(), seed % 2 == 0);
+    for (token, logit) in (0..).zip(logits) {
+        *logit = match token % 7 {
+            3 if with_bans => f32::NEG_INFINITY,
+            5 if with_bans => f32::NAN,
+            _ => (key.gumbel(token) * scale - 2.0) as f32,
+        };
+    }
+}

@@ -1,0 +1,272 @@
+//! One step: check the batch, stage its rows, run the graph, read the tokens.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::time::Instant;
+
+use super::Context;
+use crate::batch::{Entry, Role};
+use crate::constraint::{ConstraintError, MaskState};
+use crate::engine::Step;
+use crate::samplers::{Row, require_tokens};
+use crate::{Batch, Chain, Error, Outputs, Result, RowError};
+
+/// Decodes a batch, and draws a token for each of its outputs inside the same graph.
+///
+/// `chain` gives the values of sequences that have no [chain of their own](Context::set_chain).
+/// A drawn token is not part of its sequence until a later batch adds it.
+///
+/// # Errors
+/// A batch that breaks a limit, a chain that is invalid or outside the layout, a token that a
+/// constraint refuses, and [`Error::CacheFull`] all leave the context as it was. So does a failure
+/// of the device, unless the model's memory cannot rewind: that is [`Error::Interrupted`].
+/// A row with no token to draw fails alone, in the [`Outputs`].
+pub fn decode_sample(ctx: &mut Context, batch: &Batch, chain: &Chain) -> Result<Outputs> {
+    let _span =
+        tracing::debug_span!("decode_sample", tokens = batch.len(), outputs = batch.n_outputs()).entered();
+    ctx.transaction(|ctx| {
+        ctx.stage(batch, chain)?;
+        ctx.run(batch, |engine, step| engine.decode(step))?;
+        let mut outputs = ctx.read()?;
+        ctx.finish(batch, chain, &mut outputs);
+        Ok(outputs)
+    })
+}
+
+/// Memory that every step reuses.
+#[derive(Default)]
+pub(super) struct Scratch {
+    /// The position of each token of the batch.
+    positions: Vec<usize>,
+    /// The sequences that the call has changed, with their length and prompt length before it.
+    touched: Vec<(usize, usize, usize)>,
+    /// For each sequence that the call has changed, its outputs in this batch.
+    n_outputs: Vec<Option<usize>>,
+    /// For each sequence, a group whose histories are known to be equal.
+    groups: Vec<usize>,
+    /// Rows that follow a draft token which their constraint refused.
+    refused: Vec<(usize, ConstraintError)>,
+    mask: Vec<u32>,
+    /// Whether the model's memory may have changed.
+    ran: bool,
+}
+
+impl Context {
+    /// Calls `steps`, and undoes them if it fails or a host's code panics in it.
+    pub(super) fn transaction<T>(&mut self, steps: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let Scratch { touched, n_outputs, groups, ran, .. } = &mut self.scratch;
+        n_outputs.resize(self.limits.n_seq_max, None);
+        groups.resize(self.limits.n_seq_max, 0);
+        touched.drain(..).for_each(|(seq, ..)| n_outputs[seq] = None);
+        *ran = false;
+        self.engine.head().clear();
+        match catch_unwind(AssertUnwindSafe(|| steps(self))) {
+            Ok(Ok(result)) => Ok(result),
+            Ok(Err(error)) => Err(match self.undo() {
+                shortened if shortened.is_empty() => error,
+                shortened => Error::Interrupted { shortened, source: Box::new(error) },
+            }),
+            Err(panic) => {
+                self.undo();
+                resume_unwind(panic)
+            }
+        }
+    }
+
+    /// Returns the sequences that had to lose tokens from before the call.
+    fn undo(&mut self) -> Vec<usize> {
+        let mut shortened = Vec::new();
+        for (seq, len, prompt_len) in self.scratch.touched.clone() {
+            let kept = if self.scratch.ran { self.engine.truncate(seq, len) } else { len };
+            self.sequences[seq].prompt_len = prompt_len;
+            self.forget(seq, kept);
+            shortened.extend((kept < len).then_some(seq));
+        }
+        shortened
+    }
+
+    /// Appends the batch to the histories, and stages a row for each output.
+    pub(super) fn stage(&mut self, batch: &Batch, chain: &Chain) -> Result<()> {
+        let _span = tracing::trace_span!("inputs").entered();
+        let (start, constraints) = (Instant::now(), self.stats.constraints);
+        self.check_size(batch)?;
+        self.scratch.positions.clear();
+        self.scratch.refused.clear();
+        self.scratch.touched.iter().for_each(|&(seq, ..)| self.scratch.n_outputs[seq] = Some(0));
+        for (i, entry) in batch.entries().iter().enumerate() {
+            self.append(entry, self.limits.n_seq_max + i)?;
+            if entry.output.is_some() || entry.role == Role::Output {
+                self.stage_row(entry, batch.mask_of(entry), chain)?;
+            }
+        }
+        self.stats.inputs += start.elapsed().saturating_sub(self.stats.constraints - constraints);
+        Ok(())
+    }
+
+    pub(super) fn run(
+        &mut self,
+        batch: &Batch,
+        run: impl FnOnce(&mut dyn crate::engine::Engine, &Step<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let _span = tracing::trace_span!("forward").entered();
+        let (start, ran) = (Instant::now(), std::mem::replace(&mut self.scratch.ran, true));
+        let result = run(
+            &mut *self.engine,
+            &Step { batch, positions: &self.scratch.positions, histories: &self.histories },
+        );
+        if matches!(result, Err(Error::CacheFull)) {
+            self.scratch.ran = ran;
+        }
+        self.stats.forward_passes += usize::from(result.is_ok());
+        self.stats.forward += start.elapsed();
+        result
+    }
+
+    pub(super) fn read(&mut self) -> Result<Outputs> {
+        let (start, head) = (Instant::now(), self.engine.head());
+        let outputs = head.read();
+        self.stats.bytes_written += std::mem::take(&mut head.bytes_written);
+        self.stats.bytes_read += std::mem::take(&mut head.bytes_read);
+        self.stats.forward += start.elapsed();
+        outputs
+    }
+
+    /// Names each row's sequence, keeps what stateful samplers learned, and fails refused rows.
+    fn finish(&mut self, batch: &Batch, chain: &Chain, outputs: &mut Outputs) {
+        for (row, error) in self.scratch.refused.drain(..) {
+            outputs[row] = Err(RowError::Constraint(error));
+        }
+        for (entry, position) in batch.entries().iter().zip(&self.scratch.positions) {
+            let Some(Ok(sample)) = entry.output.map(|row| &mut outputs[row]) else { continue };
+            sample.seq = entry.seqs[0];
+            let Some(state) = sample.state else { continue };
+            let sampler = self.sequences[sample.seq]
+                .chain
+                .as_ref()
+                .unwrap_or(chain)
+                .stateful()
+                .map_or("", |s| s.name());
+            entry
+                .seqs
+                .iter()
+                .for_each(|&seq| self.sequences[seq].record(position + 1, sample.token, sampler, state));
+        }
+    }
+
+    fn check_size(&self, batch: &Batch) -> Result<()> {
+        let (n_batch, n_outputs_max) = (self.limits.n_batch, self.limits.n_sampling_outputs_max);
+        if let Some(rule) = batch.misuse() {
+            Err(Error::invalid("batch", "a call that built it", rule))
+        } else if !(1..=n_batch).contains(&batch.len()) {
+            Err(Error::invalid(
+                "batch",
+                format_args!("{} tokens", batch.len()),
+                format_args!("must hold 1 to n_batch ({n_batch})"),
+            ))
+        } else if batch.n_outputs() > n_outputs_max {
+            let rule = format_args!("n_sampling_outputs_max is {n_outputs_max}");
+            Err(Error::invalid("batch", format_args!("{} outputs", batch.n_outputs()), rule))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Adds a token to its sequences, which then form `group`.
+    fn append(&mut self, entry: &Entry, group: usize) -> Result<()> {
+        require_tokens("token", [entry.token], self.limits.n_vocab)?;
+        let invalid =
+            |rule| Err(Error::invalid("sequences of a token", format_args!("{:?}", entry.seqs), rule));
+        let Some(&first) = entry.seqs.first() else { return invalid("a token needs one") };
+        if entry.seqs.len() > 1 && !self.limits.can_branch {
+            return Err(Error::Unsupported("this model's memory cannot share a token between sequences"));
+        }
+        for (i, &seq) in entry.seqs.iter().enumerate() {
+            if self.scratch.n_outputs[self.check_seq(seq)?].is_none() {
+                self.scratch.touched.push((seq, self.histories[seq].len(), self.sequences[seq].prompt_len));
+                (self.scratch.n_outputs[seq], self.scratch.groups[seq]) = (Some(0), seq);
+            }
+            if entry.seqs[..i].contains(&seq) {
+                return invalid("none may come twice");
+            }
+            // Sequences that parted in this batch stay apart: llama.cpp needs nested sets.
+            let groups = [first, seq].map(|seq| self.scratch.groups[seq]);
+            if groups[0] != groups[1]
+                && (groups != [first, seq] || self.histories[seq] != self.histories[first])
+            {
+                return invalid("their histories must be equal, and they must not have parted in this batch");
+            }
+        }
+        let (position, n_ctx) = (self.histories[first].len(), self.limits.n_ctx);
+        if position == n_ctx {
+            return Err(Error::invalid(
+                "sequence",
+                first,
+                format_args!("it would be longer than n_ctx ({n_ctx})"),
+            ));
+        }
+        self.scratch.positions.push(position);
+        for &seq in &entry.seqs {
+            self.histories[seq].push(entry.token);
+            self.scratch.groups[seq] = group;
+            self.scratch.n_outputs[seq] =
+                self.scratch.n_outputs[seq].map(|n| n + usize::from(entry.output.is_some()));
+            if entry.role == Role::Prompt {
+                self.sequences[seq].prompt_len = position + 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets the constraint take the token that was just appended, and stages its row if it has one.
+    fn stage_row(&mut self, entry: &Entry, given_mask: Option<&[u32]>, chain: &Chain) -> Result<()> {
+        let Self { histories, sequences, scratch, stats, limits, engine, .. } = self;
+        let (history, sequence) = (&histories[entry.seqs[0]], &mut sequences[entry.seqs[0]]);
+        let n_words = limits.n_vocab.div_ceil(32);
+        if let Some(mask) = given_mask.filter(|mask| mask.len() < n_words) {
+            return Err(Error::invalid(
+                "mask",
+                format_args!("{} words", mask.len()),
+                format_args!("needs {n_words}"),
+            ));
+        }
+
+        let mut mask = given_mask;
+        if let Some(follower) = &mut sequence.constraint {
+            let (_span, start) = (tracing::trace_span!("constraint").entered(), Instant::now());
+            scratch.mask.resize(n_words, 0);
+            let constrained =
+                follower.follow(history, sequence.prompt_len).and_then(|constraint| {
+                    match entry.output.map(|_| constraint.fill_mask(&mut scratch.mask)).transpose()? {
+                        Some(MaskState::Terminated) => Err(ConstraintError::Terminated),
+                        state => Ok(state == Some(MaskState::Constrained)),
+                    }
+                });
+            stats.constraints += start.elapsed();
+            match (constrained, entry.output) {
+                (Ok(true), _) => {
+                    scratch
+                        .mask
+                        .iter_mut()
+                        .zip(given_mask.unwrap_or_default())
+                        .for_each(|(word, given)| *word &= given);
+                    mask = Some(&scratch.mask);
+                }
+                (Ok(false), _) => {}
+                (Err(error), Some(row)) if entry.role == Role::Draft => scratch.refused.push((row, error)),
+                (Err(error), _) => return Err(error.into()),
+            }
+        }
+        if entry.output.is_none() {
+            return Ok(());
+        }
+
+        let chain = sequence.chain.as_ref().unwrap_or(chain);
+        let mut row = Row::new(history).with_prompt_len(sequence.prompt_len).with_mask(mask);
+        if let Some(sampler) = chain.stateful().map(|sampler| sampler.name()) {
+            if let Some(&seq) = entry.seqs.iter().find(|&&seq| scratch.n_outputs[seq] > Some(1)) {
+                return Err(Error::SeveralOutputs { sampler, seq });
+            }
+            row = row.with_state(sequence.state(history, sampler));
+        }
+        engine.head().stage(chain, row)
+    }
+}

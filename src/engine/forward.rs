@@ -1,0 +1,193 @@
+//! The trait for models that the host writes on ggml itself.
+
+use std::any::Any;
+use std::cell::{Cell, OnceCell};
+
+use super::Step;
+use crate::graph::{Buffer, Graph, Index, Tensor};
+use crate::{Device, Error, Head, Limits, Result, Vocabulary};
+
+/// A model whose graph the host builds, for [`Context::with_forward`](crate::Context::with_forward).
+///
+/// The context builds the largest graph once and reserves memory for it. After that it builds a
+/// graph only when a step's shape differs from the last one's.
+pub trait Forward: Send + Any {
+    /// Where the model's tensors are.
+    fn device(&self) -> &Device;
+
+    /// The width of the logits.
+    fn n_vocab(&self) -> usize;
+
+    /// The most tensors that [`build`](Self::build) creates, apart from [`Pass`]'s own.
+    fn n_nodes(&self) -> usize;
+
+    /// Allocates the model's inputs and memory. It may lower `n_ctx`, `n_batch` and `max_rewind`,
+    /// and clear `can_branch`. It is called once, first.
+    ///
+    /// # Errors
+    /// If the model cannot meet the limits.
+    fn reserve(&mut self, limits: &mut Limits) -> Result<()>;
+
+    /// Adds the model's nodes, and calls [`Pass::sample`] once on its logits.
+    ///
+    /// The nodes may depend on nothing but the pass's three sizes, and only in their shapes. A
+    /// graph with other nodes still runs, but is planned anew and counted in
+    /// [`Stats::replans`](crate::Stats::replans). A panic becomes [`Error::Graph`].
+    fn build<'g>(&'g self, pass: &Pass<'g>);
+
+    /// Writes the model's inputs for a step, and notes its tokens in the model's memory. Returns the
+    /// step's [extent](Pass::extent).
+    ///
+    /// # Errors
+    /// [`Error::CacheFull`], with nothing changed, if the memory has no room. After any other error
+    /// the context truncates the step's sequences.
+    fn write(&mut self, step: &Step<'_>) -> Result<usize>;
+
+    /// Reads the model's own outputs, after a step that was not queued.
+    ///
+    /// # Errors
+    /// If the device fails.
+    fn read(&mut self, _step: &Step<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Drops a sequence's tokens from `len` on, and returns how many are really left.
+    fn truncate(&mut self, seq: usize, len: usize) -> usize;
+
+    /// Makes the empty sequence `to` a copy of `from`.
+    ///
+    /// # Errors
+    /// By default, always.
+    fn fork(&mut self, _from: usize, _to: usize) -> Result<()> {
+        Err(Error::Unsupported("this model cannot fork a sequence"))
+    }
+
+    /// A sequence's memory, for a [`Checkpoint`](crate::Checkpoint).
+    ///
+    /// # Errors
+    /// By default, always.
+    fn save(&mut self, _seq: usize) -> Result<Vec<u8>> {
+        Err(Error::Unsupported("this model cannot checkpoint a sequence"))
+    }
+
+    /// Fills an empty sequence from what [`save`](Self::save) returned.
+    ///
+    /// # Errors
+    /// By default, always.
+    fn load(&mut self, _seq: usize, _state: &[u8]) -> Result<()> {
+        Err(Error::Unsupported("this model cannot restore a sequence"))
+    }
+
+    /// The model's tokens, which text and grammars need. Logits beyond them are padding.
+    fn vocabulary(&self) -> Option<&Vocabulary> {
+        None
+    }
+
+    /// Whether steps may be queued: the graph takes its tokens from [`Pass::tokens`], `write` does
+    /// not look at token ids, and `read` is not needed.
+    fn can_queue(&self) -> bool {
+        false
+    }
+}
+
+/// The sizes that a graph is built for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Shape {
+    pub n_tokens: usize,
+    pub n_outputs: usize,
+    pub extent: usize,
+}
+
+/// One graph of a [`Forward`] model, while it is built.
+pub struct Pass<'g> {
+    pub(super) graph: &'g Graph,
+    pub(super) head: &'g Head,
+    pub(super) shape: Shape,
+    pub(super) limits: Limits,
+    /// The tokens, their positions and the outputs' places, each with its index if the model asked.
+    pub(super) inputs: [(&'g Buffer, OnceCell<Index<'g>>); 3],
+    pub(super) budget: Cell<usize>,
+    pub(super) sampled: Cell<bool>,
+}
+
+impl<'g> Pass<'g> {
+    /// The graph to add nodes to.
+    pub fn graph(&self) -> &'g Graph {
+        self.graph
+    }
+
+    /// The number of tokens.
+    pub fn n_tokens(&self) -> usize {
+        self.shape.n_tokens
+    }
+
+    /// The number of output rows, which may be 0.
+    pub fn n_outputs(&self) -> usize {
+        self.shape.n_outputs
+    }
+
+    /// A size of the model's own choosing, such as how much of its cache attention looks at. It is
+    /// what [`Forward::write`] returned, and `n_ctx` in the largest graph. Round it up, so that
+    /// consecutive steps share a graph.
+    pub fn extent(&self) -> usize {
+        self.shape.extent
+    }
+
+    /// The token ids, as `[1, n_tokens]`.
+    pub fn tokens(&self) -> Index<'g> {
+        self.input(0, self.shape.n_tokens, self.limits.n_vocab)
+    }
+
+    /// Each token's position in its sequence, as `[1, n_tokens]`.
+    pub fn positions(&self) -> Index<'g> {
+        self.input(1, self.shape.n_tokens, self.limits.n_ctx)
+    }
+
+    /// For each output row, which of the tokens it follows, as `[1, n_outputs]`.
+    pub fn outputs(&self) -> Index<'g> {
+        self.input(2, self.shape.n_outputs, self.shape.n_tokens)
+    }
+
+    /// Attaches the context's chain to `[n_vocab, n_outputs]` logits. Returns the drawn tokens, as
+    /// `[1, n_outputs]`, for later nodes to use.
+    ///
+    /// # Panics
+    /// If the logits have another shape, or on a second call.
+    pub fn sample(&self, logits: Tensor<'g>) -> Index<'g> {
+        assert!(!self.sampled.replace(true), "build calls Pass::sample twice");
+        assert!(
+            logits.n_rows() == self.n_outputs(),
+            "the logits are {logits:?}, for {} outputs",
+            self.n_outputs()
+        );
+        self.own(self.head.n_tensors() + 3, || {
+            let drawn = self.head.attach(logits);
+            // The next step finds these tokens in place, if it is queued.
+            if let (tokens, Some(_)) = (self.inputs[0].0, self.inputs[0].1.get()) {
+                self.graph.store(tokens, drawn.to_tensor());
+            }
+            drawn
+        })
+    }
+
+    fn input(&self, which: usize, len: usize, bound: usize) -> Index<'g> {
+        let (buffer, index) = &self.inputs[which];
+        *index.get_or_init(|| {
+            self.own(3, || {
+                let index = self.graph.load(buffer, [1, len]).clamp_to_index(bound);
+                self.graph.require_index(index);
+                index
+            })
+        })
+    }
+
+    /// Calls `build`, which creates up to `n` tensors that the model did not have to declare.
+    fn own<T>(&self, n: usize, build: impl FnOnce() -> T) -> T {
+        let before = self.graph.n_created();
+        self.graph.set_budget(self.budget.get() + n);
+        let result = build();
+        self.budget.set(self.budget.get() + self.graph.n_created() - before);
+        self.graph.set_budget(self.budget.get());
+        result
+    }
+}

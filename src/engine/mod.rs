@@ -1,0 +1,106 @@
+//! Who owns the forward pass: llama.cpp, or the host's own graph.
+
+mod forward;
+mod logits;
+mod own_graph;
+mod raw;
+
+use std::any::Any;
+
+pub use forward::{Forward, Pass};
+pub use logits::Logits;
+pub(crate) use own_graph::{MAX_QUEUED, OwnGraph};
+
+use crate::batch::Batch;
+use crate::head::Head;
+use crate::{Layout, Limits, Result, Token, Vocabulary};
+
+/// A model and its memory, with a [`Head`] on its logits.
+pub(crate) trait Engine: Send + Any {
+    fn limits(&self) -> Limits;
+
+    fn vocabulary(&self) -> Option<&Vocabulary>;
+
+    fn head(&mut self) -> &mut Head;
+
+    /// Replaces the head and reserves again. On an error the old head stays.
+    fn set_layout(&mut self, layout: &Layout) -> Result<()>;
+
+    /// Uploads the head's rows, runs a step that the context has checked, and waits for it.
+    /// After an error other than a full cache, the context truncates the step's sequences.
+    fn decode(&mut self, step: &Step<'_>) -> Result<()>;
+
+    /// Whether [`enqueue`](Self::enqueue) may be called.
+    fn can_queue(&self) -> bool {
+        false
+    }
+
+    /// Like [`decode`](Self::decode), but does not wait. With `feed_back`, the step's tokens are
+    /// placeholders for those that the step before it drew.
+    fn enqueue(&mut self, step: &Step<'_>, _feed_back: bool) -> Result<()> {
+        self.decode(step)
+    }
+
+    /// Drops a sequence's tokens from `len` on, and returns how many are really left.
+    fn truncate(&mut self, seq: usize, len: usize) -> usize;
+
+    /// Makes the empty sequence `to` a copy of `from`.
+    fn fork(&mut self, from: usize, to: usize) -> Result<()>;
+
+    fn save(&mut self, seq: usize) -> Result<Vec<u8>>;
+
+    /// Fills an empty sequence from what [`save`](Self::save) returned on this same engine.
+    fn load(&mut self, seq: usize, state: &[u8]) -> Result<()>;
+
+    fn replans(&self) -> usize {
+        0
+    }
+}
+
+/// A checked batch, with each token's position.
+#[derive(Clone, Copy)]
+pub struct Step<'a> {
+    pub(crate) batch: &'a Batch,
+    pub(crate) positions: &'a [usize],
+    pub(crate) histories: &'a [Vec<Token>],
+}
+
+/// One token of a [`Step`].
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct StepToken<'a> {
+    /// The token.
+    pub token: Token,
+    /// Its index in the history of each of its sequences.
+    pub position: usize,
+    /// The sequences that it belongs to.
+    pub seqs: &'a [usize],
+    /// Its output row, if a token is drawn after it.
+    pub output: Option<usize>,
+    /// Its history, which ends with the token itself.
+    pub history: &'a [Token],
+}
+
+impl<'a> Step<'a> {
+    /// The number of tokens.
+    pub fn n_tokens(&self) -> usize {
+        self.batch.len()
+    }
+
+    /// The number of output rows.
+    pub fn n_outputs(&self) -> usize {
+        self.batch.n_outputs()
+    }
+
+    /// The tokens, in batch order.
+    pub fn tokens(&self) -> impl ExactSizeIterator<Item = StepToken<'a>> + use<'a> {
+        let histories = self.histories;
+        self.batch.entries().iter().zip(self.positions).map(move |(entry, &position)| StepToken {
+            token: entry.token,
+            position,
+            seqs: &entry.seqs,
+            output: entry.output,
+            history: &histories[entry.seqs[0]][..=position],
+        })
+    }
+}

@@ -1,0 +1,42 @@
+//! The lower door, for hosts that own a raw ggml context and graph.
+
+#![allow(unsafe_code)]
+
+use ggml_sys::{ggml_cgraph, ggml_context, ggml_tensor};
+
+use crate::Result;
+use crate::graph::Foreign;
+use crate::head::{N_LEAFS, Subgraph};
+
+impl Subgraph {
+    /// Adds the nodes to a raw graph, after `logits`, and returns the tokens as an I32 tensor of
+    /// `[1, rows]`. That tensor is not in the graph until the host expands something that uses it.
+    ///
+    /// `logits` is contiguous F32 of `[n_vocab, rows]`, where `rows` may be 0. Row `i` uses the
+    /// inputs that were staged `i`th; or, if `rows` is not null, those staged `rows[i]`th, which
+    /// lets one upload serve several graphs.
+    ///
+    /// # Errors
+    /// If the tensors have the wrong type or shape, or the context or the graph has no room for
+    /// [`n_tensors`](Self::n_tensors) more.
+    ///
+    /// # Safety
+    /// - The pointers are valid, `logits` and `rows` belong to `cgraph`'s computation, and `cgraph`
+    ///   has no more leafs than nodes.
+    /// - The graph runs on the head's device, and only while this subgraph or its head is alive.
+    /// - `rows` then holds distinct values below the number of staged rows.
+    /// - One such graph runs at a time. [`Head::upload`](crate::Head::upload) returns before it
+    ///   starts, and it has finished (`ggml_backend_synchronize`) before the head's next upload or
+    ///   [`read`](crate::Head::read).
+    pub unsafe fn attach_raw(
+        &self,
+        context: *mut ggml_context,
+        cgraph: *mut ggml_cgraph,
+        logits: *mut ggml_tensor,
+        rows: *mut ggml_tensor,
+    ) -> Result<*mut ggml_tensor> {
+        let foreign = Foreign { context, cgraph, logits, rows, rows_bound: self.n_rows_max() };
+        // SAFETY: as the caller promises.
+        unsafe { foreign.extend(self.device(), self.n_tensors() - N_LEAFS, N_LEAFS, self, Self::attach) }
+    }
+}

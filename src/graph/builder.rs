@@ -1,0 +1,293 @@
+//! A graph under construction.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::ptr;
+use std::sync::Arc;
+
+use ggml_sys as sys;
+
+use super::memory::Allocation;
+use super::stream::Stream;
+use super::{Buffer, Device, Index, Tensor, Weights};
+
+pub(super) type Raw = *mut sys::ggml_tensor;
+
+/// A ggml graph for one device.
+///
+/// Building never fails halfway into C: a wrong shape, a tensor of another graph or device, or more
+/// nodes than were declared is a panic that says so.
+pub struct Graph {
+    pub(super) context: *mut sys::ggml_context,
+    pub(super) cgraph: *mut sys::ggml_cgraph,
+    owned: bool,
+    device: Device,
+    stream: Option<Arc<Stream>>,
+    /// The most tensors that may be created, and the number so far.
+    budget: Cell<usize>,
+    n_created: Cell<usize>,
+    max_leafs: usize,
+    leafs: RefCell<Vec<Arc<Allocation>>>,
+    scope: RefCell<String>,
+    /// What the graph's custom ops point to.
+    keep_alive: RefCell<Vec<Arc<dyn Any + Send + Sync>>>,
+}
+
+// SAFETY: a ggml context is plain memory, and `Graph` is not `Sync`.
+unsafe impl Send for Graph {}
+
+/// Leafs that a graph has room for beyond one for each node.
+const SPARE_LEAFS: usize = 64;
+
+impl Graph {
+    /// The size of ggml graph that holds `budget` nodes and their leafs.
+    pub(super) fn size_for(budget: usize) -> usize {
+        budget + SPARE_LEAFS
+    }
+
+    /// A graph of up to `budget` nodes that is only looked at, never run.
+    pub(crate) fn new(device: &Device, budget: usize) -> Self {
+        Self::on_stream(device, None, budget)
+    }
+
+    pub(super) fn on_stream(device: &Device, stream: Option<Arc<Stream>>, budget: usize) -> Self {
+        let size = Self::size_for(budget);
+        // SAFETY: the context is sized for the graph and for `budget` tensors, which `node` enforces.
+        let mut graph = unsafe {
+            let mem_size =
+                sys::ggml_tensor_overhead() * budget + sys::ggml_graph_overhead_custom(size, false);
+            let context = sys::ggml_init(sys::ggml_init_params {
+                mem_size,
+                mem_buffer: ptr::null_mut(),
+                no_alloc: true,
+            });
+            Self::borrow(device, context, sys::ggml_new_graph_custom(context, size, false), budget)
+        };
+        (graph.owned, graph.stream) = (true, stream);
+        graph
+    }
+
+    /// Adds to someone else's graph.
+    ///
+    /// # Safety
+    /// Both pointers stay valid, and have room for `budget` tensors and their leafs.
+    pub(super) unsafe fn borrow(
+        device: &Device,
+        context: *mut sys::ggml_context,
+        cgraph: *mut sys::ggml_cgraph,
+        budget: usize,
+    ) -> Self {
+        Self {
+            context,
+            cgraph,
+            owned: false,
+            device: device.clone(),
+            stream: None,
+            budget: Cell::new(budget),
+            n_created: Cell::new(0),
+            max_leafs: Self::size_for(budget),
+            leafs: RefCell::default(),
+            scope: RefCell::default(),
+            keep_alive: RefCell::default(),
+        }
+    }
+
+    /// The device that the graph runs on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The number of nodes that will run.
+    pub fn n_nodes(&self) -> usize {
+        // SAFETY: the graph is live.
+        unsafe { sys::ggml_graph_n_nodes(self.cgraph) as usize }
+    }
+
+    /// Tensors created so far, needed or not.
+    pub(crate) fn n_created(&self) -> usize {
+        self.n_created.get()
+    }
+
+    /// Calls `build`, and names the nodes that it adds `name/…` in dumps and errors.
+    pub fn scope<T>(&self, name: &str, build: impl FnOnce() -> T) -> T {
+        let outer = self.scope.borrow().len();
+        self.scope.borrow_mut().extend([name, "/"]);
+        let result = build();
+        self.scope.borrow_mut().truncate(outer);
+        result
+    }
+
+    /// `0, 1, … n - 1`, as one row.
+    ///
+    /// # Panics
+    /// Unless `n` is from 1 to 2²⁴, beyond which F32 cannot count.
+    pub fn arange(&self, n: usize) -> Tensor<'_> {
+        assert!((1..=1 << 24).contains(&n), "arange: {n} is not from 1 to 2^24");
+        // SAFETY: the range is not empty.
+        self.tensor(|context| unsafe { sys::ggml_arange(context, 0.0, n as f32, 1.0) })
+    }
+
+    /// A buffer's first values, in the given shape.
+    ///
+    /// # Panics
+    /// If the buffer is too small, is on another device or belongs to another context.
+    pub fn load<const N: usize>(&self, buffer: &Buffer, shape: [usize; N]) -> Tensor<'_> {
+        let ([width, n_rows], ne) = (buffer.shape(), super::tensor::dims(shape));
+        assert!(
+            ne.iter().product::<i64>() as usize <= width * n_rows,
+            "load: {shape:?} from [{width}, {n_rows}]"
+        );
+        let leaf = self.import(buffer);
+        let nb = |dim: usize| ne[..dim].iter().product::<i64>() as usize * size_of::<f32>();
+        // SAFETY: the view is contiguous and inside the buffer.
+        self.tensor(|context| unsafe {
+            sys::ggml_view_4d(context, leaf, ne[0], ne[1], ne[2], ne[3], nb(1), nb(2), nb(3), 0)
+        })
+    }
+
+    /// Writes `values` to the start of a buffer, after every node that is already needed.
+    ///
+    /// # Panics
+    /// As [`load`](Self::load).
+    pub fn store<'g>(&'g self, buffer: &Buffer, values: Tensor<'g>) {
+        let (from, to) = (self.own(values), self.load(buffer, values.shape()).raw);
+        // SAFETY: both are F32 and have one shape.
+        self.expand(self.node(|context| unsafe { sys::ggml_cpy(context, from, to) }));
+    }
+
+    /// Writes row `i` of `values` to row `rows[i]` of a buffer, after every node that is already
+    /// needed. If an index comes twice, its row gets a mix of the values.
+    ///
+    /// # Panics
+    /// If the shapes differ or the indices may be out of bounds, and as [`load`](Self::load).
+    pub fn store_rows<'g>(&'g self, buffer: &Buffer, rows: Index<'g>, values: Tensor<'g>) {
+        let [width, n_rows] = buffer.shape();
+        assert!(
+            values.shape() == [width, rows.len(), 1, 1] && rows.bound() <= n_rows,
+            "store_rows: {:?} by {rows:?} into [{width}, {n_rows}]",
+            values.shape()
+        );
+        let (to, from, rows) = (self.import(buffer), self.own(values), rows.flat(self));
+        // SAFETY: the shapes agree, and the indices are in bounds.
+        self.expand(self.node(|context| unsafe { sys::ggml_set_rows(context, to, from, rows) }));
+    }
+
+    /// The given rows of a matrix, as `[width, rows.len()]`.
+    ///
+    /// # Panics
+    /// If the indices may be out of bounds, or the matrix is on another device.
+    pub fn lookup<'g>(&'g self, table: &Weights, rows: Index<'g>) -> Tensor<'g> {
+        assert!(rows.bound() <= table.shape()[1], "lookup: {rows:?} in {:?}", table.shape());
+        let (table, rows) = (self.leaf(&table.0), rows.flat(self));
+        // SAFETY: the indices are one row, and in bounds.
+        self.tensor(|context| unsafe { sys::ggml_get_rows(context, table, rows) })
+    }
+
+    /// F32 weights as a tensor.
+    ///
+    /// # Panics
+    /// If they have another type, or are on another device.
+    pub fn constant(&self, weights: &Weights) -> Tensor<'_> {
+        assert!(weights.0.kind() == sys::GGML_TYPE_F32, "constant: the weights are not F32");
+        Tensor { graph: self, raw: self.leaf(&weights.0) }
+    }
+
+    /// Makes `tensor` run now, before whatever is stored later.
+    pub(crate) fn require<'g>(&'g self, tensor: Tensor<'g>) {
+        self.expand(self.own(tensor));
+    }
+
+    /// As [`require`](Self::require).
+    pub(crate) fn require_index(&self, index: Index<'_>) {
+        self.expand(index.raw);
+    }
+
+    /// Sets the most tensors that may be created, within what the graph was made for.
+    pub(crate) fn set_budget(&self, budget: usize) {
+        assert!(Self::size_for(budget) <= self.max_leafs, "the budget exceeds the graph's memory");
+        self.budget.set(budget);
+    }
+
+    pub(super) fn keep(&self, data: Arc<dyn Any + Send + Sync>) {
+        self.keep_alive.borrow_mut().push(data);
+    }
+
+    /// Calls `create`, which makes exactly one tensor.
+    pub(super) fn node(&self, create: impl FnOnce(*mut sys::ggml_context) -> Raw) -> Raw {
+        assert!(
+            self.n_created.get() < self.budget.get(),
+            "the graph has more nodes than were declared in n_nodes"
+        );
+        self.n_created.set(self.n_created.get() + 1);
+        let raw = create(self.context);
+        // SAFETY: the tensor was just created.
+        unsafe { set_name(raw, &self.scope.borrow(), "") };
+        raw
+    }
+
+    /// As [`node`](Self::node), for a contiguous F32 result.
+    pub(super) fn tensor(&self, create: impl FnOnce(*mut sys::ggml_context) -> Raw) -> Tensor<'_> {
+        Tensor { graph: self, raw: self.node(create) }
+    }
+
+    pub(super) fn rename(&self, raw: Raw, name: &str) {
+        // SAFETY: the tensor is live. Leafs are shared between graphs, so they keep their names.
+        unsafe {
+            if (*raw).op != sys::GGML_OP_NONE {
+                set_name(raw, &self.scope.borrow(), name);
+            }
+        }
+    }
+
+    pub(super) fn own(&self, tensor: Tensor<'_>) -> Raw {
+        assert!(ptr::eq(self, tensor.graph), "the tensor belongs to another graph");
+        tensor.raw
+    }
+
+    pub(super) fn expand(&self, raw: Raw) {
+        // SAFETY: `node` and `leaf` keep the counts within the graph's size.
+        unsafe { sys::ggml_build_forward_expand(self.cgraph, raw) }
+    }
+
+    pub(super) fn import(&self, buffer: &Buffer) -> Raw {
+        let bound = self.stream.as_ref().is_none_or(|stream| buffer.bind(stream));
+        assert!(bound, "the buffer belongs to another context");
+        self.leaf(&buffer.allocation)
+    }
+
+    pub(super) fn leaf(&self, allocation: &Arc<Allocation>) -> Raw {
+        let (theirs, ours) = (&allocation.device, &self.device);
+        assert!(theirs == ours, "a tensor on {} in a graph for {}", theirs.name(), ours.name());
+        let mut leafs = self.leafs.borrow_mut();
+        if !leafs.iter().any(|leaf| Arc::ptr_eq(leaf, allocation)) {
+            assert!(leafs.len() < self.max_leafs, "the graph has far more weights than declared nodes");
+            leafs.push(allocation.clone());
+        }
+        allocation.tensor
+    }
+
+    pub(super) fn nodes(&self) -> impl Iterator<Item = &sys::ggml_tensor> {
+        // SAFETY: the index is in range, and nodes live as long as the graph.
+        (0..self.n_nodes()).map(|i| unsafe { &*sys::ggml_graph_node(self.cgraph, i as i32) })
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: every `Tensor` borrows the graph, so none is left.
+            unsafe { sys::ggml_free(self.context) }
+        }
+    }
+}
+
+/// Names a tensor, cut to ggml's length.
+///
+/// # Safety
+/// Nothing else refers to the tensor's name.
+pub(super) unsafe fn set_name(tensor: Raw, scope: &str, name: &str) {
+    // SAFETY: as the caller promises.
+    let target = unsafe { &mut (*tensor).name };
+    let text = scope.bytes().chain(name.bytes()).take(target.len() - 1).chain([0]);
+    target.iter_mut().zip(text).for_each(|(to, byte)| *to = byte as _);
+}

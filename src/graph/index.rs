@@ -1,0 +1,154 @@
+//! Indices whose bound is known, and the gathers and scatters that take them.
+//!
+//! A bad index aborts on the CPU and writes out of bounds on a GPU, so none can be made.
+
+use std::{fmt, ptr};
+
+use ggml_sys as sys;
+
+use super::builder::Raw;
+use super::{Graph, Tensor};
+
+/// The most values that a row can gather. A GPU spends a whole thread group on each.
+pub const MAX_GATHER: usize = 4096;
+
+/// An I32 matrix whose values are all below [`bound`](Self::bound).
+#[derive(Clone, Copy)]
+pub struct Index<'g> {
+    pub(super) graph: &'g Graph,
+    pub(super) raw: Raw,
+    pub(super) bound: usize,
+}
+
+impl<'g> Index<'g> {
+    /// A number above every index.
+    pub fn bound(self) -> usize {
+        self.bound
+    }
+
+    /// The length of a row, and the number of rows.
+    pub fn shape(self) -> [usize; 2] {
+        // SAFETY: the tensor lives as long as its graph.
+        let ne = unsafe { (*self.raw).ne };
+        [ne[0] as usize, ne[1] as usize]
+    }
+
+    /// The number of indices.
+    pub fn len(self) -> usize {
+        self.shape().iter().product()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(self) -> bool {
+        self.len() == 0
+    }
+
+    /// The indices as floats.
+    pub fn to_tensor(self) -> Tensor<'g> {
+        // SAFETY: every backend copies I32 to F32.
+        self.graph.tensor(|context| unsafe { sys::ggml_cast(context, self.raw, sys::GGML_TYPE_F32) })
+    }
+
+    pub(super) fn reshape(self, [width, n_rows]: [usize; 2]) -> Self {
+        assert_eq!(width * n_rows, self.len());
+        // SAFETY: the tensor is contiguous, and the sizes agree.
+        let raw = self
+            .graph
+            .node(|context| unsafe { sys::ggml_reshape_2d(context, self.raw, width as i64, n_rows as i64) });
+        Self { raw, ..self }
+    }
+
+    /// The indices as one row, for use in `graph`.
+    pub(super) fn flat(self, graph: &Graph) -> Raw {
+        self.reshape([self.len(), 1]).within(graph)
+    }
+
+    fn within(self, graph: &Graph) -> Raw {
+        assert!(ptr::eq(graph, self.graph), "the index belongs to another graph");
+        self.raw
+    }
+}
+
+impl fmt::Debug for Index<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Index{:?} below {}", self.shape(), self.bound)
+    }
+}
+
+impl<'g> Tensor<'g> {
+    /// A matrix's values as indices, rounded down and clamped to `0..bound`.
+    ///
+    /// # Panics
+    /// Unless `bound` is from 1 to 2²⁴.
+    pub fn to_index(self, bound: usize) -> Index<'g> {
+        self.finite(bound as f32).clamp_to_index(bound)
+    }
+
+    /// As [`to_index`](Self::to_index), for values that cannot be NaN.
+    pub(crate) fn clamp_to_index(self, bound: usize) -> Index<'g> {
+        self.matrix("to_index");
+        assert!((1..=1 << 24).contains(&bound), "to_index: the bound {bound} is not from 1 to 2^24");
+        let clamped = self.clamp(0.0, (bound - 1) as f32).raw;
+        // SAFETY: every backend copies F32 to I32.
+        let raw = self.graph.node(|context| unsafe { sys::ggml_cast(context, clamped, sys::GGML_TYPE_I32) });
+        Index { graph: self.graph, raw, bound }
+    }
+
+    /// From each row of a matrix, the values at that row's indices.
+    ///
+    /// # Panics
+    /// If the rows differ in number, the indices may be out of bounds, or a row has more than
+    /// [`MAX_GATHER`] of them.
+    pub fn gather(self, columns: Index<'g>) -> Self {
+        let ([width, n_rows], shape) = (self.matrix("gather"), columns.shape());
+        assert!(
+            shape[1] == n_rows && shape[0] <= MAX_GATHER && columns.bound <= width,
+            "gather: {columns:?} from [{width}, {n_rows}], at most {MAX_GATHER} a row"
+        );
+        let (from, columns) = (self.reshape([1, width, n_rows]).raw, columns.within(self.graph));
+        // SAFETY: each value is a ggml row of its own, and the indices are in bounds.
+        self.graph.tensor(|context| unsafe { sys::ggml_get_rows(context, from, columns) }).reshape(shape)
+    }
+
+    /// The given rows of a matrix, as `[width, rows.len()]`.
+    ///
+    /// # Panics
+    /// If the indices may be out of bounds.
+    pub fn select_rows(self, rows: Index<'g>) -> Self {
+        let [width, n_rows] = self.matrix("select_rows");
+        assert!(rows.bound <= n_rows, "select_rows: {rows:?} from [{width}, {n_rows}]");
+        let rows = rows.flat(self.graph);
+        // SAFETY: the indices are one row, and in bounds.
+        self.graph.tensor(|context| unsafe { sys::ggml_get_rows(context, self.raw, rows) })
+    }
+
+    /// A copy of a matrix with `values` at each row's indices. If an index comes twice, it gets
+    /// either value.
+    ///
+    /// # Panics
+    /// If the shapes differ, or the indices may be out of bounds.
+    pub fn scatter(self, columns: Index<'g>, values: Self) -> Self {
+        self.unary(sys::ggml_cont).scatter_in_place(columns, values)
+    }
+
+    /// As [`scatter`](Self::scatter), for a computed tensor that nothing else reads afterwards.
+    pub(crate) fn scatter_in_place(self, columns: Index<'g>, values: Self) -> Self {
+        let ([width, n_rows], shape) = (self.matrix("scatter"), columns.shape());
+        assert!(
+            shape[1] == n_rows && columns.bound <= width && values.matrix("scatter") == shape,
+            "scatter: {values:?} by {columns:?} into [{width}, {n_rows}]"
+        );
+        let to = self.reshape([1, width, n_rows]).raw;
+        let from = self.graph.own(values.reshape([1, shape[0], n_rows]));
+        let columns = columns.within(self.graph);
+        // SAFETY: the shapes agree, and the indices are in bounds. The constructor divides by the
+        // number of index rows, so it is shown 1 in place of 0; an empty node never runs.
+        let scattered = self.graph.tensor(|context| unsafe {
+            (*columns).ne[1] = n_rows.max(1) as i64;
+            let node = sys::ggml_set_rows(context, to, from, columns);
+            (*columns).ne[1] = n_rows as i64;
+            node
+        });
+        scattered.reshape([width, n_rows])
+    }
+}

@@ -1,0 +1,168 @@
+//! Looking at a graph: dumps, costs, and whether its device can run it.
+
+use std::collections::HashMap;
+use std::ffi::CStr;
+use std::fmt::Write;
+
+use ggml_sys as sys;
+
+use super::{Graph, backend_call, rpc};
+use crate::{Error, Result};
+
+/// How a graph is printed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum DumpFormat {
+    /// One line for each node, without addresses.
+    #[default]
+    Text,
+    /// Graphviz's DOT language.
+    Graphviz,
+}
+
+fn name(tensor: &sys::ggml_tensor) -> String {
+    // SAFETY: ggml keeps names terminated.
+    let name = unsafe { CStr::from_ptr(tensor.name.as_ptr()) }.to_string_lossy();
+    // ggml numbers the nodes that have no name.
+    if name.starts_with("node_") { String::new() } else { name.trim_end_matches('/').to_owned() }
+}
+
+fn op(tensor: &sys::ggml_tensor) -> String {
+    // SAFETY: the result is a static string.
+    unsafe { CStr::from_ptr(sys::ggml_op_desc(tensor)) }.to_string_lossy().into_owned()
+}
+
+fn shape(tensor: &sys::ggml_tensor) -> &[i64] {
+    &tensor.ne[..tensor.ne.iter().rposition(|&n| n != 1).map_or(2, |last| 2.max(last + 1))]
+}
+
+fn sources(tensor: &sys::ggml_tensor) -> impl Iterator<Item = &sys::ggml_tensor> {
+    // SAFETY: a node's sources live as long as it does.
+    tensor
+        .src
+        .iter()
+        .filter_map(|source| unsafe { source.as_ref() })
+        .filter(move |&source| !std::ptr::eq(source, tensor))
+}
+
+fn is_view(tensor: &sys::ggml_tensor) -> bool {
+    [sys::GGML_OP_VIEW, sys::GGML_OP_RESHAPE, sys::GGML_OP_PERMUTE, sys::GGML_OP_NONE].contains(&tensor.op)
+}
+
+fn n_values(tensor: &sys::ggml_tensor) -> usize {
+    tensor.ne.iter().product::<i64>() as usize
+}
+
+impl Graph {
+    /// The nodes, in the order in which they run.
+    pub fn dump(&self, format: DumpFormat) -> String {
+        let numbers: HashMap<_, _> = self.nodes().map(std::ptr::from_ref).zip(0usize..).collect();
+        let label = |tensor: &sys::ggml_tensor| match numbers.get(&std::ptr::from_ref(tensor)) {
+            Some(number) => format!("%{number}"),
+            None => name(tensor),
+        };
+        let mut out = String::new();
+        for node in self.nodes() {
+            let (id, op, shape, name) = (label(node), op(node), shape(node), name(node));
+            let from: Vec<_> = sources(node).map(label).collect();
+            // Writing to a string cannot fail.
+            let _ = match format {
+                DumpFormat::Text => {
+                    let line =
+                        format!("{:<48} {name}", format!("{id} = {op}({}) {shape:?}", from.join(", ")));
+                    writeln!(out, "{}", line.trim_end())
+                }
+                DumpFormat::Graphviz => {
+                    let edges: String = from.iter().map(|from| format!(" {from:?} -> {id:?};")).collect();
+                    writeln!(
+                        out,
+                        "  {id:?} [shape=box, label={:?}];{edges}",
+                        format!("{name}\n{op} {shape:?}")
+                    )
+                }
+            };
+        }
+        match format {
+            DumpFormat::Text => out,
+            DumpFormat::Graphviz => format!("digraph ggml {{\n{out}}}\n"),
+        }
+    }
+
+    /// The nodes that read or write `size` values or more.
+    pub(crate) fn n_passes_over(&self, size: usize) -> usize {
+        let touched = |node: &sys::ggml_tensor| match node.op {
+            sys::GGML_OP_GET_ROWS => n_values(node),
+            sys::GGML_OP_SET_ROWS => sources(node).next().map_or(0, n_values),
+            _ => sources(node).next().map_or(0, n_values).max(n_values(node)),
+        };
+        self.nodes().filter(|node| !is_view(node) && touched(node) >= size).count()
+    }
+
+    /// The memory that the nodes need, with reuse.
+    pub(crate) fn scratch_bytes(&self) -> Result<usize> {
+        let _remote = rpc::lock();
+        let mut size = 0;
+        // SAFETY: a spare allocator with one buffer type measures, and allocates nothing.
+        backend_call(|| unsafe {
+            let allocator = sys::ggml_gallocr_new(sys::ggml_backend_dev_buffer_type(self.device().raw()));
+            sys::ggml_gallocr_reserve_n_size(
+                allocator,
+                self.cgraph,
+                std::ptr::null(),
+                std::ptr::null(),
+                &raw mut size,
+            );
+            sys::ggml_gallocr_free(allocator);
+        })?;
+        Ok(size)
+    }
+
+    /// Asks the device about every node. One that writes in place can never move to the CPU.
+    pub(crate) fn check_support(&self, allow_cpu_fallback: bool) -> Result<()> {
+        let device = self.device();
+        for node in self.nodes().filter(|node| !is_view(node) && n_values(node) > 0) {
+            // SAFETY: the device and the node are live.
+            let supported =
+                backend_call(|| unsafe { sys::ggml_backend_dev_supports_op(device.raw(), node) })?;
+            if !supported && (!allow_cpu_fallback || device.is_cpu() || !node.view_src.is_null()) {
+                let op = format!("{} {:?}", op(node), shape(node));
+                return Err(Error::UnsupportedOp {
+                    device: device.name().to_string(),
+                    op,
+                    scope: name(node),
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// What the allocator's plan for this graph depends on.
+    pub(crate) fn plan(&self) -> Plan {
+        let mut numbers: HashMap<_, _> = self.nodes().map(std::ptr::from_ref).zip(0usize..).collect();
+        let mut plan = Plan::default();
+        for node in self.nodes() {
+            plan.topology.extend([usize::MAX, node.op as usize]);
+            for source in sources(node) {
+                let next = numbers.len();
+                plan.topology.push(*numbers.entry(source).or_insert(next));
+            }
+            plan.sizes.push(if node.view_src.is_null() { n_values(node) } else { 0 });
+        }
+        plan
+    }
+}
+
+/// A graph's topology and sizes. ggml itself compares only counts and sizes, and would give a
+/// different graph addresses that were planned for other lifetimes.
+#[derive(Debug, Default)]
+pub(crate) struct Plan {
+    topology: Vec<usize>,
+    sizes: Vec<usize>,
+}
+
+impl Plan {
+    pub(crate) fn holds(&self, other: &Self) -> bool {
+        self.topology == other.topology
+            && self.sizes.iter().zip(&other.sizes).all(|(ours, theirs)| theirs <= ours)
+    }
+}

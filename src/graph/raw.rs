@@ -1,0 +1,169 @@
+//! The doors between the safe layer and raw ggml: a host's own graph, and custom ops.
+
+use std::any::Any;
+use std::ffi::{c_int, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+use std::sync::Arc;
+
+use ggml_sys as sys;
+
+use super::builder::Raw;
+use super::{Buffer, Device, Graph, Index, Tensor};
+use crate::{Error, Result};
+
+/// Calls `build`, and turns a panic over a shape or a node count into an error.
+pub(crate) fn try_build<T>(build: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(build)).map_err(|payload| {
+        let text =
+            payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+        Error::Graph(text.unwrap_or("a panic without a message").to_owned())
+    })
+}
+
+/// A host's graph and the tensors that sampling starts from.
+pub(crate) struct Foreign {
+    pub context: *mut sys::ggml_context,
+    pub cgraph: *mut sys::ggml_cgraph,
+    pub logits: Raw,
+    /// For each row of logits, its row of inputs. Null if they are in order.
+    pub rows: Raw,
+    pub rows_bound: usize,
+}
+
+impl Foreign {
+    /// Lets `build` add up to `budget` tensors, and returns the indices that it made.
+    ///
+    /// # Safety
+    /// The pointers are valid, and `rows` holds distinct values below `rows_bound` when it runs.
+    pub(crate) unsafe fn extend<T>(
+        &self,
+        device: &Device,
+        budget: usize,
+        n_leafs: usize,
+        with: &T,
+        build: impl for<'g> FnOnce(&'g T, Tensor<'g>, Option<Index<'g>>) -> Index<'g>,
+    ) -> Result<Raw> {
+        // SAFETY: the pointers are valid, and the room is checked before anything is added.
+        unsafe {
+            let (logits, rows) = (&*self.logits, self.rows.as_ref());
+            if logits.type_ != sys::GGML_TYPE_F32 || !sys::ggml_is_contiguous(logits) || logits.view_offs != 0
+            {
+                return Err(Error::invalid(
+                    "logits",
+                    "a tensor",
+                    "must be F32, contiguous and not an offset view",
+                ));
+            }
+            if rows.is_some_and(|rows| rows.type_ != sys::GGML_TYPE_I32 || rows.ne != [logits.ne[1], 1, 1, 1])
+            {
+                return Err(Error::invalid(
+                    "rows",
+                    "a tensor",
+                    "must be I32, with one value for each row of logits",
+                ));
+            }
+            if !sys::ggml_get_no_alloc(self.context) {
+                return Err(Error::invalid("ggml context", "allocating", "must be made with no_alloc"));
+            }
+            sys::ggml_build_forward_expand(self.cgraph, self.logits);
+            let free_bytes = sys::ggml_get_mem_size(self.context) - sys::ggml_used_mem(self.context);
+            let free_nodes =
+                (sys::ggml_graph_size(self.cgraph) - sys::ggml_graph_n_nodes(self.cgraph)) as usize;
+            let room = (free_bytes / sys::ggml_tensor_overhead()).min(free_nodes.saturating_sub(n_leafs));
+            if room < budget {
+                let rule = format_args!("sampling needs room for {} more", budget + n_leafs);
+                return Err(Error::invalid("ggml graph", format_args!("room for {room} tensors"), rule));
+            }
+            let graph = Graph::borrow(device, self.context, self.cgraph, budget);
+            let rows = rows.map(|_| Index { graph: &graph, raw: self.rows, bound: self.rows_bound });
+            try_build(|| build(with, Tensor { graph: &graph, raw: self.logits }, rows).raw)
+        }
+    }
+}
+
+/// Work that the CPU does as one node.
+pub(crate) trait CustomOp: Any + Send + Sync {
+    /// Does share `thread` of `n_threads`. Every thread gets here. It must not panic.
+    ///
+    /// # Safety
+    /// `node` is the node that [`Graph::custom`] made for this op, with its data in host memory.
+    unsafe fn run(&self, node: &sys::ggml_tensor, thread: usize, n_threads: usize);
+}
+
+/// An argument of a custom op.
+#[derive(Clone, Copy)]
+pub(crate) enum Argument<'a, 'g> {
+    Tensor(Tensor<'g>),
+    Index(Index<'g>),
+    Buffer(&'a Buffer),
+}
+
+impl Graph {
+    /// A `[width, n_rows]` node that runs `op`. If the graph is borrowed, the caller keeps `op` alive.
+    pub(crate) fn custom<'g, Op: CustomOp>(
+        &'g self,
+        op: &Arc<Op>,
+        [width, n_rows]: [usize; 2],
+        arguments: &[Argument<'_, 'g>],
+    ) -> Tensor<'g> {
+        unsafe extern "C-unwind" fn call<Op: CustomOp>(
+            node: Raw,
+            thread: c_int,
+            n_threads: c_int,
+            op: *mut c_void,
+        ) {
+            // SAFETY: ggml passes back the node and the pointer that it was given.
+            unsafe { (*op.cast::<Op>()).run(&*node, thread as usize, n_threads as usize) }
+        }
+        assert!(self.device().is_cpu() && arguments.len() < sys::GGML_MAX_SRC as usize);
+        let mut sources = [ptr::null_mut(); sys::GGML_MAX_SRC as usize];
+        for (source, &argument) in sources.iter_mut().zip(arguments) {
+            *source = match argument {
+                Argument::Tensor(tensor) => self.own(tensor),
+                Argument::Index(index) => index.raw,
+                Argument::Buffer(buffer) => self.import(buffer),
+            };
+        }
+        self.keep(op.clone());
+        let (data, n) = (Arc::as_ptr(op).cast_mut().cast(), arguments.len() as c_int);
+        // SAFETY: the sources are this graph's, and `data` stays alive and matches `call`.
+        self.tensor(|context| unsafe {
+            let (kind, sources) = (sys::GGML_TYPE_F32, sources.as_mut_ptr());
+            sys::ggml_custom_4d(
+                context,
+                kind,
+                width as i64,
+                n_rows as i64,
+                1,
+                1,
+                sources,
+                n,
+                Some(call::<Op>),
+                sys::GGML_N_TASKS_MAX,
+                data,
+            )
+        })
+    }
+
+    /// A matrix that stands in for a model's logits in a graph that never runs.
+    pub(crate) fn placeholder(&self, name: &str, [width, n_rows]: [usize; 2]) -> Tensor<'_> {
+        // SAFETY: the caller has checked the sizes, and the new tensor is not shared.
+        let tensor = self.tensor(|context| unsafe {
+            sys::ggml_new_tensor_2d(context, sys::GGML_TYPE_F32, width as i64, n_rows as i64)
+        });
+        // SAFETY: as above.
+        unsafe { super::builder::set_name(tensor.raw, "", name) };
+        tensor
+    }
+
+    /// As [`placeholder`](Self::placeholder), for a list of indices.
+    pub(crate) fn placeholder_index(&self, name: &str, len: usize, bound: usize) -> Index<'_> {
+        // SAFETY: as in `placeholder`.
+        let raw =
+            self.node(|context| unsafe { sys::ggml_new_tensor_1d(context, sys::GGML_TYPE_I32, len as i64) });
+        // SAFETY: as above.
+        unsafe { super::builder::set_name(raw, "", name) };
+        Index { graph: self, raw, bound }
+    }
+}

@@ -1,0 +1,131 @@
+//! Sums, maxima and orders along a row, built so as to avoid the backends' known faults.
+//!
+//! There is no `SOFT_MAX` here: above 16,384 columns Vulkan's gives NaN on masked rows.
+
+use ggml_sys as sys;
+
+use super::{Index, MAX_GATHER, Tensor};
+
+/// Vulkan's `CUMSUM` writes out of bounds unless its rows are at most this many, or a multiple.
+const CUMSUM_ROWS: usize = 512;
+
+/// Values beyond this tie in a sort or a maximum. Vulkan's `TOP_K` overflows from 2⁶⁵ on.
+const ORDER_LIMIT: f32 = 1e18;
+
+/// The order of each row of a matrix, largest first. Ties fall either way.
+#[derive(Debug, Clone, Copy)]
+pub struct Order<'g>(Permutation<'g>);
+
+#[derive(Debug, Clone, Copy)]
+enum Permutation<'g> {
+    /// The column of each rank.
+    Gather(Index<'g>),
+    /// The rank of each column. A scatter takes one GPU thread for each value, not a group.
+    Scatter(Index<'g>),
+}
+
+impl<'g> Order<'g> {
+    /// The values of a matrix of the same shape, in this order.
+    pub fn apply(self, values: Tensor<'g>) -> Tensor<'g> {
+        match self.0 {
+            Permutation::Gather(columns) => values.gather(columns),
+            Permutation::Scatter(ranks) => values.scatter(ranks, values),
+        }
+    }
+}
+
+impl<'g> Tensor<'g> {
+    /// Each row's sum, as a column.
+    pub fn sum(self) -> Self {
+        self.unary(sys::ggml_sum_rows)
+    }
+
+    /// The running sum along each row of a matrix, the value itself included.
+    ///
+    /// # Panics
+    /// With more than 512 rows.
+    pub fn cumsum(self) -> Self {
+        let [width, n_rows] = self.matrix("cumsum");
+        assert!(n_rows <= CUMSUM_ROWS, "cumsum: [{width}, {n_rows}] has more than {CUMSUM_ROWS} rows");
+        if width <= 1024 {
+            return self.unary(sys::ggml_cumsum);
+        }
+        // One long F32 sum would drop its small terms, so sum within blocks and then across them.
+        let block = width.div_ceil(CUMSUM_ROWS);
+        let blocks = self.pad(block * CUMSUM_ROWS).reshape([block, CUMSUM_ROWS * n_rows]);
+        let totals = blocks.sum().reshape([CUMSUM_ROWS, n_rows]);
+        let before = (totals.unary(sys::ggml_cumsum) - totals).reshape([1, CUMSUM_ROWS * n_rows]);
+        (blocks.unary(sys::ggml_cumsum) + before).reshape([block * CUMSUM_ROWS, n_rows]).slice(0..width)
+    }
+
+    /// The largest value in each row of a matrix, as a column. It is limited to ±10¹⁸.
+    pub fn row_max(self) -> Self {
+        self.finite(ORDER_LIMIT).row_max_finite()
+    }
+
+    /// The column of the largest value in each row of a matrix. Ties go to the lowest column.
+    pub fn argmax(self) -> Index<'g> {
+        self.finite(ORDER_LIMIT).argmax_finite()
+    }
+
+    /// The columns of the `k` largest values in each row of a matrix, in no order.
+    ///
+    /// # Panics
+    /// Unless `k` is from 1 to the width.
+    pub fn top_k(self, k: usize) -> Index<'g> {
+        self.finite(ORDER_LIMIT).top_k_finite(k)
+    }
+
+    /// The order of each row of a matrix, largest first.
+    pub fn order(self) -> Order<'g> {
+        self.finite(ORDER_LIMIT).order_finite()
+    }
+
+    // The rest are for values that are finite and below `ORDER_LIMIT` already.
+
+    pub(crate) fn row_max_finite(self) -> Self {
+        self.gather(self.any_argmax())
+    }
+
+    pub(crate) fn argmax_finite(self) -> Index<'g> {
+        // Each backend breaks ties in its own way. The sign is 0 at every maximum and -1 elsewhere.
+        let column = self.graph.arange(self.width()) / (1 << 24) as f32;
+        ((self - self.row_max_finite()).sign() - column).any_argmax()
+    }
+
+    pub(crate) fn top_k_finite(self, k: usize) -> Index<'g> {
+        let [width, n_rows] = self.matrix("top_k");
+        assert!((1..=width).contains(&k) && width <= 1 << 24, "top_k: {k} of [{width}, {n_rows}]");
+        if k == 1 {
+            // Vulkan's TOP_K would pick the smallest of negative values.
+            return self.argmax_finite();
+        }
+        // SAFETY: the tensor is contiguous F32, and k is within a row.
+        let raw = self.graph.node(|context| unsafe { sys::ggml_top_k(context, self.raw, k as i32) });
+        // A NaN that slipped through a backend's fast-math could leave an index unwritten.
+        Index { graph: self.graph, raw, bound: width }.to_tensor().clamp_to_index(width)
+    }
+
+    pub(crate) fn order_finite(self) -> Order<'g> {
+        let [width, n_rows] = self.matrix("order");
+        assert!(width <= 1 << 24, "order: [{width}, {n_rows}] is wider than 2^24");
+        // SAFETY: the tensor is contiguous F32 without NaN, so the result is a permutation.
+        let raw = self
+            .graph
+            .node(|context| unsafe { sys::ggml_argsort(context, self.raw, sys::GGML_SORT_ORDER_DESC) });
+        let columns = Index { graph: self.graph, raw, bound: width };
+        if width <= MAX_GATHER {
+            return Order(Permutation::Gather(columns));
+        }
+        let ranks = self.graph.arange(width).repeat([width, n_rows]);
+        Order(Permutation::Scatter(ranks.scatter(columns, ranks).clamp_to_index(width)))
+    }
+
+    fn any_argmax(self) -> Index<'g> {
+        let [width, n_rows] = self.matrix("argmax");
+        // SAFETY: the tensor is a contiguous F32 matrix.
+        let raw = self.graph.node(|context| unsafe { sys::ggml_argmax(context, self.raw) });
+        // CUDA and Metal answer -1 for a row of NaN.
+        Index { graph: self.graph, raw, bound: width }.reshape([1, n_rows]).to_tensor().clamp_to_index(width)
+    }
+}

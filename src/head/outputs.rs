@@ -1,0 +1,122 @@
+//! What a step gives back.
+
+use std::ops::{Deref, DerefMut};
+
+use smallvec::SmallVec;
+
+use crate::constraint::ConstraintError;
+use crate::samplers::State;
+use crate::{Error, Ranking, Result, Token};
+
+/// A token with its log-probability.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct TokenLogprob {
+    /// The token.
+    pub token: Token,
+    /// The natural logarithm of its probability.
+    pub logprob: f32,
+}
+
+/// One row's token, and whatever its chain's [`Readback`](crate::Readback) asked for.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sample {
+    /// The token that was drawn.
+    pub token: Token,
+    /// The row's first sequence. For a [`Head`](crate::Head) on its own, the row's number.
+    pub seq: usize,
+    pub(crate) state: Option<State>,
+    pub(super) details: Option<Box<Details>>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(super) struct Details {
+    pub rankings: [Option<(f32, Vec<TokenLogprob>)>; 3],
+    pub distribution: Option<Vec<f32>>,
+}
+
+impl Sample {
+    /// The drawn token's log-probability, if the ranking was asked for.
+    pub fn logprob(&self, ranking: Ranking) -> Option<f32> {
+        Some(self.details.as_ref()?.rankings[ranking as usize].as_ref()?.0)
+    }
+
+    /// The ranking's best tokens, best first: as many as were asked for and can be drawn.
+    pub fn top(&self, ranking: Ranking) -> &[TokenLogprob] {
+        let section = self.details.as_ref().and_then(|details| details.rankings[ranking as usize].as_ref());
+        section.map_or(&[], |(_, top)| top)
+    }
+
+    /// The probability of every token, if that was asked for.
+    pub fn distribution(&self) -> Option<&[f32]> {
+        self.details.as_ref()?.distribution.as_deref()
+    }
+
+    /// The state for the next row, if the chain has one. A context keeps it by itself.
+    pub fn state(&self) -> Option<State> {
+        self.state
+    }
+}
+
+/// Why one row has no token. The other rows stand, and the row's input stays decoded.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RowError {
+    /// Every token is masked or banned, or has a logit of NaN or -inf.
+    #[error("no token is left to draw: each is masked or banned, or its logit is NaN or -inf")]
+    NoCandidates,
+    /// The constraint refused a draft token that the row follows.
+    #[error(transparent)]
+    Constraint(ConstraintError),
+}
+
+/// One result for each output row, in batch order.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Outputs(pub(super) SmallVec<[Result<Sample, RowError>; 8]>);
+
+impl Outputs {
+    /// Every row's token.
+    ///
+    /// # Errors
+    /// The error of the first row that has none.
+    pub fn tokens(&self) -> Result<Vec<Token>> {
+        (0..self.len()).map(|row| self.token(row)).collect()
+    }
+
+    /// One row's token.
+    ///
+    /// # Errors
+    /// If there is no such row, or it has no token.
+    pub fn token(&self, row: usize) -> Result<Token> {
+        let missing = || Error::invalid("row", row, format_args!("the batch has {} outputs", self.len()));
+        Ok(self.get(row).ok_or_else(missing)?.as_ref().map_err(RowError::clone)?.token)
+    }
+}
+
+impl Deref for Outputs {
+    type Target = [Result<Sample, RowError>];
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Outputs {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+impl FromIterator<Result<Sample, RowError>> for Outputs {
+    fn from_iter<I: IntoIterator<Item = Result<Sample, RowError>>>(rows: I) -> Self {
+        Self(rows.into_iter().collect())
+    }
+}
+
+impl<'a> IntoIterator for &'a Outputs {
+    type Item = &'a Result<Sample, RowError>;
+    type IntoIter = std::slice::Iter<'a, Result<Sample, RowError>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}

@@ -1,0 +1,94 @@
+//! The sizes of a head, and what it costs.
+
+use crate::Token;
+
+/// The most output rows in a batch. Vulkan's running sum is unsafe beyond it.
+pub(crate) const MAX_ROWS: usize = 512;
+
+/// Which nodes a chain is built from.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Form {
+    /// SIMD kernels when the logits are on the local CPU, and the portable form elsewhere.
+    #[default]
+    Auto,
+    /// Stock ggml ops on every device.
+    Portable,
+}
+
+/// The sizes that a [`Head`](super::Head) is built for.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct HeadParams {
+    pub(crate) width: usize,
+    pub(crate) n_tokens: usize,
+    pub(crate) n_rows_max: usize,
+    pub(crate) n_ctx: usize,
+    pub(crate) form: Form,
+    pub(crate) allow_cpu_fallback: bool,
+    pub(crate) suppressed: Vec<Token>,
+    /// Steps whose results the tables hold.
+    pub(crate) n_steps: usize,
+    /// Whether graphs say which row of inputs each row of logits has.
+    pub(crate) indexed: bool,
+}
+
+impl HeadParams {
+    /// For up to `n_rows_max` rows (at most 512) of `n_vocab` logits (at most 2²⁰).
+    pub fn new(n_vocab: usize, n_rows_max: usize) -> Self {
+        Self {
+            width: n_vocab,
+            n_tokens: n_vocab,
+            n_rows_max,
+            n_ctx: usize::MAX,
+            form: Form::Auto,
+            allow_cpu_fallback: false,
+            suppressed: Vec::new(),
+            n_steps: 1,
+            indexed: false,
+        }
+    }
+
+    /// Says that only the first `n` logits are tokens. The rest is padding, and is never drawn.
+    pub fn n_tokens(self, n: usize) -> Self {
+        Self { n_tokens: n, ..self }
+    }
+
+    /// The longest history, which bounds the room that penalties take.
+    pub fn n_ctx(self, n_ctx: usize) -> Self {
+        Self { n_ctx, ..self }
+    }
+
+    /// Which form of the chain is built.
+    pub fn form(self, form: Form) -> Self {
+        Self { form, ..self }
+    }
+
+    /// See [`ContextParams::allow_cpu_fallback`](crate::ContextParams::allow_cpu_fallback).
+    pub fn allow_cpu_fallback(self, allow: bool) -> Self {
+        Self { allow_cpu_fallback: allow, ..self }
+    }
+
+    /// Tokens that are banned in every row, before the chain.
+    pub fn suppressed(self, tokens: impl IntoIterator<Item = impl std::borrow::Borrow<Token>>) -> Self {
+        Self { suppressed: tokens.into_iter().map(|token| *token.borrow()).collect(), ..self }
+    }
+
+    /// For graphs that pass `rows` to [`Subgraph::attach_raw`](super::Subgraph::attach_raw).
+    pub fn indexed(self) -> Self {
+        Self { indexed: true, ..self }
+    }
+}
+
+/// What a layout costs in a step with the most rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cost {
+    /// Nodes in the graph, views included.
+    pub n_nodes: usize,
+    /// Nodes that read or write as many values as there are logits.
+    pub n_wide_passes: usize,
+    /// Device memory for intermediate tensors, inputs and results, beyond the logits themselves.
+    /// The CPU kernels also use up to three rows of logits for each busy thread.
+    pub device_bytes: usize,
+}

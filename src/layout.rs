@@ -1,0 +1,177 @@
+//! The part of a chain that fixes the graph.
+
+use std::borrow::Borrow;
+
+use smallvec::SmallVec;
+
+use crate::chain::Stage;
+use crate::graph::DumpFormat;
+use crate::head::{Cost, HeadParams, Subgraph};
+use crate::samplers::{AdaptiveP, TopK, Traits};
+use crate::{Chain, Device, Error, Readback, Result};
+
+/// Which samplers a graph has, in which order, and with which capacities. Everything else is data.
+///
+/// A layout covers every chain whose samplers appear in it in the same order and fit its capacities.
+/// For a row with such a chain, the samplers that the chain lacks are neutral.
+///
+/// ```
+/// use ggml_sampler::{Chain, Layout};
+///
+/// let (creative, exact) = (Chain::new().top_p(0.9).temperature(1.2).dist(1), Chain::new().greedy());
+/// let layout = Layout::covering([&creative, &exact]);
+/// assert!(layout.covers(&Chain::new().temperature(0.5).dist(2)).is_ok());
+/// assert!(layout.covers(&Chain::new().temperature(0.5).top_p(0.9).dist(2)).is_err());
+/// ```
+#[derive(Debug, Clone, Default)]
+pub struct Layout {
+    pub(crate) stages: Vec<Stage>,
+    pub(crate) readback: Readback,
+    pub(crate) min_keep: bool,
+}
+
+/// For each sampler of a chain, its place in a layout.
+pub(crate) type Places = SmallVec<[usize; 16]>;
+
+impl Layout {
+    /// A layout that covers all of `chains`. It is narrow if each has a `max_top_k` at one place.
+    pub fn covering(chains: impl IntoIterator<Item = impl Borrow<Chain>>) -> Self {
+        let chains: Vec<_> = chains.into_iter().collect();
+        let chains = || chains.iter().map(Borrow::borrow);
+        let mut layout = Self::default();
+        for chain in chains() {
+            layout.merge(&chain.stages);
+            layout.readback = layout.readback.union(chain.get_readback());
+            layout.min_keep |= chain.min_keep > 1;
+        }
+        // What learns from the draw must see the final candidates.
+        layout
+            .stages
+            .sort_by_key(|stage| (stage.is_draw(), stage.is::<AdaptiveP>(), stage.has(Traits::STATEFUL)));
+        layout.stages.iter_mut().for_each(|stage| stage.capacity = 0);
+        // A chain in an order that cannot be placed is refused when it is used.
+        for (chain, places) in
+            chains().filter_map(|chain| Some((chain, layout.places(chain).ok()?))).collect::<Vec<_>>()
+        {
+            for (place, slot) in layout.stages.iter_mut().enumerate() {
+                let absent = if slot.is::<TopK>() { usize::MAX } else { 0 };
+                let own = places.iter().position(|&own| own == place);
+                slot.capacity = slot.capacity.max(own.map_or(absent, |own| chain.stages[own].capacity));
+            }
+        }
+        layout
+    }
+
+    /// Checks that rows can use `chain` in this layout.
+    ///
+    /// # Errors
+    /// [`Error::Layout`], which says what is missing.
+    pub fn covers(&self, chain: &Chain) -> Result<()> {
+        self.fit(chain).map(drop)
+    }
+
+    /// The nodes that this layout adds to a graph, for any number of rows and any values.
+    ///
+    /// # Errors
+    /// As [`Head::new`](crate::Head::new).
+    pub fn n_nodes(&self, device: &Device, params: &HeadParams) -> Result<usize> {
+        Ok(Subgraph::new(device, self, params)?.n_nodes())
+    }
+
+    /// Those nodes, for the most rows.
+    ///
+    /// # Errors
+    /// As [`Head::new`](crate::Head::new).
+    pub fn dump(&self, device: &Device, params: &HeadParams, format: DumpFormat) -> Result<String> {
+        Ok(Subgraph::new(device, self, params)?.rehearse(params.n_rows_max)?.dump(format))
+    }
+
+    /// What a step with the most rows costs.
+    ///
+    /// # Errors
+    /// As [`Head::new`](crate::Head::new).
+    pub fn cost(&self, device: &Device, params: &HeadParams) -> Result<Cost> {
+        Subgraph::new(device, self, params)?.cost()
+    }
+
+    pub(crate) fn fit(&self, chain: &Chain) -> Result<Places> {
+        let places = self.places(chain)?;
+        let mut own = places.iter().zip(&chain.stages).peekable();
+        for (place, slot) in self.stages.iter().enumerate() {
+            let absent = if slot.is::<TopK>() { usize::MAX } else { 0 };
+            let size =
+                own.next_if(|&(&own, _)| own == place).map_or(absent, |(_, stage)| stage.sampler.size());
+            if size > slot.capacity {
+                let needed = if size == usize::MAX { "no limit".to_owned() } else { size.to_string() };
+                return Err(Error::Layout(format!(
+                    "{} has room for {}, and the chain needs {needed}",
+                    slot.sampler.name(),
+                    slot.capacity
+                )));
+            }
+        }
+        if self.readback.union(chain.get_readback()) != self.readback {
+            return Err(Error::Layout(format!(
+                "it has {:?}, and the chain asks for {:?}",
+                self.readback,
+                chain.get_readback()
+            )));
+        }
+        if chain.min_keep > 1 && !self.min_keep {
+            return Err(Error::Layout(format!("it has no min_keep, and the chain's is {}", chain.min_keep)));
+        }
+        Ok(places)
+    }
+
+    fn places(&self, chain: &Chain) -> Result<Places> {
+        let mut slots = self.stages.iter().enumerate();
+        let place = |stage: &Stage| {
+            slots.find(|(_, slot)| slot.same_type(stage)).map(|(place, _)| place).ok_or_else(|| {
+                let names: Vec<_> = self.stages.iter().map(|slot| slot.sampler.name()).collect();
+                Error::Layout(format!(
+                    "[{}] has no place for the chain's {}",
+                    names.join(", "),
+                    stage.sampler.name()
+                ))
+            })
+        };
+        chain.stages.iter().map(place).collect()
+    }
+
+    /// Becomes a shortest sequence that holds both itself and `new` in order.
+    fn merge(&mut self, new: &[Stage]) {
+        let old = std::mem::take(&mut self.stages);
+        // shared[i][j] is the length of the longest common subsequence of old[i..] and new[j..].
+        let mut shared = vec![vec![0; new.len() + 1]; old.len() + 1];
+        for i in (0..old.len()).rev() {
+            for j in (0..new.len()).rev() {
+                let skip = shared[i + 1][j].max(shared[i][j + 1]);
+                shared[i][j] = if old[i].same_type(&new[j]) { shared[i + 1][j + 1] + 1 } else { skip };
+            }
+        }
+        let (mut i, mut j) = (0, 0);
+        while i < old.len() && j < new.len() {
+            let same = old[i].same_type(&new[j]);
+            // Where the order is free, masks go first, as they do in a chain.
+            let take_old = same
+                || (shared[i + 1][j], old[i].has(Traits::MASKS))
+                    >= (shared[i][j + 1], new[j].has(Traits::MASKS));
+            self.stages.push(if take_old { &old[i] } else { &new[j] }.clone());
+            i += usize::from(take_old);
+            j += usize::from(same || !take_old);
+        }
+        self.stages.extend(old[i..].iter().chain(&new[j..]).cloned());
+    }
+}
+
+impl From<&Chain> for Layout {
+    fn from(chain: &Chain) -> Self {
+        Self { stages: chain.stages.clone(), readback: chain.get_readback(), min_keep: chain.min_keep > 1 }
+    }
+}
+
+impl From<&Layout> for Layout {
+    fn from(layout: &Layout) -> Self {
+        layout.clone()
+    }
+}

@@ -1,0 +1,84 @@
+//! What comes back from the device besides the token.
+
+use std::ops::Range;
+
+/// An order of a row's tokens, and the distribution that their log-probabilities come from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ranking {
+    /// By the model's logits, before any sampler.
+    Raw,
+    /// By the distribution after the chain, which the token is drawn from.
+    Final,
+    /// As the row's noise would draw them one after another, with [`Final`](Self::Final)
+    /// log-probabilities. These are a draft's best children.
+    Drawn,
+}
+
+impl Ranking {
+    pub(crate) const ALL: [Self; 3] = [Self::Raw, Self::Final, Self::Drawn];
+}
+
+/// What to read back for a row. The default is the token alone.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Readback {
+    tops: [Option<usize>; 3],
+    distribution: bool,
+}
+
+impl Readback {
+    /// The most tokens that [`top`](Self::top) can ask for.
+    pub const MAX_TOP: usize = 1024;
+
+    /// Also the drawn token's log-probability, and the best `n` tokens with theirs. `n` may be 0.
+    pub fn top(mut self, ranking: Ranking, n: usize) -> Self {
+        self.tops[ranking as usize] = Some(n);
+        self
+    }
+
+    /// Also the whole distribution that the token is drawn from.
+    pub fn distribution(self) -> Self {
+        Self { distribution: true, ..self }
+    }
+
+    /// How many tokens of a ranking are asked for, if it is.
+    pub fn get_top(&self, ranking: Ranking) -> Option<usize> {
+        self.tops[ranking as usize]
+    }
+
+    /// Whether the distribution is asked for.
+    pub fn get_distribution(&self) -> bool {
+        self.distribution
+    }
+
+    /// Everything that either asks for.
+    pub fn union(self, other: Self) -> Self {
+        let tops = std::array::from_fn(|i| self.tops[i].max(other.tops[i]));
+        Self { tops, distribution: self.distribution || other.distribution }
+    }
+
+    pub(crate) fn has_tops(&self) -> bool {
+        self.tops.iter().any(Option::is_some)
+    }
+
+    /// Asks for no more tokens than there are.
+    pub(crate) fn clipped(self, n_vocab: usize) -> Self {
+        Self { tops: self.tops.map(|top| top.map(|n| n.min(n_vocab))), ..self }
+    }
+
+    /// Where each ranking lies in a row of the table of log-probabilities: the drawn token's, then
+    /// `n` ids (-1 for none), then theirs.
+    pub(crate) fn sections(&self) -> impl Iterator<Item = (Ranking, usize, Range<usize>)> + use<> {
+        let (tops, mut end) = (self.tops, 0);
+        Ranking::ALL.into_iter().filter_map(move |ranking| {
+            let (n, start) = (tops[ranking as usize]?, end);
+            end += 1 + 2 * n;
+            Some((ranking, n, start..end))
+        })
+    }
+
+    pub(crate) fn table_width(&self) -> usize {
+        self.sections().last().map_or(0, |(.., columns)| columns.end)
+    }
+}

@@ -1,0 +1,183 @@
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::{Row, Sampler, Traits, require, require_not_negative, require_tokens};
+use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
+use crate::{Error, Result, Token, Vocabulary};
+
+/// "Don't repeat yourself": penalises a token that would extend a repeat of earlier text.
+///
+/// If the last `n` tokens were seen before, and `n` is at least `allowed_length`, the token that
+/// followed them then loses `multiplier * base^(n - allowed_length)`.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Dry {
+    /// 0 is off.
+    pub multiplier: f32,
+    /// At least 1.
+    pub base: f32,
+    /// The shortest repeat that may not be extended freely.
+    pub allowed_length: usize,
+    /// How far back to look. `usize::MAX` is the whole history.
+    pub last_n: usize,
+    /// What a repeat cannot reach across.
+    pub breakers: Breakers,
+}
+
+impl Default for Dry {
+    /// Off, with a base of 1.75, an allowed length of 2, the whole history and no breakers.
+    fn default() -> Self {
+        Self {
+            multiplier: 0.0,
+            base: 1.75,
+            allowed_length: 2,
+            last_n: usize::MAX,
+            breakers: Breakers::default(),
+        }
+    }
+}
+
+/// Token sequences that end a repeat. A breaker of one token is never penalised itself.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Breakers {
+    /// For each first token, what may follow it.
+    tails: Arc<HashMap<Token, Vec<Vec<Token>>>>,
+    largest: Option<Token>,
+}
+
+impl Breakers {
+    /// Breakers as tokens. Empty sequences are none.
+    pub fn from_tokens(sequences: impl IntoIterator<Item = Vec<Token>>) -> Self {
+        let (mut tails, mut largest) = (HashMap::<_, Vec<_>>::new(), None);
+        for sequence in sequences {
+            if let Some((&first, tail)) = sequence.split_first() {
+                tails.entry(first).or_default().push(tail.to_vec());
+            }
+            largest = largest.max(sequence.into_iter().max());
+        }
+        Self { tails: Arc::new(tails), largest }
+    }
+
+    /// Breakers as text: every token that holds one, or that starts one and is followed by the rest.
+    /// This reads the whole vocabulary, so keep the result.
+    ///
+    /// # Errors
+    /// If a breaker is empty, or cannot be tokenized.
+    pub fn from_text(
+        vocabulary: &Vocabulary,
+        texts: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self> {
+        let mut sequences = Vec::new();
+        for text in texts {
+            let text = text.as_ref().as_bytes();
+            if text.is_empty() {
+                return Err(Error::invalid("dry_sequence_breakers", "\"\"", "a breaker cannot be empty"));
+            }
+            for (token, bytes, _) in vocabulary.iter() {
+                if bytes.windows(text.len()).any(|window| window == text) {
+                    sequences.push(vec![token]);
+                    continue;
+                }
+                for split in (1..text.len()).filter(|&split| bytes.ends_with(&text[..split])) {
+                    sequences.push([vec![token], vocabulary.tokenize(&text[split..])?].concat());
+                }
+            }
+        }
+        Ok(Self::from_tokens(sequences))
+    }
+
+    /// The number of tokens after the breaker that starts last.
+    fn tokens_after(&self, window: &[Token]) -> usize {
+        let after = |start: usize| {
+            let rest = &window[start + 1..];
+            let tails = self.tails.get(&window[start])?.iter().filter(|tail| rest.starts_with(tail));
+            tails.map(|tail| rest.len() - tail.len()).min()
+        };
+        if self.tails.is_empty() { None } else { (0..window.len()).rev().find_map(after) }
+            .unwrap_or(window.len())
+    }
+
+    fn is_breaker(&self, token: Token) -> bool {
+        self.tails.get(&token).is_some_and(|tails| tails.iter().any(Vec::is_empty))
+    }
+}
+
+impl Dry {
+    /// Calls `penalise` for each place where a token followed the text that the history ends with.
+    fn repeats(&self, row: &Row<'_>, mut penalise: impl FnMut(Token, f64)) {
+        thread_local!(static LENGTHS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
+        let window = row.last(self.last_n);
+        if self.multiplier == 0.0 || window.len() <= self.allowed_length {
+            return;
+        }
+        let limit = self.breakers.tokens_after(window);
+        let back = |distance: usize| window[window.len() - 1 - distance];
+        // The Z algorithm, backwards: lengths[shift] tokens before the end match those `shift` earlier.
+        LENGTHS.with_borrow_mut(|lengths| {
+            lengths.clear();
+            lengths.push(0);
+            let mut matched = 0..0;
+            for shift in 1..window.len() {
+                let mut len = if shift < matched.end {
+                    lengths[shift - matched.start].min(matched.end - shift)
+                } else {
+                    0
+                };
+                while shift + len < window.len() && back(len) == back(shift + len) {
+                    len += 1;
+                }
+                lengths.push(len);
+                if shift + len > matched.end {
+                    matched = shift..shift + len;
+                }
+                let (next, excess) = (back(shift - 1), len.min(limit).checked_sub(self.allowed_length));
+                if let Some(excess) = excess.filter(|_| !self.breakers.is_breaker(next)) {
+                    let penalty = f64::from(self.multiplier) * f64::from(self.base).powi(excess as i32);
+                    penalise(next, penalty.min(f32::MAX.into()));
+                }
+            }
+        });
+    }
+}
+
+impl Sampler for Dry {
+    fn name(&self) -> &'static str {
+        "dry"
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::empty()
+    }
+
+    fn check(&self, n_vocab: usize) -> Result<()> {
+        require_not_negative("dry_multiplier", self.multiplier)?;
+        require("dry_base", self.base, 1.0.., "finite and at least 1")?;
+        require_tokens("dry_sequence_breakers", self.breakers.largest, n_vocab)
+    }
+
+    fn size(&self) -> usize {
+        self.last_n
+    }
+
+    fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
+        candidates.edit(inputs.edits())
+    }
+
+    fn write(&self, row: &Row<'_>, values: &mut Values<'_>) {
+        values.edits(|edits| {
+            self.repeats(row, |token, penalty| {
+                let edit = edits.entry(token);
+                edit.add = edit.add.min(-penalty as f32);
+            });
+        });
+    }
+
+    fn apply(&self, row: &Row<'_>, candidates: &mut HostCandidates) {
+        let mut penalties = HashMap::<Token, f64>::new();
+        self.repeats(row, |token, penalty| {
+            let longest = penalties.entry(token).or_default();
+            *longest = longest.max(penalty);
+        });
+        candidates.map_logits(|candidate| candidate.logit - penalties.get(&candidate.token).unwrap_or(&0.0));
+    }
+}

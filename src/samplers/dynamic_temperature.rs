@@ -1,0 +1,67 @@
+use super::{Row, Sampler, Traits, require_not_negative, temperature};
+use crate::Result;
+use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
+use crate::kernels::program::Step;
+
+/// A temperature that rises with the row's entropy: from `temperature - range` (at least 0) for a
+/// certain row to `temperature + range` for a flat one.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct DynamicTemperature {
+    /// The middle of the range.
+    pub temperature: f32,
+    /// 0 makes this a plain temperature.
+    pub range: f32,
+    /// The power to which the entropy is raised, as a share of its largest possible value.
+    pub exponent: f32,
+}
+
+impl DynamicTemperature {
+    fn values(&self) -> [f32; 3] {
+        [
+            (self.temperature - self.range).max(0.0),
+            (self.temperature + self.range).min(f32::MAX),
+            self.exponent,
+        ]
+    }
+}
+
+impl Sampler for DynamicTemperature {
+    fn name(&self) -> &'static str {
+        "dynamic_temperature"
+    }
+
+    fn traits(&self) -> Traits {
+        if self.temperature <= self.range {
+            Traits::TRUNCATES | Traits::TOKEN_BLIND
+        } else {
+            Traits::TOKEN_BLIND
+        }
+    }
+
+    fn check(&self, _: usize) -> Result<()> {
+        require_not_negative("temperature", self.temperature)?;
+        require_not_negative("dynatemp_range", self.range)?;
+        require_not_negative("dynatemp_exponent", self.exponent)
+    }
+
+    fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
+        let [low, high, exponent] = ["low", "high", "exponent"].map(|name| inputs.per_row(name, 1.0));
+        candidates.fuse(Step::DynamicTemperature([low.column, high.column, exponent.column]), |row| {
+            let logprobs = row.logprobs();
+            let entropy = -(logprobs.exp() * logprobs).sum();
+            let flatness =
+                (entropy / row.alive().sum().clamp(2.0, f32::MAX).ln()).clamp(f32::MIN_POSITIVE, 1.0);
+            row.divide(*low + (*high - *low) * (flatness.ln() * *exponent).exp());
+        })
+    }
+
+    fn write(&self, _: &Row<'_>, values: &mut Values<'_>) {
+        self.values().into_iter().for_each(|value| values.per_row(value));
+    }
+
+    fn apply(&self, _: &Row<'_>, candidates: &mut HostCandidates) {
+        let [low, high, exponent] = self.values().map(f64::from);
+        let flatness = candidates.entropy() / (candidates.len().max(2) as f64).ln();
+        temperature::divide(candidates, low + (high - low) * flatness.powf(exponent));
+    }
+}

@@ -1,0 +1,91 @@
+//! What a sampler knows about one output row.
+
+use crate::Token;
+use crate::noise::Key;
+
+/// What a stateful sampler carries from one token to the next.
+pub type State = [f64; 2];
+
+/// One output row. A sampler's inputs are a function of its fields and of this, so draft rows and
+/// tree branches need no special case.
+#[derive(Debug, Clone, Copy)]
+pub struct Row<'a> {
+    history: &'a [Token],
+    prompt_len: usize,
+    mask: Option<&'a [u32]>,
+    state: Option<State>,
+    pub(crate) seed: u64,
+    pub(crate) stream: u32,
+    pub(crate) min_keep: usize,
+    pub(crate) n_vocab: usize,
+}
+
+impl<'a> Row<'a> {
+    /// The row that draws the token after `history`, all of which counts as output.
+    pub fn new(history: &'a [Token]) -> Self {
+        Self { history, prompt_len: 0, mask: None, state: None, seed: 0, stream: 0, min_keep: 1, n_vocab: 0 }
+    }
+
+    /// Counts the first `len` tokens as prompt, or all of them if there are fewer.
+    #[must_use]
+    pub fn with_prompt_len(self, len: usize) -> Self {
+        Self { prompt_len: len.min(self.history.len()), ..self }
+    }
+
+    /// Sets the mask that a [`Bitmask`](super::Bitmask) applies.
+    #[must_use]
+    pub fn with_mask(self, mask: Option<&'a [u32]>) -> Self {
+        Self { mask, ..self }
+    }
+
+    /// Sets the state that the row before left.
+    #[must_use]
+    pub fn with_state(self, state: Option<State>) -> Self {
+        Self { state, ..self }
+    }
+
+    /// Every token before the one to be drawn.
+    pub fn history(&self) -> &'a [Token] {
+        self.history
+    }
+
+    /// The last `n` tokens of the history, or all of it.
+    pub fn last(&self, n: usize) -> &'a [Token] {
+        &self.history[self.history.len().saturating_sub(n)..]
+    }
+
+    /// The history after the prompt.
+    pub fn output(&self) -> &'a [Token] {
+        &self.history[self.prompt_len..]
+    }
+
+    /// The tokens that the row's constraint allows, if it has one.
+    pub fn mask(&self) -> Option<&'a [u32]> {
+        self.mask
+    }
+
+    /// A stateful sampler's state. `None` for the first token after a prompt.
+    pub fn state(&self) -> Option<State> {
+        self.state
+    }
+
+    /// The fewest tokens that a cut may leave.
+    pub fn min_keep(&self) -> usize {
+        self.min_keep
+    }
+
+    /// The number of tokens in the vocabulary.
+    pub fn n_vocab(&self) -> usize {
+        self.n_vocab
+    }
+
+    /// A uniform value in `[0, 1)` that depends only on the seed, the stream, the position and
+    /// `purpose`. It is independent of the draw, and of other purposes. XTC's is 0.
+    pub fn uniform(&self, purpose: u16) -> f64 {
+        Key::new(self.seed, self.stream, self.history.len(), 1 + u32::from(purpose)).uniform()
+    }
+
+    pub(crate) fn draw_key(&self) -> Key {
+        Key::new(self.seed, self.stream, self.history.len(), 0)
+    }
+}

@@ -1,0 +1,67 @@
+use super::{Row, Sampler, Traits};
+use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
+use crate::{Error, Result};
+
+/// More than any vocabulary holds.
+const ALL: usize = 1 << 24;
+
+/// Keeps the best `k` tokens. 0 keeps all.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct TopK {
+    k: usize,
+    pub(crate) max: Option<usize>,
+}
+
+impl TopK {
+    /// Top-k in a layout that allows any `k`.
+    pub fn new(k: usize) -> Self {
+        Self { k, max: None }
+    }
+
+    /// Makes the layout narrow: it allows a `k` from 1 to `max`, and what follows it works on that
+    /// many candidates instead of the vocabulary.
+    #[must_use]
+    pub fn max(self, max: usize) -> Self {
+        Self { max: Some(max), ..self }
+    }
+}
+
+impl Sampler for TopK {
+    fn name(&self) -> &'static str {
+        "top_k"
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::TRUNCATES | Traits::TOKEN_BLIND
+    }
+
+    fn check(&self, _: usize) -> Result<()> {
+        match self.max {
+            Some(0) => Err(Error::invalid("max_top_k", 0, "must be at least 1")),
+            Some(max) if self.size() > max => {
+                Err(Error::invalid("top_k", self.k, format_args!("must be from 1 to max_top_k ({max})")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn size(&self) -> usize {
+        if self.k == 0 { usize::MAX } else { self.k }
+    }
+
+    fn capacity(&self) -> usize {
+        self.max.unwrap_or(usize::MAX)
+    }
+
+    fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
+        candidates.keep_best(inputs.per_row("k", ALL as f32), inputs.capacity())
+    }
+
+    fn write(&self, _: &Row<'_>, values: &mut Values<'_>) {
+        values.per_row(self.size().min(ALL) as f32);
+    }
+
+    fn apply(&self, _: &Row<'_>, candidates: &mut HostCandidates) {
+        candidates.truncate(self.size());
+    }
+}

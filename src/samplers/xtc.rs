@@ -1,0 +1,61 @@
+use super::{Row, Sampler, Traits, require_fraction};
+use crate::Result;
+use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
+use crate::kernels::program::Step;
+
+/// A threshold that no probability reaches.
+const OFF: f32 = 2.0;
+
+/// "Exclude top choices": at times, drops all but the least likely of the tokens whose probability
+/// reaches a threshold. It does nothing if that would leave fewer than `min_keep`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Xtc {
+    /// The share of positions where it acts. Its coin is keyed like the draw's noise.
+    pub probability: f32,
+    /// The probability from which a token is a top choice. Above 0.5, no two tokens are.
+    pub threshold: f32,
+}
+
+impl Xtc {
+    fn threshold(&self, row: &Row<'_>) -> f32 {
+        if row.uniform(0) < f64::from(self.probability) { self.threshold } else { OFF }
+    }
+}
+
+impl Sampler for Xtc {
+    fn name(&self) -> &'static str {
+        "xtc"
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::TRUNCATES | Traits::TOKEN_BLIND
+    }
+
+    fn check(&self, _: usize) -> Result<()> {
+        require_fraction("xtc_probability", self.probability)?;
+        require_fraction("xtc_threshold", self.threshold)
+    }
+
+    fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
+        let (threshold, min_keep) = (inputs.per_row("threshold", OFF), candidates.min_keep());
+        candidates.fuse(Step::Xtc(threshold.column), |row| {
+            let alive = row.alive();
+            let n_dropped = ((row.logprobs().exp().ge(*threshold) * alive).sum() - 1.0).relu();
+            let dropped = row.best_tokens(n_dropped * (alive.sum() - n_dropped).ge(min_keep));
+            row.keep(1.0 - dropped);
+        })
+    }
+
+    fn write(&self, row: &Row<'_>, values: &mut Values<'_>) {
+        values.per_row(self.threshold(row));
+    }
+
+    fn apply(&self, row: &Row<'_>, candidates: &mut HostCandidates) {
+        let threshold = f64::from(self.threshold(row));
+        let n_dropped =
+            candidates.probs().iter().filter(|&&prob| prob >= threshold).count().saturating_sub(1);
+        if candidates.len() - n_dropped >= row.min_keep() {
+            candidates.retain(|rank, _| rank >= n_dropped);
+        }
+    }
+}
