@@ -94,4 +94,14 @@ fn link(dirs: &[PathBuf]) {
     for name in ["ggml"].into_iter().chain(backends.iter().map(String::as_str)).chain(["ggml-base"]) {
         println!("cargo:rustc-link-lib={name}");
     }
+    // An archive does not record what it needs, and ggml's default build uses OpenMP.
+    if !backends.is_empty() && dirs.iter().any(|dir| uses_openmp(dir)) {
+        let apple = env::var("CARGO_CFG_TARGET_VENDOR").is_ok_and(|vendor| vendor == "apple");
+        println!("cargo:rustc-link-lib={}", if apple { "omp" } else { "gomp" });
+    }
+}
+
+fn uses_openmp(lib: &Path) -> bool {
+    let package = fs::read_to_string(lib.join("cmake/ggml/ggml-config.cmake"));
+    package.is_ok_and(|text| text.contains("set(GGML_OPENMP_ENABLED \"ON\")"))
 }

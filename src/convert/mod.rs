@@ -61,8 +61,8 @@ pub enum ConvertError {
 
 /// Converts the Hugging Face model in the directory `model` to the GGUF file `output`.
 ///
-/// Weights are streamed, so memory stays small. `output` appears whole or not at all. `progress`
-/// gets the number of weights done, and their total.
+/// Weights are streamed, so memory stays small. `output` appears whole or not at all; a killed
+/// process leaves `OUTPUT.*.incomplete`. `progress` gets the number of weights done, and their total.
 ///
 /// # Errors
 /// [`Error::Convert`] for another architecture or a corrupt file, and [`Error::Io`].
@@ -113,7 +113,8 @@ pub(crate) fn partial_file(path: &Path) -> io::Result<tempfile::NamedTempFile> {
     let mut builder = tempfile::Builder::new();
     #[cfg(unix)]
     builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-    builder.prefix(".").suffix(INCOMPLETE).tempfile_in(path.parent().unwrap_or(Path::new(".")))
+    let name = path.file_name().unwrap_or_default().to_string_lossy() + ".";
+    builder.prefix(&*name).suffix(INCOMPLETE).tempfile_in(path.parent().unwrap_or(Path::new(".")))
 }
 
 /// Names the file in an I/O error.

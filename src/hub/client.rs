@@ -113,7 +113,10 @@ impl<'a> Client<'a> {
             for file in
                 json::<Vec<RemoteFile>>(&url, response)?.into_iter().filter(|file| file.kind == "file")
             {
-                let is_name = |part: &str| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':']);
+                let is_name = |part: &str| {
+                    !matches!(part, "" | "." | "..")
+                        && !part.contains(|c: char| c.is_control() || c == '\\' || c == ':')
+                };
                 if file.path.split('/').all(is_name) && is_checksum(file.id()) {
                     files.push(file);
                 } else {
