@@ -21,10 +21,6 @@ mod head;
 pub mod hub;
 mod kernels;
 mod layout;
-#[cfg(feature = "llama")]
-#[allow(dead_code)]
-#[path = "engine/llama/mod.rs"]
-mod llama;
 mod noise;
 mod readback;
 pub mod samplers;
@@ -37,13 +33,13 @@ pub use context::{
     CacheType, Checkpoint, Context, ContextParams, Limits, Queueing, Run, Stats, decode_sample,
     decode_sample_n,
 };
+#[cfg(feature = "llama")]
+pub use engine::llama::{LoadMode, Model, ModelParams, SplitMode, TokenizeFlags};
 pub use engine::{Forward, Logits, Pass, Step, StepToken};
 pub use error::{Error, Result};
 pub use graph::Device;
 pub use head::{Cost, Form, Head, HeadParams, Outputs, RowError, Sample, Subgraph, TokenLogprob};
 pub use layout::Layout;
-#[cfg(feature = "llama")]
-pub use llama::{LoadMode, Model, ModelParams, SplitMode, TokenizeFlags};
 pub use readback::{Ranking, Readback};
 pub use samplers::{Row, Sampler};
 pub use vocabulary::{Token, TokenKind, Tokenizer, Vocabulary};

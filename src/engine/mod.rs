@@ -1,6 +1,8 @@
 //! Who owns the forward pass: llama.cpp, or the host's own graph.
 
 mod forward;
+#[cfg(feature = "llama")]
+pub(crate) mod llama;
 mod logits;
 mod own_graph;
 mod raw;

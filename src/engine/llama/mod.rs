@@ -2,14 +2,23 @@
 
 #![allow(unsafe_code)]
 
+mod batch;
+mod context;
 mod header;
+mod hook;
+mod memory;
 mod model;
+mod options;
 mod params;
 mod tokenizer;
 
 pub use model::Model;
 pub use params::{LoadMode, ModelParams, SplitMode};
 pub use tokenizer::TokenizeFlags;
+
+fn thrown(exception: ggml_sys::Exception) -> crate::Error {
+    crate::Error::Backend(exception.0)
+}
 
 /// Why llama.cpp failed, from the errors that it logged.
 fn reason(errors: &[String]) -> String {

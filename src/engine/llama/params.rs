@@ -31,7 +31,7 @@ pub enum LoadMode {
     /// Map the file if every device allows it.
     #[default]
     Auto,
-    /// Read it into memory (`--no-mmap`).
+    /// Read it into memory.
     Read,
     /// Map it.
     Mmap,

@@ -1,0 +1,275 @@
+//! A `llama_context` with the head in its graph.
+
+use std::any::Any;
+use std::ptr::NonNull;
+
+use ggml_sys as sys;
+
+use super::batch::RawBatch;
+use super::hook::Hook;
+use super::memory::Memory;
+use super::options::Options;
+use super::{Model, reason, thrown};
+use crate::engine::Engine;
+use crate::graph::log::capture_errors;
+use crate::graph::{Threads, rpc};
+use crate::head::{Head, HeadParams};
+use crate::{
+    Context, ContextParams, Device, Error, Form, Layout, Limits, Result, Step, StepToken, Vocabulary,
+};
+
+impl Context {
+    /// A context on `model`, for the chains that `layout` covers. It reserves its memory now.
+    ///
+    /// Sampling runs on the device that holds the model's output layer.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if an option is out of range or does not suit the model, or the device
+    /// cannot run the layout. [`Error::Backend`], with llama.cpp's reason, if that refuses the
+    /// options or runs out of memory.
+    pub fn new(model: &Model, layout: impl Into<Layout>, params: ContextParams) -> Result<Self> {
+        let layout = layout.into();
+        Ok(Self::from_engine(Box::new(LlamaEngine::new(model, &layout, params)?), layout))
+    }
+
+    /// llama.cpp's context, for calls that this crate does not wrap. `None` on another engine.
+    ///
+    /// # Safety
+    /// The pointer is valid while `self` is. Do not free it, decode with it, change its samplers or
+    /// edit its memory. On a remote device, use it only while no other thread uses a remote device.
+    pub unsafe fn as_raw(&mut self) -> Option<*mut sys::llama_context> {
+        (&*self.engine as &dyn Any).downcast_ref::<LlamaEngine>().map(|engine| engine.context.raw())
+    }
+}
+
+// Fields drop in order: the context goes before all that it points to.
+struct LlamaEngine {
+    memory: Memory,
+    context: Handle,
+    hook: Hook,
+    head: Head,
+    _threads: Threads,
+    device: Device,
+    options: Options,
+    params: ContextParams,
+    batch: RawBatch,
+    /// Whether the next pass will reserve again, and so free buffers.
+    will_reserve: bool,
+}
+
+// SAFETY: a llama.cpp context belongs to no thread. Every other pointer here, and every reference to
+// the hook's state, leads to something that the engine alone owns.
+unsafe impl Send for LlamaEngine {}
+
+impl LlamaEngine {
+    fn new(model: &Model, layout: &Layout, params: ContextParams) -> Result<Self> {
+        let _span = tracing::info_span!("new_context").entered();
+        let options = Options::new(model, &params)?;
+        let n_seq_max = options.limits.n_seq_max;
+        let threads = Threads::new(params.n_threads()?)?;
+        let _lock = model.lock();
+
+        let hook =
+            Hook::new(n_seq_max, options.n_shares(), Box::new(head_maker(model, layout, &options, &params)));
+        let mut samplers = hook.configs();
+        let raw = sys::llama_context_params {
+            samplers: samplers.as_mut_ptr(),
+            n_samplers: n_seq_max,
+            ..options.raw
+        };
+        // SAFETY: the model and the options are valid. The samplers and threads outlive the context.
+        let (raw, errors) = capture_errors(|| unsafe { sys::llama_init_from_model(model.raw(), raw) });
+        let context = NonNull::new(raw).map(|raw| Handle { raw, model: model.clone() });
+        forget_graphs(model);
+        hook.take_error()?;
+        let context = context.ok_or_else(|| Error::Backend(reason(&errors)))?;
+
+        // SAFETY: the context is valid, and the engine drops it after `memory` and before `threads`.
+        let (memory, n_rs_seq) = unsafe {
+            sys::llama_attach_threadpool(context.raw(), threads.raw(), threads.raw());
+            (Memory::new(context.raw(), options.kind, n_seq_max), sys::llama_n_rs_seq(context.raw()))
+        };
+        let (Some(memory), Some((head, device)), true) = (memory, hook.take_head(), hook.is_attached())
+        else {
+            return Err(Error::Model { path: model.path().into(), reason: "it generates no tokens".into() });
+        };
+        if n_rs_seq != options.raw.n_rs_seq {
+            let rule = "must be 0, since llama.cpp cannot rewind this architecture's state";
+            return Err(Error::invalid("n_rs_seq", options.raw.n_rs_seq, rule));
+        }
+        let batch = RawBatch::default();
+        Ok(Self {
+            memory,
+            context,
+            hook,
+            head,
+            _threads: threads,
+            device,
+            options,
+            params,
+            batch,
+            will_reserve: false,
+        })
+    }
+
+    /// Runs the tokens of `step` that `keep` picks, if there are any.
+    fn run(&mut self, step: &Step<'_>, keep: impl Fn(&StepToken<'_>) -> bool) -> Result<()> {
+        let batch = self.batch.fill(step.tokens().filter(&keep));
+        if batch.n_tokens == 0 {
+            return Ok(());
+        }
+        self.hook.expect(step.tokens().filter(&keep).filter_map(|token| Some((token.output?, token.seqs))));
+        let context = self.context.raw();
+        // SAFETY: the batch was checked against the limits, and its arrays are alive.
+        let decode = || unsafe {
+            let status = sys::llama_decode(context, batch);
+            sys::llama_synchronize(context);
+            status
+        };
+        let (status, errors) = capture_errors(|| sys::catch(decode));
+        if std::mem::take(&mut self.will_reserve) {
+            forget_graphs(&self.context.model);
+        }
+        self.hook.take_error()?;
+        match status.map_err(thrown)? {
+            0 => self.hook.check_done(),
+            1 => Err(Error::CacheFull),
+            _ => Err(Error::Backend(reason(&errors))),
+        }
+    }
+
+    /// Runs a step so that each of its sequences can be rewound afterwards.
+    ///
+    /// A pass over several sequences moves other recurrent states aside without their snapshots, so
+    /// each sequence that has something to rewind gets a pass of its own, at the end.
+    fn run_with_snapshots(&mut self, step: &Step<'_>) -> Result<()> {
+        let mut counts = vec![0; self.options.limits.n_seq_max];
+        step.tokens().for_each(|token| counts[token.seqs[0]] += 1);
+        // Only a single call fails as a whole when the cache is full.
+        let n_held: usize = (0..counts.len()).map(|seq| self.memory.len(seq)).sum();
+        let may_fill =
+            self.options.kind.unified && n_held + step.n_tokens() > self.options.raw.n_ctx as usize;
+        if may_fill && !counts.contains(&step.n_tokens()) {
+            self.run(step, |_| true)?;
+            self.memory.forget_snapshots();
+            return Ok(());
+        }
+        if counts.contains(&1) {
+            self.memory.forget_snapshots();
+            self.run(step, |token| counts[token.seqs[0]] == 1)?;
+        }
+        for (seq, &count) in counts.iter().enumerate().filter(|&(_, &count)| count > 1) {
+            self.run(step, |token| token.seqs[0] == seq)?;
+            self.memory.note_snapshots(seq, count);
+        }
+        Ok(())
+    }
+}
+
+impl Engine for LlamaEngine {
+    fn limits(&self) -> Limits {
+        self.options.limits
+    }
+
+    fn vocabulary(&self) -> Option<&Vocabulary> {
+        Some(self.context.model.vocabulary())
+    }
+
+    fn head(&mut self) -> &mut Head {
+        &mut self.head
+    }
+
+    fn set_layout(&mut self, layout: &Layout) -> Result<()> {
+        let model = &self.context.model;
+        let _lock = model.lock();
+        let head = head_maker(model, layout, &self.options, &self.params)(&self.device)?;
+        Hook::check_fits(&head.subgraph(), self.options.n_shares())?;
+
+        let hook = Hook::new(self.options.limits.n_seq_max, self.options.n_shares(), Box::new(|_| Ok(head)));
+        for config in hook.configs() {
+            // SAFETY: the sampler is a fresh chain, which the engine keeps until it is replaced.
+            unsafe { sys::llama_set_sampler(self.context.raw(), config.seq_id, config.sampler) };
+        }
+        let head = hook.take_head().expect("llama.cpp initialises a sampler when it is set").0;
+        (self.hook, self.head, self.will_reserve) = (hook, head, true);
+        forget_graphs(model);
+        Ok(())
+    }
+
+    fn decode(&mut self, step: &Step<'_>) -> Result<()> {
+        let _lock = self.context.model.lock();
+        self.head.upload()?;
+        if self.options.kind.n_snapshots == 0 {
+            return self.run(step, |_| true);
+        }
+        let result = self.run_with_snapshots(step);
+        if !matches!(result, Ok(()) | Err(Error::CacheFull)) {
+            self.memory.forget_snapshots();
+        }
+        result
+    }
+
+    fn truncate(&mut self, seq: usize, len: usize) -> usize {
+        let _lock = self.context.model.lock();
+        self.memory.truncate(seq, len)
+    }
+
+    fn fork(&mut self, from: usize, to: usize) -> Result<()> {
+        let _lock = self.context.model.lock();
+        self.memory.fork(from, to)
+    }
+
+    fn save(&mut self, seq: usize) -> Result<Vec<u8>> {
+        let _lock = self.context.model.lock();
+        self.memory.save(seq)
+    }
+
+    fn load(&mut self, seq: usize, state: &[u8]) -> Result<()> {
+        let _lock = self.context.model.lock();
+        self.memory.load(seq, state)
+    }
+}
+
+fn head_maker(
+    model: &Model,
+    layout: &Layout,
+    options: &Options,
+    params: &ContextParams,
+) -> impl FnOnce(&Device) -> Result<Head> + use<> {
+    let head = HeadParams::new(options.limits.n_vocab, options.n_rows_max())
+        .n_ctx(options.limits.n_ctx)
+        .allow_cpu_fallback(params.allow_cpu_fallback)
+        .suppressed(model.suppressed_tokens())
+        .indexed();
+    // A remote device claims every operation, so the scheduler could hand it a CPU kernel's address.
+    let form = if model.devices().iter().any(Device::is_remote) { Form::Portable } else { params.form };
+    let layout = layout.clone();
+    move |device| Head::new(device, &layout, head.form(form))
+}
+
+fn forget_graphs(model: &Model) {
+    if let Some(_lock) = model.lock() {
+        rpc::forget_graphs();
+    }
+}
+
+/// Owns a `llama_context`, and keeps its model alive.
+struct Handle {
+    raw: NonNull<sys::llama_context>,
+    model: Model,
+}
+
+impl Handle {
+    fn raw(&self) -> *mut sys::llama_context {
+        self.raw.as_ptr()
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let _lock = self.model.lock();
+        // SAFETY: the context is ours.
+        unsafe { sys::llama_free(self.raw()) };
+        forget_graphs(&self.model);
+    }
+}

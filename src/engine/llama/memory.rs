@@ -1,0 +1,207 @@
+//! Rewinding, forking and saving sequences, on each kind of memory that llama.cpp has.
+//!
+//! llama.cpp accepts several such requests that it cannot honour, and then computes on a wrong state.
+//! The rules here keep to those that are exact.
+
+use std::ptr::NonNull;
+
+use ggml_sys as sys;
+
+use super::Model;
+use crate::graph::log::capture_errors;
+use crate::{ContextParams, Error, Result};
+
+/// All of a sequence's state.
+const WHOLE: sys::llama_state_seq_flags = 0;
+/// Only its sliding-window and recurrent layers.
+const PARTIAL: sys::llama_state_seq_flags = sys::LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
+
+/// Which earlier positions some layers attend to.
+#[derive(Debug, Clone, Copy)]
+enum Window {
+    /// The last so many.
+    Sliding(usize),
+    /// Those since the last multiple of this.
+    Chunked(usize),
+}
+
+/// What a context's memory is like.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Kind {
+    pub unified: bool,
+    pub swa_full: bool,
+    /// The earlier states that a recurrent layer keeps: `n_rs_seq`.
+    pub n_snapshots: usize,
+    recurrent: bool,
+    window: Option<Window>,
+}
+
+impl Kind {
+    pub(super) fn new(model: &Model, params: &ContextParams) -> Self {
+        let raw = model.raw();
+        // SAFETY: the model is valid.
+        let (recurrent, n_swa) = unsafe {
+            (
+                sys::llama_model_is_recurrent(raw) || sys::llama_model_is_hybrid(raw),
+                sys::llama_model_n_swa(raw),
+            )
+        };
+        // The C interface tells neither of these: a compressed cache with a state, and chunked attention.
+        let architecture = model.metadata("general.architecture");
+        let recurrent = recurrent || architecture == Some("deepseek4");
+        let window = if architecture == Some("llama4") { Window::Chunked } else { Window::Sliding };
+        Self {
+            unified: params.kv_unified.unwrap_or(true),
+            swa_full: params.swa_full.unwrap_or(true),
+            n_snapshots: params.n_rs_seq.filter(|_| recurrent).unwrap_or(0),
+            recurrent,
+            window: (n_swa > 0).then(|| window(n_swa as usize)),
+        }
+    }
+
+    pub(super) fn can_branch(&self) -> bool {
+        self.unified && !self.recurrent && !self.has_short_cache()
+    }
+
+    pub(super) fn max_rewind(&self, n_ubatch: usize) -> usize {
+        match self.window {
+            _ if self.recurrent => self.n_snapshots,
+            // A pass overwrites only what had left the window before it began.
+            Some(_) => n_ubatch,
+            None => usize::MAX,
+        }
+    }
+
+    /// Whether some layers have room for little more than their window. llama.cpp never reuses a cell
+    /// that sequences share, so sharing would fill such a cache for good.
+    fn has_short_cache(&self) -> bool {
+        self.window.is_some() && !self.swa_full
+    }
+}
+
+/// A context's sequences. Every `seq` is below `n_seq_max`, and the caller holds the RPC lock.
+pub(super) struct Memory {
+    context: *mut sys::llama_context,
+    raw: NonNull<sys::llama_memory_i>,
+    kind: Kind,
+    /// For each sequence, the snapshots of its recurrent state that are still good.
+    n_snapshots: Vec<usize>,
+}
+
+impl Memory {
+    /// `None` if the model keeps no state, and so cannot continue a text.
+    ///
+    /// # Safety
+    /// `context` must outlive the result.
+    pub(super) unsafe fn new(context: *mut sys::llama_context, kind: Kind, n_seq_max: usize) -> Option<Self> {
+        // SAFETY: by the caller's promise.
+        let raw = NonNull::new(unsafe { sys::llama_get_memory(context) })?;
+        Some(Self { context, raw, kind, n_snapshots: vec![0; n_seq_max] })
+    }
+
+    pub(super) fn len(&self, seq: usize) -> usize {
+        // SAFETY: the memory is valid. An empty sequence's last position is -1.
+        (unsafe { sys::llama_memory_seq_pos_max(self.raw.as_ptr(), seq as i32) } + 1) as usize
+    }
+
+    /// Call before a pass, which may move any sequence's state and leave its snapshots behind.
+    pub(super) fn forget_snapshots(&mut self) {
+        self.n_snapshots.fill(0);
+    }
+
+    /// Notes that a pass has taken a snapshot after each of the last `n_tokens` tokens of `seq`.
+    pub(super) fn note_snapshots(&mut self, seq: usize, n_tokens: usize) {
+        self.n_snapshots[seq] = self.kind.n_snapshots.min(n_tokens - 1);
+    }
+
+    /// Drops the tokens from `len` on, or all if what is left could not be continued.
+    pub(super) fn truncate(&mut self, seq: usize, len: usize) -> usize {
+        let old_len = self.len(seq);
+        if len > 0 && len >= old_len {
+            return old_len;
+        }
+        let possible = if self.kind.recurrent {
+            old_len - len <= std::mem::take(&mut self.n_snapshots[seq])
+        } else {
+            self.has_window_before(seq, len)
+        };
+        if possible && self.remove_from(seq, len) {
+            return len;
+        }
+        self.remove_from(seq, 0);
+        0
+    }
+
+    /// Makes the empty sequence `to` a copy of `from`.
+    pub(super) fn fork(&mut self, from: usize, to: usize) -> Result<()> {
+        if !self.kind.unified {
+            // llama.cpp would put off this copy until the next pass, past any save or load in between.
+            return self.copy(from, to, WHOLE);
+        }
+        // SAFETY: the memory is valid.
+        unsafe { sys::llama_memory_seq_cp(self.raw.as_ptr(), from as i32, to as i32, -1, -1) };
+        // Rewinding a shared recurrent state would rewind both sequences.
+        if self.kind.has_short_cache() || self.kind.n_snapshots > 0 {
+            return self.copy(from, to, PARTIAL);
+        }
+        Ok(())
+    }
+
+    pub(super) fn save(&mut self, seq: usize) -> Result<Vec<u8>> {
+        self.read(seq, WHOLE)
+    }
+
+    pub(super) fn load(&mut self, seq: usize, state: &[u8]) -> Result<()> {
+        self.write(seq, state, WHOLE)
+    }
+
+    /// Whether the cache still has all that a token at `position` attends to. Even a full-size one
+    /// reuses cells that have left the window.
+    fn has_window_before(&self, seq: usize, position: usize) -> bool {
+        let first_needed = match self.kind.window {
+            Some(Window::Sliding(n)) => (position + 1).saturating_sub(n),
+            Some(Window::Chunked(n)) => position / n * n,
+            None => return true,
+        };
+        // SAFETY: the memory is valid.
+        let first_held = unsafe { sys::llama_memory_seq_pos_min(self.raw.as_ptr(), seq as i32) } as usize;
+        // With no cell left, llama.cpp would take the sequence for an empty one.
+        first_held <= first_needed && first_held < position
+    }
+
+    fn remove_from(&mut self, seq: usize, position: usize) -> bool {
+        // SAFETY: the memory is valid.
+        unsafe { sys::llama_memory_seq_rm(self.raw.as_ptr(), seq as i32, position as i32, -1) }
+    }
+
+    fn copy(&mut self, from: usize, to: usize, flags: sys::llama_state_seq_flags) -> Result<()> {
+        let result = self.read(from, flags).and_then(|state| self.write(to, &state, flags));
+        result.inspect_err(|_| _ = self.remove_from(to, 0))
+    }
+
+    fn read(&mut self, seq: usize, flags: sys::llama_state_seq_flags) -> Result<Vec<u8>> {
+        let (context, seq) = (self.context, seq as i32);
+        // SAFETY: the context is valid, and llama.cpp writes within `state`.
+        let read = || unsafe {
+            let mut state = vec![0; sys::llama_state_seq_get_size_ext(context, seq, flags)];
+            let len = sys::llama_state_seq_get_data_ext(context, state.as_mut_ptr(), state.len(), seq, flags);
+            (len > 0).then_some(state)
+        };
+        let (state, errors) = capture_errors(|| sys::catch(read));
+        state.map_err(super::thrown)?.ok_or_else(|| Error::Backend(super::reason(&errors)))
+    }
+
+    fn write(&mut self, seq: usize, state: &[u8], flags: sys::llama_state_seq_flags) -> Result<()> {
+        self.n_snapshots[seq] = 0;
+        // SAFETY: the context is valid, and `state` came from it.
+        let len = sys::catch(|| unsafe {
+            sys::llama_state_seq_set_data_ext(self.context, state.as_ptr(), state.len(), seq as i32, flags)
+        });
+        if matches!(len, Ok(1..)) {
+            return Ok(());
+        }
+        self.remove_from(seq, 0);
+        // The state is well formed, so llama.cpp refuses it only for lack of room.
+        Err(len.map_or_else(super::thrown, |_| Error::CacheFull))
+    }
+}

@@ -1,0 +1,136 @@
+//! [`ContextParams`] in llama.cpp's terms, with a check for each value that it would abort on.
+
+use ggml_sys as sys;
+
+use super::Model;
+use super::memory::Kind;
+use crate::{CacheType, ContextParams, Error, Limits, Result};
+
+/// llama.cpp's `LLAMA_MAX_SEQ`.
+const MAX_SEQS: usize = 256;
+/// llama.cpp rounds a cache up to a multiple of this many tokens.
+const CACHE_GRANULE: usize = 256;
+const DEFAULT_UBATCH: usize = 512;
+
+/// A context's checked options.
+pub(super) struct Options {
+    pub raw: sys::llama_context_params,
+    pub limits: Limits,
+    pub kind: Kind,
+}
+
+impl Options {
+    pub(super) fn new(model: &Model, params: &ContextParams) -> Result<Self> {
+        let mut limits = params.limits(model.vocabulary().n_tokens())?;
+        let n_seq_max = limits.n_seq_max;
+        if n_seq_max > MAX_SEQS {
+            return Err(Error::invalid(
+                "n_seq_max",
+                n_seq_max,
+                format!("llama.cpp allows at most {MAX_SEQS}"),
+            ));
+        }
+        let n_cells = limits.n_ctx.next_multiple_of(CACHE_GRANULE);
+        let kind = Kind::new(model, params);
+        if !kind.unified {
+            if limits.n_ctx < n_seq_max {
+                let rule = format!("must be at least n_seq_max ({n_seq_max}), since kv_unified is off");
+                return Err(Error::invalid("n_ctx", limits.n_ctx, rule));
+            }
+            limits.n_ctx /= n_seq_max;
+        }
+        limits.n_batch = limits.n_batch.min(n_cells);
+
+        // llama.cpp reserves for a token of every sequence, and keeps a rewindable tail in one pass.
+        let least = n_seq_max.max(if kind.n_snapshots > 0 { kind.n_snapshots.saturating_add(2) } else { 1 });
+        if least > n_cells {
+            return Err(Error::invalid("n_rs_seq", kind.n_snapshots, "must be at least 2 less than n_ctx"));
+        }
+        let most = limits.n_batch.max(least);
+        let n_ubatch = params.n_ubatch.unwrap_or(DEFAULT_UBATCH.clamp(least, most));
+        if !(least..=most).contains(&n_ubatch) {
+            let rule =
+                format!("must be from {least} (by n_seq_max and n_rs_seq) to {most} (by n_batch and n_ctx)");
+            return Err(Error::invalid("n_ubatch", n_ubatch, rule));
+        }
+        limits.can_branch = kind.can_branch();
+        limits.max_rewind = kind.max_rewind(n_ubatch);
+
+        let type_k = ggml_type(params.cache_type_k);
+        if params.flash_attention == Some(false) {
+            check_key_blocks(model, type_k, params.cache_type_k)?;
+        }
+        let threads = params.n_threads()? as i32;
+        // llama.cpp aborts unless it has an output for every sequence.
+        let n_outputs = limits.n_sampling_outputs_max.max(n_seq_max) as u32;
+        let raw = sys::llama_context_params {
+            n_ctx: n_cells as u32,
+            n_batch: most as u32,
+            n_ubatch: n_ubatch as u32,
+            n_seq_max: n_seq_max as u32,
+            n_rs_seq: kind.n_snapshots as u32,
+            n_outputs_max: n_outputs,
+            n_outputs_max_per_seq: n_outputs,
+            n_threads: threads,
+            n_threads_batch: threads,
+            flash_attn_type: match params.flash_attention {
+                None => sys::LLAMA_FLASH_ATTN_TYPE_AUTO,
+                Some(true) => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
+                Some(false) => sys::LLAMA_FLASH_ATTN_TYPE_DISABLED,
+            },
+            type_k,
+            type_v: ggml_type(params.cache_type_v),
+            swa_full: kind.swa_full,
+            kv_unified: kind.unified,
+            // SAFETY: no preconditions.
+            ..unsafe { sys::llama_context_default_params() }
+        };
+        Ok(Self { raw, limits, kind })
+    }
+
+    /// The most rows that llama.cpp builds a graph for.
+    pub(super) fn n_rows_max(&self) -> usize {
+        self.raw.n_outputs_max as usize
+    }
+
+    /// How many times llama.cpp's graphs have room for what one sampler makes.
+    pub(super) fn n_shares(&self) -> usize {
+        (self.raw.n_seq_max + self.raw.n_outputs_max.min(self.raw.n_ubatch) - 1) as usize
+    }
+}
+
+fn ggml_type(cache_type: Option<CacheType>) -> sys::ggml_type {
+    match cache_type.unwrap_or(CacheType::F16) {
+        CacheType::F32 => sys::GGML_TYPE_F32,
+        CacheType::F16 => sys::GGML_TYPE_F16,
+        CacheType::BF16 => sys::GGML_TYPE_BF16,
+        CacheType::Q8_0 => sys::GGML_TYPE_Q8_0,
+        CacheType::Q5_1 => sys::GGML_TYPE_Q5_1,
+        CacheType::Q5_0 => sys::GGML_TYPE_Q5_0,
+        CacheType::Q4_1 => sys::GGML_TYPE_Q4_1,
+        CacheType::Q4_0 => sys::GGML_TYPE_Q4_0,
+        CacheType::IQ4_NL => sys::GGML_TYPE_IQ4_NL,
+    }
+}
+
+/// A quantised key must be whole blocks. llama.cpp checks that only with flash attention.
+fn check_key_blocks(model: &Model, type_k: sys::ggml_type, name: Option<CacheType>) -> Result<()> {
+    // SAFETY: the type and the model are valid.
+    let (block, n_embd, n_head) = unsafe {
+        (
+            sys::ggml_blck_size(type_k),
+            sys::llama_model_n_embd(model.raw()),
+            sys::llama_model_n_head(model.raw()),
+        )
+    };
+    let stated = |key| model.hyperparameter(key).and_then(|text| text.parse::<i32>().ok());
+    let lengths =
+        [stated("attention.key_length").or(n_embd.checked_div(n_head)), stated("attention.key_length_swa")];
+    match (name, lengths.into_iter().flatten().find(|&len| i64::from(len) % block != 0)) {
+        (Some(name), Some(len)) => {
+            let rule = format!("its blocks of {block} must divide the model's key length, {len}");
+            Err(Error::invalid("cache_type_k", format!("{name:?}"), rule))
+        }
+        _ => Ok(()),
+    }
+}
