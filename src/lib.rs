@@ -12,6 +12,7 @@ mod context;
 pub mod convert;
 mod engine;
 mod error;
+pub mod generate;
 // Not part of the stable API: it is public for the crate's own tests and benchmarks.
 #[doc(hidden)]
 pub mod gguf;

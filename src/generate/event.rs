@@ -1,0 +1,138 @@
+//! What a generator reports.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::{DraftNode, RequestId};
+use crate::{Error, Sample, Token};
+
+/// What one step added to one sample of a request.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Event {
+    /// The request.
+    pub request: RequestId,
+    /// Which of the request's `n` samples.
+    pub index: usize,
+    /// New text. It lags behind `tokens` while a character is incomplete or a stop string may be
+    /// under way, and is always empty for a model without a vocabulary.
+    pub text: String,
+    /// New tokens, up to and including an end token or the token that completes a stop string.
+    pub tokens: Vec<Token>,
+    /// For each token, the draw that gave it, with whatever the chain reads back. A token that a
+    /// constraint forced has none.
+    pub samples: Vec<Option<Sample>>,
+    /// The draft that this step verified, parents first.
+    pub draft: Vec<DraftNode>,
+    /// Set in the sample's last event.
+    pub finish: Option<Finish>,
+}
+
+impl Event {
+    pub(super) fn new(request: RequestId, index: usize) -> Self {
+        let (text, tokens, samples, draft) = Default::default();
+        Self { request, index, text, tokens, samples, draft, finish: None }
+    }
+}
+
+/// An error that ended one sample of a request. Everything else goes on.
+#[derive(Debug, thiserror::Error)]
+#[error("request {request}, sample {index}: {error}")]
+#[non_exhaustive]
+pub struct Failure {
+    /// The request.
+    pub request: RequestId,
+    /// Which of the request's `n` samples.
+    pub index: usize,
+    /// What went wrong. After [`Error::CacheFull`] the request can be submitted again.
+    pub error: Error,
+}
+
+/// A whole sample: its events, joined.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Completion {
+    /// See [`Event::text`].
+    pub text: String,
+    /// See [`Event::tokens`].
+    pub tokens: Vec<Token>,
+    /// See [`Event::samples`].
+    pub samples: Vec<Option<Sample>>,
+    /// How it ended.
+    pub finish: Finish,
+}
+
+/// How a sample ended.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Finish {
+    /// Why.
+    pub reason: FinishReason,
+    /// The seed of its noise.
+    pub seed: u64,
+    /// The stream of its noise.
+    pub stream: u32,
+    /// What it took.
+    pub stats: RequestStats,
+}
+
+/// Why a sample ended. Serializes as `stop` or `length`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// An end token, a stop token or a stop string.
+    Stop,
+    /// `max_tokens`, or the end of the context.
+    Length,
+}
+
+/// What one sample took.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct RequestStats {
+    /// Tokens in the prompt.
+    pub prompt_tokens: usize,
+    /// Prompt tokens that were already in the cache, and were not decoded again.
+    pub cached_tokens: usize,
+    /// Tokens generated, forced ones included.
+    pub output_tokens: usize,
+    /// Tokens that a constraint forced, and that were not sampled.
+    pub forced: usize,
+    /// Draft tokens that the target model evaluated.
+    pub drafted: usize,
+    /// Draft tokens that became output.
+    pub accepted: usize,
+    /// Acceptance by depth in the draft, first token first.
+    pub depths: Vec<DepthStats>,
+    /// Passes of the target model that it took part in, those over its prompt included.
+    pub forward_passes: usize,
+    /// Nodes that sampling adds to the target's graph.
+    pub sampling_nodes: usize,
+    /// Bytes read from the device in those passes, for all the rows of their batches.
+    pub bytes_read: usize,
+    /// How often it gave up its cache to older requests, and had to decode its tokens again.
+    pub preemptions: usize,
+    /// From submission to its first token.
+    pub first_token: Duration,
+    /// From submission to its end.
+    pub elapsed: Duration,
+}
+
+impl RequestStats {
+    /// Output tokens for each pass of the target model.
+    pub fn tokens_per_pass(&self) -> f64 {
+        self.output_tokens as f64 / self.forward_passes.max(1) as f64
+    }
+}
+
+/// Acceptance at one depth of the drafts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DepthStats {
+    /// Drafts that reached this depth.
+    pub drafts: usize,
+    /// Those that were accepted as far as this depth.
+    pub accepted: usize,
+}

@@ -1,0 +1,331 @@
+//! The scheduler: a queue of requests, and the slots that serve them.
+
+use std::collections::VecDeque;
+use std::num::NonZeroUsize;
+use std::{fmt, mem};
+
+use super::job::Job;
+use super::pass::{Entry, Pass};
+use super::slots::{self, Slots};
+use super::speculation::Speculator;
+use super::{Completion, Drafter, Event, Failure, Generation, Request, RequestId, Speculation};
+use crate::{Batch, Context, Error, Layout, Result};
+
+/// Serves many requests from one context, by continuous batching.
+///
+/// Requests start in the order of their submission, as slots fall idle. Given equal logits, a
+/// request's output does not depend on its slot, on its neighbours, or on speculation.
+pub struct Generator {
+    ctx: Context,
+    slots: Slots,
+    queue: VecDeque<Job>,
+    speculator: Option<Speculator>,
+    prompt_chunk: usize,
+    /// The cache has overflowed. Nothing starts and nothing is drafted until a job ends, so each
+    /// preemption brings that end closer.
+    congested: bool,
+    next_id: u64,
+    batch: Batch,
+    reports: Vec<Result<Event, Failure>>,
+}
+
+impl Generator {
+    /// A generator with one slot for each of the context's sequences.
+    pub fn new(ctx: Context) -> Self {
+        Self::build(ctx, 1, None)
+    }
+
+    /// A generator that verifies `drafter`'s guesses, several tokens in a pass.
+    ///
+    /// Make the context with [`Speculation::target_params`].
+    ///
+    /// # Errors
+    /// If the context has too few sequences or outputs for one draft, if its memory cannot rewind
+    /// or branch as far as a draft needs, or if the drafter does not suit it.
+    pub fn speculative(
+        mut ctx: Context,
+        drafter: impl Drafter + 'static,
+        speculation: Speculation,
+    ) -> Result<Self> {
+        let speculator = Speculator::new(&ctx, Box::new(drafter), speculation)?;
+        let branches = speculation.n_branches();
+        let n_seq = ctx.limits().n_seq_max;
+        let holds_history = |seq: usize| seq.is_multiple_of(branches) && seq + branches <= n_seq;
+        slots::clear(&mut ctx, (0..n_seq).filter(|&seq| !holds_history(seq)));
+        Ok(Self::build(ctx, branches, Some(speculator)))
+    }
+
+    fn build(ctx: Context, branches: usize, speculator: Option<Speculator>) -> Self {
+        Self {
+            slots: Slots::new(&ctx, branches),
+            ctx,
+            queue: VecDeque::new(),
+            speculator,
+            prompt_chunk: 128,
+            congested: false,
+            next_id: 0,
+            batch: Batch::new(),
+            reports: Vec::new(),
+        }
+    }
+
+    /// The most prompt tokens in a step while other requests are generating (128). Fewer keep their
+    /// streams smoother. With nobody to hold up, prompts fill the whole batch.
+    #[must_use]
+    pub fn prompt_chunk(mut self, n_tokens: NonZeroUsize) -> Self {
+        self.prompt_chunk = n_tokens.get();
+        self
+    }
+
+    /// The target's context, for its limits, vocabulary and statistics.
+    pub fn context(&self) -> &Context {
+        &self.ctx
+    }
+
+    /// Cancels every request, and gives the context back.
+    pub fn into_context(mut self) -> Context {
+        self.cancel_where(|_| true);
+        self.ctx
+    }
+
+    /// Changes the target's layout, for requests that the present one does not cover.
+    ///
+    /// # Errors
+    /// If it does not cover a request that has not finished, or [`Context::set_layout`] fails.
+    pub fn set_layout(&mut self, layout: impl Into<Layout>) -> Result<()> {
+        let layout = layout.into();
+        self.jobs().try_for_each(|job| layout.covers(&job.chain))?;
+        self.ctx.set_layout(layout)
+    }
+
+    /// Queues a request. [`step`](Self::step) does the work.
+    ///
+    /// # Errors
+    /// If the prompt is empty or fills the context, a value is out of range, the layout does not
+    /// cover the chain, or the chain is stateful (mirostat, adaptive-p) and the generator speculates.
+    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+        request.check(&self.ctx)?;
+        if self.speculator.is_some() && request.chain.is_stateful() {
+            let rule = "mirostat and adaptive-p draw one token at a time, so they cannot verify a draft";
+            return Err(Error::invalid("chain", "stateful", rule));
+        }
+        let id = RequestId(self.next_id);
+        self.next_id += 1;
+        self.queue.extend(Job::split(id, request, &self.ctx));
+        Ok(id)
+    }
+
+    /// Ends a request at once. It gives no more events, and its cache stays for later prompts.
+    /// False if it had already ended.
+    pub fn cancel(&mut self, request: RequestId) -> bool {
+        self.reports.retain(|report| request_of(report) != request);
+        self.cancel_where(|job| job.request() == request)
+    }
+
+    /// Whether [`step`](Self::step) has nothing to do or to report.
+    pub fn is_idle(&self) -> bool {
+        self.reports.is_empty() && self.jobs().next().is_none()
+    }
+
+    /// The samples that are waiting for a slot.
+    pub fn n_queued(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Starts the requests that fit, runs one forward pass, and reports what it gave each sample.
+    ///
+    /// A step that only reads prompts reports nothing. Every sample that is not cancelled ends with
+    /// exactly one [`Failure`], or one event whose [`finish`](Event::finish) is set.
+    pub fn step(&mut self) -> Vec<Result<Event, Failure>> {
+        self.advance();
+        mem::take(&mut self.reports)
+    }
+
+    /// Submits a request, and iterates over its events.
+    ///
+    /// # Errors
+    /// As for [`submit`](Self::submit).
+    pub fn generate(&mut self, request: Request) -> Result<Generation<'_>> {
+        let n_samples = request.n;
+        let id = self.submit(request)?;
+        Ok(Generation::new(self, id, n_samples))
+    }
+
+    /// Runs a request to its end, and returns its samples in order.
+    ///
+    /// # Errors
+    /// As for [`submit`](Self::submit), and the first error of any sample.
+    pub fn complete(&mut self, request: Request) -> Result<Vec<Completion>> {
+        self.generate(request)?.complete()
+    }
+
+    /// A step that keeps other requests' reports for later.
+    pub(super) fn step_for(&mut self, request: RequestId) -> impl Iterator<Item = Result<Event, Failure>> {
+        let n_kept = self.reports.len();
+        self.advance();
+        self.reports.extract_if(n_kept.., move |report| request_of(report) == request)
+    }
+
+    fn advance(&mut self) {
+        let _span = tracing::debug_span!("step", queued = self.queue.len()).entered();
+        self.admit();
+        let mut running: Vec<_> = self.slots.running().map(|(slot, _)| slot).collect();
+        running.sort_by_key(|&slot| self.slots.job(slot).seniority());
+        self.run(running);
+    }
+
+    fn admit(&mut self) {
+        let limits = self.ctx.limits();
+        let capacity = self.slots.len().min(limits.n_sampling_outputs_max).min(limits.n_batch);
+        while !self.congested && self.slots.running().count() < capacity {
+            let leader_is_reading = self.slots.running().any(|(slot, _)| self.is_reading_for_siblings(slot));
+            let Some(job) = self.queue.pop_front_if(|_| !leader_is_reading) else { break };
+            let (slot, source) = self.slots.assign(&self.ctx, job);
+            let begun =
+                self.slots.begin(&mut self.ctx, slot, source).and_then(|()| match &mut self.speculator {
+                    Some(speculator) => speculator.begin(slot, self.slots.job(slot)),
+                    None => Ok(()),
+                });
+            let job = self.slots.job(slot);
+            tracing::debug!(request = %job.request(), slot, cached = job.stats.cached_tokens, "started");
+            if begun.is_err() || job.is_finished() {
+                self.settle(slot, begun);
+            }
+        }
+    }
+
+    /// Whether the next job in the queue is waiting to copy this slot's prompt. The slot then stops
+    /// before the prompt's last token, which each sample needs for its own first row, and which a
+    /// recurrent memory could not take back.
+    fn is_reading_for_siblings(&self, slot: usize) -> bool {
+        let job = self.slots.job(slot);
+        self.queue.front().is_some_and(|next| next.request() == job.request())
+            && self.slots.n_decoded(&self.ctx, slot) + 1 < job.prompt().len()
+    }
+
+    /// Shares out one batch among `slots`, oldest first. Whoever is generating gets a token before
+    /// any prompt does.
+    fn plan(&self, slots: &[usize]) -> Vec<Entry> {
+        let mut entries: Vec<_> = (slots.iter())
+            .map(|&slot| {
+                let job = self.slots.job(slot);
+                let end = if self.is_reading_for_siblings(slot) {
+                    job.prompt().len() - 1
+                } else {
+                    job.tokens().len()
+                };
+                Entry::new(slot, self.slots.n_decoded(&self.ctx, slot)..end)
+            })
+            .collect();
+        let in_prompt = |entry: &Entry| entry.tokens.start + 1 < self.slots.job(entry.slot).prompt().len();
+        entries.sort_by_key(in_prompt);
+
+        let n_generating = entries.iter().filter(|entry| !in_prompt(entry)).count();
+        let mut spare = self.ctx.limits().n_batch - n_generating;
+        if n_generating > 0 && n_generating < entries.len() {
+            spare = spare.min(self.prompt_chunk);
+        }
+        for (i, entry) in entries.iter_mut().enumerate() {
+            let reserved = usize::from(i < n_generating);
+            let extra = spare.min(entry.tokens.len() - reserved);
+            spare -= extra;
+            entry.tokens.end = entry.tokens.start + reserved + extra;
+        }
+        entries.retain(|entry| !entry.tokens.is_empty());
+        entries
+    }
+
+    /// Runs one pass for `slots`. It makes room if the cache is full, and pins any other error on
+    /// the jobs that also cause it alone.
+    fn run(&mut self, mut slots: Vec<usize>) {
+        while !slots.is_empty() {
+            let entries = self.plan(&slots);
+            let speculator = self.speculator.as_mut().filter(|_| !self.congested);
+            let pass =
+                Pass { ctx: &mut self.ctx, slots: &mut self.slots, batch: &mut self.batch, speculator };
+            match (pass.run(entries), slots.as_slice()) {
+                (Ok(outcomes), _) => {
+                    return outcomes.into_iter().for_each(|(slot, outcome)| self.settle(slot, outcome));
+                }
+                (Err(error @ Error::CacheFull), _) => self.make_room(&mut slots, error),
+                (Err(error), &[slot]) => return self.settle(slot, Err(error)),
+                (Err(_), _) => return slots.into_iter().for_each(|slot| self.run(vec![slot])),
+            }
+        }
+    }
+
+    /// Gives up the first of these that there is: an idle cache, drafts, the youngest of `slots`.
+    fn make_room(&mut self, slots: &mut Vec<usize>, error: Error) {
+        if self.slots.evict(&mut self.ctx) {
+            return;
+        }
+        if !mem::replace(&mut self.congested, true) && self.speculator.is_some() {
+            return;
+        }
+        let resumable = slots.iter().rposition(|&slot| self.slots.job(slot).can_resume());
+        let slot = slots.remove(resumable.unwrap_or(slots.len() - 1));
+        if resumable.is_none() || self.slots.running().count() == 1 {
+            return self.settle(slot, Err(error));
+        }
+        let mut job = self.release(slot);
+        self.slots.clear(&mut self.ctx, slot);
+        self.congested = true;
+        tracing::debug!(request = %job.request(), slot, "preempted");
+        job.stats.preemptions += 1;
+        let place = self.queue.partition_point(|queued| queued.seniority() < job.seniority());
+        self.queue.insert(place, job);
+    }
+
+    /// Reports what a job has gained, and frees its slot if it has ended.
+    fn settle(&mut self, slot: usize, outcome: Result<()>) {
+        let job = self.slots.job_mut(slot);
+        let finished = job.is_finished();
+        self.reports.extend(job.report().map(Ok));
+        if finished || outcome.is_err() {
+            let job = self.release(slot);
+            if let Err(error) = outcome {
+                self.slots.clear(&mut self.ctx, slot);
+                // An output that is whole stands, even if its cache could not be tidied.
+                tracing::debug!(request = %job.request(), slot, %error, "failed");
+                self.reports.extend((!finished).then(|| Err(job.failure(error))));
+            }
+        }
+    }
+
+    fn release(&mut self, slot: usize) -> Job {
+        self.congested = false;
+        if let Some(speculator) = &mut self.speculator {
+            speculator.end(slot);
+        }
+        self.slots.release(&mut self.ctx, slot)
+    }
+
+    fn cancel_where(&mut self, cancelled: impl Fn(&Job) -> bool) -> bool {
+        let found = self.jobs().any(&cancelled);
+        self.queue.retain(|job| !cancelled(job));
+        let running: Vec<_> =
+            self.slots.running().filter(|(_, job)| cancelled(job)).map(|(slot, _)| slot).collect();
+        for slot in running {
+            self.release(slot);
+        }
+        found
+    }
+
+    fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.slots.running().map(|(_, job)| job).chain(&self.queue)
+    }
+}
+
+fn request_of(report: &Result<Event, Failure>) -> RequestId {
+    report.as_ref().map_or_else(|failure| failure.request, |event| event.request)
+}
+
+impl fmt::Debug for Generator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Generator")
+            .field("slots", &self.slots.len())
+            .field("running", &self.slots.running().count())
+            .field("queued", &self.queue.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,186 @@
+//! One sample of a request, from submission to its end.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::jump::Jumper;
+use super::text::TextStream;
+use super::{Event, Failure, Finish, FinishReason, Request, RequestId, RequestStats};
+use crate::constraint::Constraint;
+use crate::{Chain, Context, Error, Result, Sample, Token, TokenKind, Vocabulary};
+
+/// What the samples of a request have in common.
+struct Shared {
+    prompt: Vec<Token>,
+    /// The most tokens of prompt and output together.
+    max_len: usize,
+    stop_tokens: Vec<Token>,
+    vocabulary: Option<Vocabulary>,
+    jump_forward: bool,
+    control_text: bool,
+    submitted: Instant,
+}
+
+pub(super) struct Job {
+    shared: Arc<Shared>,
+    pub(super) chain: Chain,
+    /// The context gets a fork of it whenever the job takes a slot.
+    pub(super) constraint: Option<Box<dyn Constraint>>,
+    /// Prompt and output, once the job has started. The context holds a proper prefix of them.
+    tokens: Vec<Token>,
+    text: TextStream,
+    jumper: Option<Jumper>,
+    reason: Option<FinishReason>,
+    /// What has not been reported yet.
+    pub(super) event: Event,
+    pub(super) stats: RequestStats,
+}
+
+impl Job {
+    /// One job for each sample of a checked request.
+    pub(super) fn split(
+        id: RequestId,
+        request: Request,
+        ctx: &Context,
+    ) -> impl Iterator<Item = Self> + use<> {
+        let Request { prompt, chain, max_tokens, stops, stop_tokens, n, constraint, .. } = request;
+        let text = TextStream::new(&stops);
+        let shared = Arc::new(Shared {
+            max_len: prompt.len().saturating_add(max_tokens).min(ctx.limits().n_ctx),
+            prompt,
+            stop_tokens,
+            vocabulary: ctx.vocabulary().cloned(),
+            jump_forward: request.jump_forward,
+            control_text: request.control_text,
+            submitted: Instant::now(),
+        });
+        (0..n).map(move |index| Self {
+            shared: shared.clone(),
+            chain: chain.clone().stream(chain.get_stream() + index as u32),
+            constraint: constraint.as_ref().map(|constraint| constraint.fork()),
+            tokens: Vec::new(),
+            text: text.clone(),
+            jumper: None,
+            reason: None,
+            event: Event::new(id, index),
+            stats: RequestStats { prompt_tokens: shared.prompt.len(), ..RequestStats::default() },
+        })
+    }
+
+    pub(super) fn request(&self) -> RequestId {
+        self.event.request
+    }
+
+    /// Orders jobs oldest first.
+    pub(super) fn seniority(&self) -> (RequestId, usize) {
+        (self.event.request, self.event.index)
+    }
+
+    pub(super) fn prompt(&self) -> &[Token] {
+        &self.shared.prompt
+    }
+
+    pub(super) fn tokens(&self) -> &[Token] {
+        &self.tokens
+    }
+
+    /// How many more tokens it may generate.
+    pub(super) fn room(&self) -> usize {
+        self.shared.max_len - self.tokens.len()
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.reason.is_some()
+    }
+
+    /// Whether decoding its tokens again would bring back its whole state. A stateful sampler has
+    /// also seen probabilities, which are gone.
+    pub(super) fn can_resume(&self) -> bool {
+        !self.chain.is_stateful() || self.stats.output_tokens == self.stats.forced
+    }
+
+    /// Takes the tokens that are forced from the outset. Does nothing for a job that is resuming.
+    pub(super) fn start(&mut self, n_cached: usize, n_vocab: usize) -> Result<()> {
+        if !self.tokens.is_empty() {
+            return Ok(());
+        }
+        self.tokens.clone_from(&self.shared.prompt);
+        self.stats.cached_tokens = n_cached;
+        if self.room() == 0 {
+            self.reason = Some(FinishReason::Length);
+        } else if let (Some(constraint), Some(vocabulary), true) =
+            (&self.constraint, &self.shared.vocabulary, self.shared.jump_forward)
+        {
+            self.jumper = Some(Jumper::new(constraint.as_ref(), self.prompt(), vocabulary.clone(), n_vocab)?);
+        }
+        self.jump()
+    }
+
+    /// Takes a sampled token, and the tokens that are forced after it.
+    pub(super) fn take(&mut self, sample: Sample) -> Result<()> {
+        let token = sample.token;
+        self.push(token, Some(sample));
+        if let (Some(jumper), None) = (&mut self.jumper, self.reason) {
+            jumper.advance(token)?;
+        }
+        self.jump()
+    }
+
+    fn jump(&mut self) -> Result<()> {
+        let room = self.room();
+        let (Some(jumper), None) = (&mut self.jumper, self.reason) else { return Ok(()) };
+        for token in jumper.jump(room)? {
+            self.stats.forced += 1;
+            self.push(token, None);
+            if self.is_finished() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, token: Token, sample: Option<Sample>) {
+        let shared = &*self.shared;
+        if self.stats.output_tokens == 0 {
+            self.stats.first_token = shared.submitted.elapsed();
+        }
+        self.stats.output_tokens += 1;
+        self.tokens.push(token);
+        self.event.tokens.push(token);
+        self.event.samples.push(sample);
+
+        let piece = shared.vocabulary.as_ref().and_then(|v| v.kind(token).zip(v.bytes(token)));
+        let stopped = shared.stop_tokens.contains(&token)
+            || match piece {
+                Some((TokenKind::End, _)) => true,
+                Some((kind, bytes)) if kind == TokenKind::Text || shared.control_text => {
+                    self.text.push(bytes, &mut self.event.text)
+                }
+                _ => false,
+            };
+        if stopped {
+            self.reason = Some(FinishReason::Stop);
+        } else if self.room() == 0 {
+            self.reason = Some(FinishReason::Length);
+        }
+    }
+
+    /// What has happened since the last report, if anything has.
+    pub(super) fn report(&mut self) -> Option<Event> {
+        if let Some(reason) = self.reason {
+            self.text.flush(&mut self.event.text);
+            let stats = RequestStats { elapsed: self.shared.submitted.elapsed(), ..self.stats.clone() };
+            let (seed, stream) = (self.chain.get_seed(), self.chain.get_stream());
+            self.event.finish = Some(Finish { reason, seed, stream, stats });
+        } else if self.event.tokens.is_empty() {
+            return None;
+        }
+        let next = Event::new(self.event.request, self.event.index);
+        Some(mem::replace(&mut self.event, next))
+    }
+
+    pub(super) fn failure(&self, error: Error) -> Failure {
+        Failure { request: self.event.request, index: self.event.index, error }
+    }
+}

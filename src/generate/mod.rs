@@ -1,0 +1,45 @@
+//! From prompts to text: requests, streaming, stops, jump-forward and speculation.
+//!
+//! A [`Generator`] owns a [`Context`](crate::Context) and serves many [`Request`]s at once, one
+//! forward pass per [`step`](Generator::step). For a single request, [`Generator::generate`] is an
+//! iterator:
+//!
+//! ```
+//! use ggml_sampler::generate::{Generator, Request};
+//! use ggml_sampler::graph::Device;
+//! use ggml_sampler::{Chain, Context, ContextParams, Logits, TokenKind::*, Vocabulary};
+//!
+//! // A model that counts. `Context::new(&model, ..)` takes a real one.
+//! let pieces = [("0", Text), (" 1", Text), (" 2", Text), ("</s>", End)];
+//! let model = Logits::scripted(&Device::cpu(), 4, |history: &[u32], logits: &mut [f32]| {
+//!     logits.fill(0.0);
+//!     logits[history.len()] = 1.0;
+//! });
+//! let model = model.vocabulary(Vocabulary::from_pieces(pieces));
+//! let chain = Chain::new().greedy();
+//! let mut generator = Generator::new(Context::with_forward(model, &chain, ContextParams::default())?);
+//!
+//! let mut text = String::new();
+//! for event in generator.generate(Request::new([0], chain))? {
+//!     text += &event?.text;
+//! }
+//! assert_eq!(text, " 1 2");
+//! # Ok::<(), ggml_sampler::Error>(())
+//! ```
+
+mod event;
+mod generation;
+mod generator;
+mod job;
+mod jump;
+mod pass;
+mod request;
+mod slots;
+mod speculation;
+mod text;
+
+pub use event::{Completion, DepthStats, Event, Failure, Finish, FinishReason, RequestStats};
+pub use generation::Generation;
+pub use generator::Generator;
+pub use request::{Request, RequestId};
+pub use speculation::{Draft, DraftNode, Drafter, ModelDrafter, NgramDrafter, Speculation};

@@ -1,0 +1,139 @@
+//! One forward pass: from jobs and their drafts to a batch, and from its rows back to tokens.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use smallvec::SmallVec;
+
+use super::DepthStats;
+use super::job::Job;
+use super::slots::{self, Slots};
+use super::speculation::{Speculator, Tree};
+use crate::{Batch, Context, Outputs, Result, Role, decode_sample};
+
+/// One job's part of a batch.
+pub(super) struct Entry {
+    pub(super) slot: usize,
+    /// Which of the job's tokens are decoded. A row is sampled if they include its last.
+    pub(super) tokens: Range<usize>,
+    /// What may follow them.
+    pub(super) tree: Tree,
+    first_row: usize,
+}
+
+impl Entry {
+    pub(super) fn new(slot: usize, tokens: Range<usize>) -> Self {
+        Self { slot, tokens, tree: Tree::default(), first_row: 0 }
+    }
+
+    pub(super) fn samples(&self, job: &Job) -> bool {
+        self.tokens.end == job.tokens().len()
+    }
+}
+
+pub(super) struct Pass<'a> {
+    pub(super) ctx: &'a mut Context,
+    pub(super) slots: &'a mut Slots,
+    pub(super) batch: &'a mut Batch,
+    pub(super) speculator: Option<&'a mut Speculator>,
+}
+
+impl Pass<'_> {
+    /// Returns each slot's own outcome. After an error of the whole pass, no job has changed.
+    pub(super) fn run(mut self, mut entries: Vec<Entry>) -> Result<Vec<(usize, Result<()>)>> {
+        if let Some(speculator) = &mut self.speculator {
+            speculator.draft(self.ctx.limits(), self.slots, &mut entries)?;
+        }
+        let bytes_read = self.ctx.stats().bytes_read;
+        let outcomes = self.decode(&mut entries).map(|outputs| {
+            let stats = self.ctx.stats();
+            let outcome = |entry: &mut Entry| {
+                let job = self.slots.job_mut(entry.slot);
+                job.stats.forward_passes += 1;
+                job.stats.sampling_nodes = stats.sampling_nodes;
+                job.stats.bytes_read += stats.bytes_read - bytes_read;
+                let sampled = entry.samples(job);
+                (entry.slot, if sampled { self.verify(entry, &outputs) } else { Ok(()) })
+            };
+            entries.iter_mut().map(outcome).collect()
+        });
+        for entry in &entries {
+            let seq = self.slots.seq(entry.slot);
+            slots::clear(self.ctx, seq + 1..seq + entry.tree.n_branches());
+        }
+        outcomes
+    }
+
+    fn decode(&mut self, entries: &mut [Entry]) -> Result<Outputs> {
+        let start = Instant::now();
+        self.batch.clear();
+        entries.iter_mut().try_for_each(|entry| self.add(entry))?;
+        let _span = tracing::debug_span!("target", tokens = self.batch.len(), rows = self.batch.n_outputs())
+            .entered();
+        // Every sequence has a chain of its own, so any will do as the default.
+        let outputs = decode_sample(self.ctx, self.batch, &self.slots.job(entries[0].slot).chain)?;
+        if let Some(speculator) = &mut self.speculator {
+            speculator.record_pass(self.batch, start.elapsed());
+        }
+        Ok(outputs)
+    }
+
+    /// Adds a job's tokens and its draft. A token belongs to the sequence of each branch below it.
+    fn add(&mut self, entry: &mut Entry) -> Result<()> {
+        let (job, seq) = (self.slots.job(entry.slot), self.slots.seq(entry.slot));
+        let all: SmallVec<[_; 8]> = (seq..seq + entry.tree.n_branches()).collect();
+        for &branch in &all[1..] {
+            self.ctx.fork(seq, branch)?;
+        }
+        entry.first_row = self.batch.n_outputs();
+        for i in entry.tokens.clone() {
+            let role = if i < job.prompt().len() { Role::Prompt } else { Role::Output };
+            self.batch.add(job.tokens()[i], &all, role, i + 1 == job.tokens().len());
+        }
+        for (token, branches) in entry.tree.tokens_with_branches() {
+            let seqs: SmallVec<[_; 8]> = branches.map(|branch| seq + branch).collect();
+            self.batch.draft(&seqs, token);
+        }
+        Ok(())
+    }
+
+    /// Takes samples for as long as the draft foresaw them, and drops the rest of it from the cache.
+    fn verify(&mut self, entry: &mut Entry, outputs: &Outputs) -> Result<()> {
+        let seq = self.slots.seq(entry.slot);
+        let (job, tree) = (self.slots.job_mut(entry.slot), &mut entry.tree);
+        let mut node = None;
+        'path: while !job.is_finished() {
+            let sample = outputs[entry.first_row + node.map_or(0, |node| node + 1)].clone()?;
+            if let Some(speculator) = &mut self.speculator {
+                speculator.record_sample(tree, node, sample.token);
+            }
+            let n_known = job.tokens().len();
+            job.take(sample)?;
+            // Forced tokens are followed too, so a jump lands where it would have without a draft.
+            for &token in &job.tokens()[n_known..] {
+                let Some(child) = tree.accept(node, token) else { break 'path };
+                node = Some(child);
+            }
+        }
+        if tree.n_verified() == 0 {
+            return Ok(());
+        }
+
+        let n_accepted = tree.depth(node);
+        job.stats.drafted += tree.n_verified();
+        job.stats.accepted += n_accepted;
+        job.stats.depths.resize(job.stats.depths.len().max(tree.height()), DepthStats::default());
+        for (depth, stats) in job.stats.depths[..tree.height()].iter_mut().enumerate() {
+            stats.drafts += 1;
+            stats.accepted += usize::from(depth < n_accepted);
+        }
+        job.event.draft = tree.verified().collect();
+
+        if tree.branch(node) > 0 {
+            self.ctx.fork(seq + tree.branch(node), seq)?;
+        }
+        // As in plain decoding, the cache ends before the newest token.
+        self.ctx.truncate(seq, (entry.tokens.end + n_accepted).min(job.tokens().len() - 1))?;
+        Ok(())
+    }
+}

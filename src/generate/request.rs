@@ -1,0 +1,141 @@
+//! What to generate.
+
+use std::fmt;
+
+use crate::constraint::Constraint;
+use crate::{Chain, Context, Error, Result, Token};
+
+/// Names a request within its [`Generator`](super::Generator). Later requests have greater ids.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub(super) u64);
+
+impl fmt::Display for RequestId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A prompt, how to sample after it, and when to stop.
+///
+/// Whatever changes the distribution belongs to the [`Chain`]: `min_tokens`, banning end tokens, and
+/// which log-probabilities come back.
+#[must_use]
+pub struct Request {
+    pub(super) prompt: Vec<Token>,
+    pub(super) chain: Chain,
+    pub(super) max_tokens: usize,
+    pub(super) stops: Vec<String>,
+    pub(super) stop_tokens: Vec<Token>,
+    pub(super) n: usize,
+    pub(super) constraint: Option<Box<dyn Constraint>>,
+    pub(super) jump_forward: bool,
+    pub(super) control_text: bool,
+}
+
+impl Request {
+    /// The most samples that one request may ask for.
+    pub const MAX_SAMPLES: usize = 4096;
+
+    /// One sample, which runs to an end token or to the end of the context.
+    pub fn new(prompt: impl Into<Vec<Token>>, chain: Chain) -> Self {
+        Self {
+            prompt: prompt.into(),
+            chain,
+            max_tokens: usize::MAX,
+            stops: Vec::new(),
+            stop_tokens: Vec::new(),
+            n: 1,
+            constraint: None,
+            jump_forward: true,
+            control_text: false,
+        }
+    }
+
+    /// Ends each sample after this many tokens. Forced tokens and the end token count.
+    pub fn max_tokens(mut self, n: usize) -> Self {
+        self.max_tokens = n;
+        self
+    }
+
+    /// Ends a sample where its text completes one of these strings, which is left out of the text.
+    pub fn stop(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.stops = strings.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Tokens that end a sample, besides the vocabulary's end tokens. They add no text.
+    pub fn stop_tokens(mut self, tokens: impl IntoIterator<Item = Token>) -> Self {
+        self.stop_tokens = tokens.into_iter().collect();
+        self
+    }
+
+    /// Draws `n` samples, which share the prompt's cache. Sample `i` adds `i` to the chain's stream.
+    pub fn n(mut self, n: usize) -> Self {
+        self.n = n;
+        self
+    }
+
+    /// Constrains every sample. The context's layout must cover [`Chain::constrained`].
+    pub fn constraint(mut self, constraint: Box<dyn Constraint>) -> Self {
+        self.constraint = Some(constraint);
+        self.chain = self.chain.constrained();
+        self
+    }
+
+    /// Whether text that the constraint forces is appended without sampling. On by default.
+    ///
+    /// Forced tokens bypass the chain, bans included, and have no log-probabilities.
+    pub fn jump_forward(mut self, on: bool) -> Self {
+        self.jump_forward = on;
+        self
+    }
+
+    /// Whether control tokens such as `<tool_call>` appear in the text by name, where stop strings
+    /// can match them. Off by default. End tokens never appear.
+    pub fn control_text(mut self, on: bool) -> Self {
+        self.control_text = on;
+        self
+    }
+
+    /// Refuses a request that `ctx` could never serve.
+    pub(super) fn check(&self, ctx: &Context) -> Result<()> {
+        let limits = ctx.limits();
+        if !(1..limits.n_ctx).contains(&self.prompt.len()) {
+            let rule = format!("must hold a token, and leave room for one in a context of {}", limits.n_ctx);
+            return Err(Error::invalid("prompt", format!("{} tokens", self.prompt.len()), rule));
+        }
+        for (name, tokens) in [("prompt token", &self.prompt), ("stop token", &self.stop_tokens)] {
+            if let Some(token) = tokens.iter().find(|&&token| token as usize >= limits.n_vocab) {
+                return Err(Error::invalid(name, token, format!("must be below {}", limits.n_vocab)));
+            }
+        }
+        if !(1..=Self::MAX_SAMPLES).contains(&self.n) {
+            return Err(Error::invalid("n", self.n, format!("must be from 1 to {}", Self::MAX_SAMPLES)));
+        }
+        if self.chain.get_stream().checked_add(self.n as u32 - 1).is_none() {
+            let rule = format!("must leave a stream for each of {} samples", self.n);
+            return Err(Error::invalid("stream", self.chain.get_stream(), rule));
+        }
+        if self.stops.iter().any(String::is_empty) {
+            return Err(Error::invalid("stop", "\"\"", "a stop string must not be empty"));
+        }
+        if let (Some(stop), None) = (self.stops.first(), ctx.vocabulary()) {
+            let rule = "a model without a vocabulary has no text; use stop tokens";
+            return Err(Error::invalid("stop", format!("{stop:?}"), rule));
+        }
+        self.chain.check(limits.n_vocab)?;
+        ctx.layout().covers(&self.chain)
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("prompt_tokens", &self.prompt.len())
+            .field("max_tokens", &self.max_tokens)
+            .field("stops", &self.stops)
+            .field("n", &self.n)
+            .field("constrained", &self.constraint.is_some())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,68 @@
+//! How long a target pass takes at each batch width.
+
+use std::collections::BTreeMap;
+
+/// Passes after which an unused width is measured afresh, so one slow moment does not bar it for good.
+const LIFETIME: u64 = 256;
+/// The guess at what a token adds to a pass of one token. It is low, so that new widths get tried.
+const UNTRIED_SLOPE: f64 = 0.15;
+
+#[derive(Debug, Default)]
+struct Width {
+    /// The last three times, divided by the pace at their moment.
+    times: Vec<f64>,
+    last_used: u64,
+}
+
+impl Width {
+    /// The lower median: noise only ever adds time.
+    fn time(&self) -> f64 {
+        match self.times[..] {
+            [a, b, c] => a.min(b).max(a.max(b).min(c)),
+            _ => self.times.iter().copied().fold(f64::INFINITY, f64::min),
+        }
+    }
+}
+
+/// A table, because the cost of width is neither linear nor even monotone: matrix kernels work in tiles.
+#[derive(Debug)]
+pub(super) struct Costs {
+    widths: BTreeMap<usize, Width>,
+    /// What slows all widths alike: a growing cache, a busy machine.
+    pace: f64,
+    clock: u64,
+}
+
+impl Default for Costs {
+    fn default() -> Self {
+        Self { widths: BTreeMap::new(), pace: 1.0, clock: 0 }
+    }
+}
+
+impl Costs {
+    pub(super) fn record(&mut self, width: usize, seconds: f64) {
+        let seconds = seconds.max(1e-9);
+        self.clock += 1;
+        let entry = self.widths.entry(width).or_default();
+        if entry.times.len() == 3 {
+            self.pace *= (seconds / (self.pace * entry.time())).clamp(0.5, 2.0).powf(0.25);
+            entry.times.remove(0);
+        }
+        entry.times.push(seconds / self.pace);
+        entry.last_used = self.clock;
+        self.widths.retain(|_, width| self.clock - width.last_used < LIFETIME);
+    }
+
+    /// Seconds at `width`, once it has been measured twice.
+    pub(super) fn measured(&self, width: usize) -> Option<f64> {
+        self.widths.get(&width).filter(|width| width.times.len() >= 2).map(|width| self.pace * width.time())
+    }
+
+    /// Seconds at `width`, or a hopeful guess from a narrower one. There is none beyond twice the
+    /// width that has been measured, which bounds what a trial can lose.
+    pub(super) fn estimate(&self, width: usize) -> Option<f64> {
+        let (below, seconds) =
+            self.widths.range(..=width).rev().find_map(|(&w, _)| Some((w, self.measured(w)?)))?;
+        (width <= 2 * below).then(|| seconds * (1.0 + UNTRIED_SLOPE * (width - below) as f64 / below as f64))
+    }
+}

@@ -1,0 +1,147 @@
+//! The interface between a generator and whatever guesses its next tokens.
+
+use super::acceptance::Acceptance;
+use super::{Speculation, Tree};
+use crate::constraint::Constraint;
+use crate::{Chain, Context, Result, Token};
+
+/// Guesses the tokens that the target will sample. A wrong guess costs time, and never changes the
+/// output.
+///
+/// ```
+/// use ggml_sampler::generate::{Draft, Drafter};
+///
+/// /// Guesses that the newest token repeats.
+/// struct Echo;
+///
+/// impl Drafter for Echo {
+///     fn draft(&mut self, drafts: &mut [Draft<'_>]) -> ggml_sampler::Result<()> {
+///         for draft in drafts {
+///             let token = draft.history()[draft.history().len() - 1];
+///             let mut parent = None;
+///             while let Some(node) = draft.push(parent, token, 0.5) {
+///                 parent = Some(node);
+///             }
+///         }
+///         Ok(())
+///     }
+/// }
+/// ```
+pub trait Drafter: Send {
+    /// Called once, before anything else. Slots will be numbered below `n_slots`.
+    ///
+    /// # Errors
+    /// If the drafter cannot serve this target.
+    fn attach(&mut self, target: &Context, speculation: &Speculation, n_slots: usize) -> Result<()> {
+        let _ = (target, speculation, n_slots);
+        Ok(())
+    }
+
+    /// A sample starts in `slot`. Until it ends, its history only grows.
+    ///
+    /// # Errors
+    /// An error ends that sample.
+    fn begin(
+        &mut self,
+        slot: usize,
+        prompt: &[Token],
+        chain: &Chain,
+        constraint: Option<&dyn Constraint>,
+    ) -> Result<()> {
+        let _ = (slot, prompt, chain, constraint);
+        Ok(())
+    }
+
+    /// Adds guesses to each draft, likeliest first, or leaves it empty. Steps may pass without a call.
+    ///
+    /// # Errors
+    /// An error ends the samples that also cause it alone.
+    fn draft(&mut self, drafts: &mut [Draft<'_>]) -> Result<()>;
+
+    /// The sample in `slot` has left it.
+    fn end(&mut self, slot: usize) {
+        let _ = slot;
+    }
+}
+
+impl<D: Drafter + ?Sized> Drafter for Box<D> {
+    fn attach(&mut self, target: &Context, speculation: &Speculation, n_slots: usize) -> Result<()> {
+        (**self).attach(target, speculation, n_slots)
+    }
+
+    fn begin(
+        &mut self,
+        slot: usize,
+        prompt: &[Token],
+        chain: &Chain,
+        constraint: Option<&dyn Constraint>,
+    ) -> Result<()> {
+        (**self).begin(slot, prompt, chain, constraint)
+    }
+
+    fn draft(&mut self, drafts: &mut [Draft<'_>]) -> Result<()> {
+        (**self).draft(drafts)
+    }
+
+    fn end(&mut self, slot: usize) {
+        (**self).end(slot);
+    }
+}
+
+/// What a draft may hold.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Budget {
+    pub(super) nodes: usize,
+    pub(super) depth: usize,
+    pub(super) branches: usize,
+    pub(super) n_vocab: usize,
+    /// Below this chance of acceptance, a node would not repay its making.
+    pub(super) min_chance: f32,
+}
+
+/// The tree of guesses for one sample. Nodes are numbered from 0 as they are added, and a parent of
+/// `None` is the end of the history.
+#[derive(Debug)]
+pub struct Draft<'a> {
+    pub(super) slot: usize,
+    pub(super) history: &'a [Token],
+    pub(super) budget: Budget,
+    pub(super) acceptance: &'a Acceptance,
+    pub(super) tree: &'a mut Tree,
+}
+
+impl<'a> Draft<'a> {
+    /// The sample's slot.
+    pub fn slot(&self) -> usize {
+        self.slot
+    }
+
+    /// Its prompt and its output so far.
+    pub fn history(&self) -> &'a [Token] {
+        self.history
+    }
+
+    /// Whether the draft would take a new child of `parent`. Ask before spending time on one.
+    pub fn can_extend(&self, parent: Option<usize>) -> bool {
+        let Self { tree, budget, .. } = self;
+        // The child is not known yet, so judge by one that the drafter would be confident of.
+        let is_promising = || tree.chance(parent) * self.acceptance.chance(0.9) >= budget.min_chance;
+        parent.is_none_or(|node| node < tree.len() && is_promising())
+            && tree.len() < budget.nodes
+            && tree.depth(parent) < budget.depth
+            && tree.next_branch(parent) < budget.branches
+    }
+
+    /// Guesses that `token` follows `parent`, and returns its node, which may be there already.
+    /// `None` if the draft [takes no more](Self::can_extend) there, or the target has no such token.
+    ///
+    /// `probability` estimates that the token is accepted if its parent is. It may be rough, since
+    /// the generator measures what each level of it is worth.
+    pub fn push(&mut self, parent: Option<usize>, token: Token, probability: f32) -> Option<usize> {
+        self.tree.child(parent, token).or_else(|| {
+            let probability = if probability.is_nan() { 0.0 } else { probability.clamp(0.0, 1.0) };
+            ((token as usize) < self.budget.n_vocab && self.can_extend(parent))
+                .then(|| self.tree.push(parent, token, probability, self.acceptance.chance(probability)))
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! Best-first growth of a draft.
+
+use std::cmp::Ordering;
+use std::collections::BinaryHeap;
+
+use super::Draft;
+use crate::Token;
+
+/// A token that could join a draft, with what its drafter needs to go on from it.
+pub(super) struct Guess<T> {
+    pub(super) token: Token,
+    /// That it is accepted if its parent is.
+    pub(super) probability: f32,
+    pub(super) state: T,
+}
+
+struct Offer<T> {
+    path_probability: f32,
+    parent: Option<usize>,
+    guess: Guess<T>,
+}
+
+/// The children of a draft's nodes that have not joined it, likeliest path first. No path is likelier
+/// than its prefix, so taking them in this order maximises the expected number of accepted tokens.
+pub(super) struct Frontier<T> {
+    offers: BinaryHeap<Offer<T>>,
+    /// The newest node, and the probability of the path to it.
+    newest: (Option<usize>, f32),
+}
+
+impl<T> Frontier<T> {
+    pub(super) fn new() -> Self {
+        Self { offers: BinaryHeap::new(), newest: (None, 1.0) }
+    }
+
+    /// Offers children of the node that [`grow`](Self::grow) last returned, or at first of the root.
+    pub(super) fn offer(&mut self, guesses: impl IntoIterator<Item = Guess<T>>) {
+        let (parent, path) = self.newest;
+        let offer = |guess: Guess<T>| Offer { path_probability: path * guess.probability, parent, guess };
+        self.offers.extend(guesses.into_iter().map(offer));
+    }
+
+    /// Adds the best offers to `draft` until one can have children. Returns its parent, its node and
+    /// its guess.
+    pub(super) fn grow(&mut self, draft: &mut Draft<'_>) -> Option<(Option<usize>, usize, Guess<T>)> {
+        while let Some(Offer { path_probability, parent, guess }) = self.offers.pop() {
+            let node = draft.push(parent, guess.token, guess.probability);
+            if let Some(node) = node.filter(|&node| draft.can_extend(Some(node))) {
+                self.newest = (Some(node), path_probability);
+                return Some((parent, node, guess));
+            }
+        }
+        None
+    }
+}
+
+impl<T> Ord for Offer<T> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.path_probability
+            .total_cmp(&other.path_probability)
+            .then(other.guess.token.cmp(&self.guess.token))
+    }
+}
+
+impl<T> PartialOrd for Offer<T> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl<T> PartialEq for Offer<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl<T> Eq for Offer<T> {}

@@ -1,0 +1,114 @@
+//! Speculation: sample every row of a draft, and keep a draft token if it equals the sample.
+
+mod acceptance;
+mod costs;
+mod draft;
+mod frontier;
+mod model;
+mod ngram;
+mod pacer;
+mod speculator;
+mod tree;
+
+pub use draft::{Draft, Drafter};
+pub use model::ModelDrafter;
+pub use ngram::NgramDrafter;
+pub(super) use speculator::Speculator;
+pub use tree::DraftNode;
+pub(super) use tree::Tree;
+
+use crate::{Chain, ContextParams, Error, Limits, Ranking, Readback, Result};
+
+/// The size and shape of drafts, and what contexts need for them.
+///
+/// The default is a chain of at most 8 tokens, whose length adapts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub struct Speculation {
+    max_tokens: usize,
+    branches: usize,
+    fixed: bool,
+}
+
+impl Default for Speculation {
+    fn default() -> Self {
+        Self { max_tokens: 8, branches: 1, fixed: false }
+    }
+}
+
+impl Speculation {
+    /// The most tokens in a draft, over all its branches. With 0, nothing is drafted.
+    pub fn max_tokens(mut self, n: usize) -> Self {
+        self.max_tokens = n;
+        self
+    }
+
+    /// The most leaves of a draft, from 1 (a chain) to 64. Each takes a sequence.
+    pub fn branches(mut self, n: usize) -> Self {
+        self.branches = n;
+        self
+    }
+
+    /// Verifies every draft whole, whatever that costs.
+    ///
+    /// Otherwise drafts are cut to what measured acceptance and measured times say will pay. That
+    /// makes batch widths, and with them a real model's rounding, differ from run to run.
+    pub fn fixed(mut self, fixed: bool) -> Self {
+        self.fixed = fixed;
+        self
+    }
+
+    /// See [`max_tokens`](Self::max_tokens).
+    pub fn n_tokens(&self) -> usize {
+        self.max_tokens
+    }
+
+    /// See [`branches`](Self::branches).
+    pub fn n_branches(&self) -> usize {
+        self.branches
+    }
+
+    /// `params` with the sequences and outputs that the target needs for `n_slots` samples at once.
+    /// Its layout needs nothing extra.
+    pub fn target_params(&self, params: ContextParams, n_slots: usize) -> ContextParams {
+        let n_outputs = n_slots.saturating_mul(self.max_tokens.saturating_add(1));
+        self.draft_params(params, n_slots).n_sampling_outputs_max(n_outputs)
+    }
+
+    /// `params` with the sequences and outputs that a [`ModelDrafter`] needs for `n_slots` samples.
+    pub fn draft_params(&self, params: ContextParams, n_slots: usize) -> ContextParams {
+        params.n_seq_max(n_slots.saturating_mul(self.branches)).n_sampling_outputs_max(n_slots)
+    }
+
+    /// What a [`ModelDrafter`] samples with when the target samples with `chain`: the same samplers
+    /// and noise, reading back each row's best few tokens. The draft's layout must cover it.
+    pub fn draft_chain(&self, chain: &Chain) -> Chain {
+        // A second token tells a draw from a certainty, even where only one child is wanted.
+        let n = self.branches.max(2);
+        chain.clone().readback(Readback::default().top(Ranking::Drawn, n).top(Ranking::Raw, n))
+    }
+
+    /// Refuses a model that cannot hold these drafts for `n_slots` samples, and take them back.
+    fn check(&self, model: &str, limits: Limits, n_slots: usize) -> Result<()> {
+        let Self { max_tokens, branches, .. } = *self;
+        if !(1..=Tree::MAX_BRANCHES).contains(&branches) {
+            let rule = format!("must be from 1 to {}", Tree::MAX_BRANCHES);
+            return Err(Error::invalid("draft branches", branches, rule));
+        }
+        if branches > 1 && !limits.can_branch {
+            let rule =
+                format!("the {model} model's memory cannot branch: that takes a unified attention cache");
+            return Err(Error::invalid("draft branches", branches, rule));
+        }
+        if max_tokens > limits.max_rewind {
+            let n = limits.max_rewind;
+            let rule = format!("the {model} model's memory can rewind {n} tokens; see n_rs_seq and swa_full");
+            return Err(Error::invalid("draft length", max_tokens, rule));
+        }
+        if limits.n_seq_max < n_slots * branches {
+            let rule = format!("the {model} context needs {branches} for each of {n_slots} slots");
+            return Err(Error::invalid("n_seq_max", limits.n_seq_max, rule));
+        }
+        Ok(())
+    }
+}

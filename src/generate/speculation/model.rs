@@ -1,0 +1,273 @@
+//! Drafts from a smaller model, which samples with the target's chain, noise and constraint.
+
+use super::frontier::{Frontier, Guess};
+use super::{Draft, Drafter, Speculation};
+use crate::constraint::Constraint;
+use crate::generate::slots::{self, common_prefix};
+use crate::{Batch, Chain, Context, Error, Outputs, Ranking, Result, Role, Sample, Token, decode_sample};
+
+/// Drafts with a smaller model of the same vocabulary.
+///
+/// It draws under the target's noise, so the two agree almost as often as their distributions allow.
+/// Make its context with [`Speculation::draft_params`], and a layout that covers
+/// [`Speculation::draft_chain`] of every request's chain (with [`Chain::constrained`] if the request
+/// has a constraint). Where that context ends or is full, drafts shrink to nothing.
+pub struct ModelDrafter {
+    ctx: Context,
+    p_min: f32,
+    p_split: f32,
+    speculation: Speculation,
+    slots: Vec<Option<Slot>>,
+    batch: Batch,
+}
+
+struct Slot {
+    chain: Chain,
+    n_prompt: usize,
+    /// How many of the slot's sequences hold branches of the last draft.
+    n_branches: usize,
+}
+
+impl ModelDrafter {
+    /// A drafter that runs in `ctx`.
+    pub fn new(ctx: Context) -> Self {
+        let (speculation, slots) = Default::default();
+        Self { ctx, p_min: 0.0, p_split: 0.0, speculation, slots, batch: Batch::new() }
+    }
+
+    /// Stops a branch where the draft model gives the token that it drew less than this (0).
+    #[must_use]
+    pub fn p_min(mut self, p: f32) -> Self {
+        self.p_min = p;
+        self
+    }
+
+    /// Starts a further branch only on a token that the draft model gives at least this (0).
+    #[must_use]
+    pub fn p_split(mut self, p: f32) -> Self {
+        self.p_split = p;
+        self
+    }
+
+    fn seq(&self, slot: usize) -> usize {
+        slot * self.speculation.n_branches()
+    }
+
+    fn slot(&mut self, slot: usize) -> &mut Slot {
+        self.slots[slot].as_mut().expect("a sample begins before it is drafted for")
+    }
+
+    /// Keeps the branch of the last draft that the target followed furthest, as far as it followed
+    /// it. Returns how much of `history` is then decoded, which leaves its last token for a row.
+    fn rewind(&mut self, slot: usize, history: &[Token]) -> Result<usize> {
+        let (seq, history) = (self.seq(slot), &history[..history.len() - 1]);
+        let branches = seq + 1..seq + std::mem::replace(&mut self.slot(slot).n_branches, 1);
+        let (mut best, mut n_shared) = (seq, common_prefix(self.ctx.history(seq)?, history));
+        for branch in branches.clone() {
+            let n = common_prefix(self.ctx.history(branch)?, history);
+            if n > n_shared {
+                (best, n_shared) = (branch, n);
+            }
+        }
+        if best != seq {
+            self.ctx.fork(best, seq)?;
+        }
+        slots::clear(&mut self.ctx, branches);
+        self.ctx.truncate(seq, n_shared)
+    }
+
+    /// Decodes what is new in each history, and leaves the last tokens in the batch, to be sampled.
+    fn catch_up(&mut self, drafts: &[&mut Draft<'_>]) -> Result<()> {
+        let n_batch = self.ctx.limits().n_batch;
+        self.batch.clear();
+        let add = |this: &mut Self, draft: &Draft<'_>, i: usize| {
+            let role = if i < this.slot(draft.slot()).n_prompt { Role::Prompt } else { Role::Output };
+            let seq = this.seq(draft.slot());
+            this.batch.add(draft.history()[i], &[seq], role, i + 1 == draft.history().len());
+        };
+        for draft in drafts {
+            for i in self.rewind(draft.slot(), draft.history())?..draft.history().len() - 1 {
+                add(self, draft, i);
+                if self.batch.len() + drafts.len() > n_batch {
+                    self.decode(draft.slot())?;
+                }
+            }
+        }
+        drafts.iter().for_each(|draft| add(self, draft, draft.history().len() - 1));
+        Ok(())
+    }
+
+    /// Runs and empties the batch, which includes `slot`.
+    fn decode(&mut self, slot: usize) -> Result<Outputs> {
+        let chain = &self.slots[slot].as_ref().expect("the slot has begun").chain;
+        let outputs = decode_sample(&mut self.ctx, &self.batch, chain);
+        self.batch.clear();
+        outputs
+    }
+
+    /// Grows all the trees side by side: each pass evaluates the best new node of each.
+    fn grow(&mut self, drafts: Vec<&mut Draft<'_>>) -> Result<()> {
+        self.catch_up(&drafts)?;
+        let mut growing: Vec<_> = drafts.into_iter().map(|draft| (draft, Frontier::new())).collect();
+        while let Some((first, _)) = growing.first() {
+            let outputs = self.decode(first.slot())?;
+            for (row, (draft, mut frontier)) in outputs.iter().zip(std::mem::take(&mut growing)) {
+                // A row where nothing is allowed has no children. The target will say so if it matters.
+                frontier.offer(row.iter().flat_map(|sample| self.guesses(sample)));
+                if self.add_next_node(draft, &mut frontier)? {
+                    growing.push((draft, frontier));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts the next node that needs children into the batch. False if the tree is done.
+    fn add_next_node(&mut self, draft: &mut Draft<'_>, frontier: &mut Frontier<()>) -> Result<bool> {
+        let first_seq = self.seq(draft.slot());
+        while let Some((parent, node, guess)) = frontier.grow(draft) {
+            let position = draft.history().len() + draft.tree.depth(parent);
+            if position >= self.ctx.limits().n_ctx {
+                continue;
+            }
+            let (from, branch) = (draft.tree.branch(parent), draft.tree.branch(Some(node)));
+            if branch != from {
+                let slot = self.slot(draft.slot());
+                slot.n_branches = slot.n_branches.max(branch + 1);
+                self.ctx.fork(first_seq + from, first_seq + branch)?;
+                if self.ctx.truncate(first_seq + branch, position)? < position {
+                    continue;
+                }
+            }
+            self.batch.draft(&[first_seq + branch], guess.token);
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    /// A row's best tokens under the shared noise, each with its chance of being the target's draw.
+    fn guesses(&self, sample: &Sample) -> Vec<Guess<()>> {
+        let (drawn, raw) = (sample.top(Ranking::Drawn), sample.top(Ranking::Raw));
+        // Greedy sampling leaves one token however unsure the model is. Its raw ranking still tells.
+        let is_greedy = drawn.len() < 2 && raw.first().is_some_and(|best| best.token == sample.token);
+        let ranked = if is_greedy { raw } else { drawn };
+
+        let (mut mass_left, mut chance_left) = (1.0f32, 1.0f32);
+        let mut guesses = Vec::new();
+        for (rank, entry) in ranked.iter().take(self.speculation.n_branches()).enumerate() {
+            let p = entry.logprob.exp();
+            if rank == 0 && p < self.p_min {
+                break;
+            }
+            // The noise that favoured a token here favours it in the target too, so even an unlikely
+            // winner is often accepted, and a certain one is still sometimes wrong.
+            let chance = chance_left * (0.35 + 0.6 * (p / mass_left).min(1.0));
+            (mass_left, chance_left) = ((mass_left - p).max(f32::EPSILON), chance_left - chance);
+            // Nothing follows an end token, so its row would be wasted.
+            let is_end = self.ctx.vocabulary().is_some_and(|vocabulary| vocabulary.is_end(entry.token));
+            if !is_end && (rank == 0 || p >= self.p_split) {
+                guesses.push(Guess { token: entry.token, probability: chance, state: () });
+            }
+        }
+        guesses
+    }
+
+    /// Whether the draft model can read `draft`'s history. The target's vocabulary may be wider.
+    fn can_read(&self, draft: &Draft<'_>) -> bool {
+        let (limits, history) = (self.ctx.limits(), draft.history());
+        history.len() <= limits.n_ctx
+            && (limits.n_vocab >= draft.budget.n_vocab
+                || history.iter().all(|&t| (t as usize) < limits.n_vocab))
+    }
+}
+
+impl Drafter for ModelDrafter {
+    fn attach(&mut self, target: &Context, speculation: &Speculation, n_slots: usize) -> Result<()> {
+        for (name, p) in [("p_min", self.p_min), ("p_split", self.p_split)] {
+            if !(0.0..=1.0).contains(&p) {
+                return Err(Error::invalid(name, p, "must be from 0 to 1"));
+            }
+        }
+        let limits = self.ctx.limits();
+        speculation.check("draft", limits, n_slots)?;
+        for (name, n) in
+            [("n_sampling_outputs_max", limits.n_sampling_outputs_max), ("n_batch", limits.n_batch)]
+        {
+            if n < n_slots {
+                return Err(Error::invalid(
+                    name,
+                    n,
+                    format!("the draft context needs one for each of {n_slots} slots"),
+                ));
+            }
+        }
+        compare_vocabularies(&self.ctx, target)?;
+        slots::clear(&mut self.ctx, 0..limits.n_seq_max);
+        self.speculation = *speculation;
+        self.slots.resize_with(n_slots, || None);
+        Ok(())
+    }
+
+    fn begin(
+        &mut self,
+        slot: usize,
+        prompt: &[Token],
+        chain: &Chain,
+        constraint: Option<&dyn Constraint>,
+    ) -> Result<()> {
+        let (seq, limits) = (self.seq(slot), self.ctx.limits());
+        let chain = self.speculation.draft_chain(chain);
+        if prompt.len() < limits.n_ctx && prompt.iter().all(|&token| (token as usize) < limits.n_vocab) {
+            self.ctx.begin(seq, prompt)?;
+        } else {
+            self.ctx.clear(seq)?;
+        }
+        self.ctx.set_chain(seq, Some(chain.clone()))?;
+        self.ctx.set_constraint(seq, constraint.map(Constraint::fork))?;
+        self.slots[slot] = Some(Slot { chain, n_prompt: prompt.len(), n_branches: 1 });
+        Ok(())
+    }
+
+    fn draft(&mut self, drafts: &mut [Draft<'_>]) -> Result<()> {
+        let readable = drafts.iter_mut().filter(|draft| self.can_read(draft)).collect();
+        match self.grow(readable) {
+            Err(Error::CacheFull) => {
+                tracing::debug!("the draft model's cache is full");
+                let idle: Vec<_> =
+                    (0..self.slots.len()).filter(|&i| self.slots[i].is_none()).map(|i| self.seq(i)).collect();
+                slots::clear(&mut self.ctx, idle);
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    fn end(&mut self, slot: usize) {
+        let seq = self.seq(slot);
+        let n_branches = self.slots[slot].take().map_or(1, |slot| slot.n_branches);
+        // The first branch stays for the next turn's prompt.
+        let keeps_cache = self.ctx.set_constraint(seq, None).is_ok();
+        slots::clear(&mut self.ctx, seq + usize::from(keeps_cache)..seq + n_branches);
+    }
+}
+
+impl std::fmt::Debug for ModelDrafter {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ModelDrafter")
+            .field("p_min", &self.p_min)
+            .field("p_split", &self.p_split)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Every id that both models have must stand for the same bytes. Their widths may differ.
+fn compare_vocabularies(draft: &Context, target: &Context) -> Result<()> {
+    let (Some(draft), Some(target)) = (draft.vocabulary(), target.vocabulary()) else { return Ok(()) };
+    let Some(((id, ours, _), (_, theirs, _))) = draft.iter().zip(target.iter()).find(|(a, b)| a.1 != b.1)
+    else {
+        return Ok(());
+    };
+    let value = format!("token {id} is \"{}\"", ours.escape_ascii());
+    let rule = format!("must be the target's, where it is \"{}\"", theirs.escape_ascii());
+    Err(Error::invalid("draft vocabulary", value, rule))
+}

@@ -1,0 +1,117 @@
+//! A generator's drafter, and what has been measured about it.
+
+use std::time::{Duration, Instant};
+
+use super::acceptance::Acceptance;
+use super::draft::Budget;
+use super::pacer::{Pacer, Step};
+use super::{Draft, Drafter, Speculation, Tree};
+use crate::generate::job::Job;
+use crate::generate::pass::Entry;
+use crate::generate::slots::Slots;
+use crate::{Batch, Context, Error, Limits, Result, Token};
+
+pub(in crate::generate) struct Speculator {
+    drafter: Box<dyn Drafter>,
+    speculation: Speculation,
+    acceptance: Acceptance,
+    pacer: Pacer,
+    /// For each slot, how long its history was when the drafter last saw it.
+    n_seen: Vec<usize>,
+}
+
+impl Speculator {
+    pub fn new(target: &Context, mut drafter: Box<dyn Drafter>, speculation: Speculation) -> Result<Self> {
+        let limits = target.limits();
+        speculation.check("target", limits, 1)?;
+        for (name, n) in
+            [("n_sampling_outputs_max", limits.n_sampling_outputs_max), ("n_batch", limits.n_batch)]
+        {
+            if n <= speculation.max_tokens {
+                return Err(Error::invalid(
+                    name,
+                    n,
+                    format!("must exceed the draft length, {}", speculation.max_tokens),
+                ));
+            }
+        }
+        let n_slots = limits.n_seq_max / speculation.branches;
+        drafter.attach(target, &speculation, n_slots)?;
+        let (acceptance, pacer) = Default::default();
+        Ok(Self { drafter, speculation, acceptance, pacer, n_seen: vec![0; n_slots] })
+    }
+
+    pub fn begin(&mut self, slot: usize, job: &Job) -> Result<()> {
+        self.n_seen[slot] = 0;
+        self.drafter.begin(slot, job.prompt(), &job.chain, job.constraint.as_deref())
+    }
+
+    pub fn end(&mut self, slot: usize) {
+        self.drafter.end(slot);
+    }
+
+    /// Gives a tree to each entry that samples. They share the rows and tokens that the batch has left.
+    pub fn draft(&mut self, limits: Limits, slots: &Slots, entries: &mut [Entry]) -> Result<()> {
+        let Speculation { max_tokens, branches, fixed } = self.speculation;
+        let width: usize = entries.iter().map(|entry| entry.tokens.len()).sum();
+        let n_rows = entries.iter().filter(|entry| entry.samples(slots.job(entry.slot))).count();
+        // A pass that reads a prompt or a jump has no measured price to compare a wider one with.
+        if n_rows == 0 || max_tokens == 0 || (!fixed && width > n_rows) {
+            return Ok(());
+        }
+        let n_new = |entry: &Entry| entry.tokens.end.saturating_sub(self.n_seen[entry.slot]);
+        let step = Step { width, missed: entries.iter().map(n_new).filter(|&n| n > max_tokens + 1).sum() };
+        let Some(min_chance) = (if fixed { Some(0.0) } else { self.pacer.begin_step(step) }) else {
+            return Ok(());
+        };
+
+        let spare = (limits.n_sampling_outputs_max - n_rows).min(limits.n_batch - width);
+        let mut drafts = Vec::with_capacity(n_rows);
+        for (i, entry) in entries.iter_mut().filter(|entry| entry.samples(slots.job(entry.slot))).enumerate()
+        {
+            let (slot, job) = (entry.slot, slots.job(entry.slot));
+            let nodes = max_tokens.min(spare / n_rows + usize::from(i < spare % n_rows));
+            // The last row's sample is output too, so it needs a place.
+            let budget =
+                Budget { nodes, depth: job.room() - 1, branches, n_vocab: limits.n_vocab, min_chance };
+            if budget.nodes > 0 && budget.depth > 0 {
+                let history = job.tokens();
+                self.n_seen[slot] = history.len();
+                drafts.push(Draft {
+                    slot,
+                    history,
+                    budget,
+                    acceptance: &self.acceptance,
+                    tree: &mut entry.tree,
+                });
+            }
+        }
+        if drafts.is_empty() {
+            return Ok(());
+        }
+
+        let start = Instant::now();
+        tracing::debug_span!("draft", sequences = drafts.len())
+            .in_scope(|| self.drafter.draft(&mut drafts))?;
+        if !fixed {
+            let mut trees: Vec<_> = drafts.into_iter().map(|draft| draft.tree).collect();
+            self.pacer.cut(step, &mut trees, start.elapsed().as_secs_f64());
+        }
+        Ok(())
+    }
+
+    /// Learns the cost of a width. Tokens without a row cost less, so such batches do not count.
+    pub fn record_pass(&mut self, batch: &Batch, time: Duration) {
+        if batch.len() == batch.n_outputs() {
+            self.pacer.costs.record(batch.len(), time.as_secs_f64());
+        }
+    }
+
+    /// Scores the guesses after `node` against what the target sampled there. Guesses that were cut
+    /// are scored too, so acceptance stays measured while nothing is verified.
+    pub fn record_sample(&mut self, tree: &Tree, node: Option<usize>, token: Token) {
+        for (_, child) in tree.children(node) {
+            self.acceptance.record(child.probability, child.token == token);
+        }
+    }
+}
