@@ -9,7 +9,7 @@ use super::batch::RawBatch;
 use super::hook::Hook;
 use super::memory::Memory;
 use super::options::Options;
-use super::{Model, reason, thrown};
+use super::{Model, passes, reason, thrown};
 use crate::engine::Engine;
 use crate::graph::log::capture_errors;
 use crate::graph::{Threads, rpc};
@@ -112,21 +112,13 @@ impl LlamaEngine {
         })
     }
 
-    /// Runs the tokens of `step` that `keep` picks, if there are any.
-    fn run(&mut self, step: &Step<'_>, keep: impl Fn(&StepToken<'_>) -> bool) -> Result<()> {
-        let batch = self.batch.fill(step.tokens().filter(&keep));
-        if batch.n_tokens == 0 {
-            return Ok(());
-        }
-        self.hook.expect(step.tokens().filter(&keep).filter_map(|token| Some((token.output?, token.seqs))));
+    /// Starts computing `tokens`, of which there is at least one.
+    fn run<'a>(&mut self, tokens: impl Iterator<Item = StepToken<'a>>) -> Result<()> {
+        self.hook.clear();
+        let batch = self.batch.fill(tokens.inspect(|token| self.hook.expect(token)));
         let context = self.context.raw();
         // SAFETY: the batch was checked against the limits, and its arrays are alive.
-        let decode = || unsafe {
-            let status = sys::llama_decode(context, batch);
-            sys::llama_synchronize(context);
-            status
-        };
-        let (status, errors) = capture_errors(|| sys::catch(decode));
+        let (status, errors) = capture_errors(|| sys::catch(|| unsafe { sys::llama_decode(context, batch) }));
         if std::mem::take(&mut self.will_reserve) {
             forget_graphs(&self.context.model);
         }
@@ -138,29 +130,23 @@ impl LlamaEngine {
         }
     }
 
-    /// Runs a step so that each of its sequences can be rewound afterwards.
-    ///
-    /// A pass over several sequences moves other recurrent states aside without their snapshots, so
-    /// each sequence that has something to rewind gets a pass of its own, at the end.
-    fn run_with_snapshots(&mut self, step: &Step<'_>) -> Result<()> {
-        let mut counts = vec![0; self.options.limits.n_seq_max];
-        step.tokens().for_each(|token| counts[token.seqs[0]] += 1);
-        // Only a single call fails as a whole when the cache is full.
-        let n_held: usize = (0..counts.len()).map(|seq| self.memory.len(seq)).sum();
-        let may_fill =
-            self.options.kind.unified && n_held + step.n_tokens() > self.options.raw.n_ctx as usize;
-        if may_fill && !counts.contains(&step.n_tokens()) {
-            self.run(step, |_| true)?;
-            self.memory.forget_snapshots();
-            return Ok(());
-        }
-        if counts.contains(&1) {
-            self.memory.forget_snapshots();
-            self.run(step, |token| counts[token.seqs[0]] == 1)?;
-        }
-        for (seq, &count) in counts.iter().enumerate().filter(|&(_, &count)| count > 1) {
-            self.run(step, |token| token.seqs[0] == seq)?;
-            self.memory.note_snapshots(seq, count);
+    fn run_split(&mut self, step: &Step<'_>) -> Result<()> {
+        self.memory.begin_step(step.n_tokens())?;
+        let Options { kind, limits, raw } = self.options;
+        for (index, pass) in
+            passes::split(step.tokens(), kind, limits.n_seq_max, raw.n_ubatch as usize).iter().enumerate()
+        {
+            if let Err(error) = self.run(pass.iter().copied()) {
+                self.memory.forget_snapshots();
+                // A full cache promises that nothing has changed.
+                let late = index > 0 && matches!(error, Error::CacheFull);
+                return Err(if late {
+                    Error::Backend("llama.cpp ran out of room within a batch".into())
+                } else {
+                    error
+                });
+            }
+            self.memory.record_pass(pass);
         }
         Ok(())
     }
@@ -199,14 +185,11 @@ impl Engine for LlamaEngine {
     fn decode(&mut self, step: &Step<'_>) -> Result<()> {
         let _lock = self.context.model.lock();
         self.head.upload()?;
-        if self.options.kind.n_snapshots == 0 {
-            return self.run(step, |_| true);
-        }
-        let result = self.run_with_snapshots(step);
-        if !matches!(result, Ok(()) | Err(Error::CacheFull)) {
-            self.memory.forget_snapshots();
-        }
-        result
+        let result =
+            if self.options.kind.needs_splitting() { self.run_split(step) } else { self.run(step.tokens()) };
+        // SAFETY: the context is valid.
+        let finished = sys::catch(|| unsafe { sys::llama_synchronize(self.context.raw()) });
+        finished.map_err(thrown).and(result)
     }
 
     fn truncate(&mut self, seq: usize, len: usize) -> usize {

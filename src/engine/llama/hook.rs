@@ -14,7 +14,7 @@ use ggml_sys as sys;
 use smallvec::SmallVec;
 
 use crate::head::{Head, Subgraph};
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Result, StepToken};
 
 /// The tensors that a sampler may create when llama.cpp measures it. One more aborts.
 const PROBE_CAPACITY: usize = sys::GGML_DEFAULT_GRAPH_SIZE as usize - 1;
@@ -74,11 +74,15 @@ impl Hook {
         self.state.borrow().rows.is_some()
     }
 
-    /// Announces the outputs of the next `llama_decode`, in batch order: head row and sequences.
-    pub(super) fn expect<'a>(&self, outputs: impl Iterator<Item = (usize, &'a [usize])>) {
-        let pending = &mut self.state.borrow_mut().pending;
-        pending.clear();
-        pending.extend(outputs.map(|(row, seqs)| Output { row: row as i32, seqs: seqs.into() }));
+    /// Forgets the outputs of a call that failed.
+    pub(super) fn clear(&self) {
+        self.state.borrow_mut().pending.clear();
+    }
+
+    /// Announces the next token of the coming `llama_decode`.
+    pub(super) fn expect(&self, token: &StepToken<'_>) {
+        let output = token.output.map(|row| Output { row: row as i32, seqs: token.seqs.into() });
+        self.state.borrow_mut().pending.extend(output);
     }
 
     /// What went wrong inside llama.cpp's calls since this was last asked.

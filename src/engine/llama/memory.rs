@@ -8,8 +8,9 @@ use std::ptr::NonNull;
 use ggml_sys as sys;
 
 use super::Model;
+use super::cells::Cells;
 use crate::graph::log::capture_errors;
-use crate::{ContextParams, Error, Result};
+use crate::{ContextParams, Error, Result, StepToken};
 
 /// All of a sequence's state.
 const WHOLE: sys::llama_state_seq_flags = 0;
@@ -63,11 +64,26 @@ impl Kind {
         self.unified && !self.recurrent && !self.has_short_cache()
     }
 
+    /// Whether steps must be split here rather than by llama.cpp.
+    pub(super) fn needs_splitting(&self) -> bool {
+        self.window.is_some() || self.n_snapshots > 0
+    }
+
+    /// Whether one micro-batch can hold different numbers of tokens for different sequences.
+    pub(super) fn mixes_lengths(&self) -> bool {
+        self.unified && !self.recurrent
+    }
+
+    /// Whether one sequence's pass could evict the window that another's snapshots need, unseen.
+    pub(super) fn endangers_snapshots(&self) -> bool {
+        self.n_snapshots > 0 && self.window.is_some() && self.unified
+    }
+
     pub(super) fn max_rewind(&self, n_ubatch: usize) -> usize {
         match self.window {
             _ if self.recurrent => self.n_snapshots,
             // A pass overwrites only what had left the window before it began.
-            Some(_) => n_ubatch,
+            Some(_) => n_ubatch - 1,
             None => usize::MAX,
         }
     }
@@ -86,6 +102,8 @@ pub(super) struct Memory {
     kind: Kind,
     /// For each sequence, the snapshots of its recurrent state that are still good.
     n_snapshots: Vec<usize>,
+    /// Kept only where steps are split. A cache for each sequence cannot fill up before `n_ctx`.
+    cells: Option<Cells>,
 }
 
 impl Memory {
@@ -95,23 +113,39 @@ impl Memory {
     /// `context` must outlive the result.
     pub(super) unsafe fn new(context: *mut sys::llama_context, kind: Kind, n_seq_max: usize) -> Option<Self> {
         // SAFETY: by the caller's promise.
-        let raw = NonNull::new(unsafe { sys::llama_get_memory(context) })?;
-        Some(Self { context, raw, kind, n_snapshots: vec![0; n_seq_max] })
+        let (raw, n_cells) = unsafe { (sys::llama_get_memory(context), sys::llama_n_ctx(context)) };
+        let cells = (kind.unified && kind.needs_splitting()).then(|| Cells::new(n_cells as usize, n_seq_max));
+        Some(Self { context, raw: NonNull::new(raw)?, kind, n_snapshots: vec![0; n_seq_max], cells })
     }
 
-    pub(super) fn len(&self, seq: usize) -> usize {
+    fn len(&self, seq: usize) -> usize {
         // SAFETY: the memory is valid. An empty sequence's last position is -1.
         (unsafe { sys::llama_memory_seq_pos_max(self.raw.as_ptr(), seq as i32) } + 1) as usize
     }
 
-    /// Call before a pass, which may move any sequence's state and leave its snapshots behind.
-    pub(super) fn forget_snapshots(&mut self) {
+    /// Call before the passes of a split step.
+    pub(super) fn begin_step(&mut self, n_tokens: usize) -> Result<()> {
+        if self.cells.as_ref().is_some_and(|cells| cells.n_free() < n_tokens) {
+            return Err(Error::CacheFull);
+        }
         self.n_snapshots.fill(0);
+        Ok(())
     }
 
-    /// Notes that a pass has taken a snapshot after each of the last `n_tokens` tokens of `seq`.
-    pub(super) fn note_snapshots(&mut self, seq: usize, n_tokens: usize) {
+    /// Call after each of those passes.
+    pub(super) fn record_pass(&mut self, tokens: &[StepToken<'_>]) {
+        if let Some(cells) = &mut self.cells {
+            tokens.iter().for_each(|token| cells.push(token.seqs));
+        }
+        // A pass takes a snapshot after each of a sequence's last tokens.
+        let seq = tokens[0].seqs[0];
+        let n_tokens = tokens.iter().filter(|token| token.seqs[0] == seq).count();
         self.n_snapshots[seq] = self.kind.n_snapshots.min(n_tokens - 1);
+    }
+
+    /// Call after a pass has failed, which leaves the states in doubt.
+    pub(super) fn forget_snapshots(&mut self) {
+        self.n_snapshots.fill(0);
     }
 
     /// Drops the tokens from `len` on, or all if what is left could not be continued.
@@ -140,6 +174,7 @@ impl Memory {
         }
         // SAFETY: the memory is valid.
         unsafe { sys::llama_memory_seq_cp(self.raw.as_ptr(), from as i32, to as i32, -1, -1) };
+        self.cells.iter_mut().for_each(|cells| cells.share(from, to));
         // Rewinding a shared recurrent state would rewind both sequences.
         if self.kind.has_short_cache() || self.kind.n_snapshots > 0 {
             return self.copy(from, to, PARTIAL);
@@ -152,7 +187,10 @@ impl Memory {
     }
 
     pub(super) fn load(&mut self, seq: usize, state: &[u8]) -> Result<()> {
-        self.write(seq, state, WHOLE)
+        self.write(seq, state, WHOLE)?;
+        let len = self.len(seq);
+        self.cells.iter_mut().for_each(|cells| (0..len).for_each(|_| cells.push(&[seq])));
+        Ok(())
     }
 
     /// Whether the cache still has all that a token at `position` attends to. Even a full-size one
@@ -170,6 +208,7 @@ impl Memory {
     }
 
     fn remove_from(&mut self, seq: usize, position: usize) -> bool {
+        self.cells.iter_mut().for_each(|cells| cells.truncate(seq, position));
         // SAFETY: the memory is valid.
         unsafe { sys::llama_memory_seq_rm(self.raw.as_ptr(), seq as i32, position as i32, -1) }
     }

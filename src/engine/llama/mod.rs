@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod batch;
+mod cells;
 mod context;
 mod header;
 mod hook;
@@ -10,6 +11,7 @@ mod memory;
 mod model;
 mod options;
 mod params;
+mod passes;
 mod tokenizer;
 
 pub use model::Model;

@@ -39,6 +39,10 @@ impl Options {
             }
             limits.n_ctx /= n_seq_max;
         }
+        if kind.endangers_snapshots() && n_seq_max > 1 {
+            let rule = "needs kv_unified off, or a single sequence, on a model with a sliding window";
+            return Err(Error::invalid("n_rs_seq", kind.n_snapshots, rule));
+        }
         limits.n_batch = limits.n_batch.min(n_cells);
 
         // llama.cpp reserves for a token of every sequence, and keeps a rewindable tail in one pass.

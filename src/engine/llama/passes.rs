@@ -1,0 +1,45 @@
+//! Splitting a step into forward passes, for the memories on which llama.cpp's own split does harm.
+//!
+//! To see whether a batch fits, llama.cpp first places all of its micro-batches. In a sliding-window
+//! cache that trial evicts cells for good, among them some that the first micro-batch attends to. And
+//! a micro-batch of several sequences moves other recurrent states aside without their snapshots.
+
+use super::memory::Kind;
+use crate::StepToken;
+
+/// Passes that llama.cpp does not split any further. Each sequence's tokens stay in order, and those
+/// that a host may want to take back come last, where no later pass can spoil that.
+pub(super) fn split<'a>(
+    tokens: impl Iterator<Item = StepToken<'a>>,
+    kind: Kind,
+    n_seq_max: usize,
+    n_ubatch: usize,
+) -> Vec<Vec<StepToken<'a>>> {
+    let groups =
+        if kind.mixes_lengths() { outputs_last(tokens, n_seq_max) } else { by_sequence(tokens, n_seq_max) };
+    groups.iter().flat_map(|group| group.rchunks(n_ubatch).rev()).map(<[_]>::to_vec).collect()
+}
+
+/// One group, which ends with every token from its sequences' first output on.
+fn outputs_last<'a>(
+    tokens: impl Iterator<Item = StepToken<'a>>,
+    n_seq_max: usize,
+) -> Vec<Vec<StepToken<'a>>> {
+    let mut has_output = vec![false; n_seq_max];
+    let (late, mut early): (Vec<_>, Vec<_>) = tokens.partition(|token| {
+        let late = token.output.is_some() || token.seqs.iter().any(|&seq| has_output[seq]);
+        token.seqs.iter().for_each(|&seq| has_output[seq] = late);
+        late
+    });
+    early.extend(late);
+    vec![early]
+}
+
+/// The sequences with a single token together, then each of the others alone.
+fn by_sequence<'a>(tokens: impl Iterator<Item = StepToken<'a>>, n_seq_max: usize) -> Vec<Vec<StepToken<'a>>> {
+    let mut groups = vec![Vec::new(); n_seq_max];
+    tokens.for_each(|token| groups[token.seqs[0]].push(token));
+    let singles = groups.extract_if(.., |group| group.len() == 1).flatten().collect();
+    groups.insert(0, singles);
+    groups
+}
