@@ -117,8 +117,9 @@ impl Drop for Stock {
 
 fn cpu_function(name: &std::ffi::CStr) -> *mut std::ffi::c_void {
     // SAFETY: loading a model has loaded the CPU backend.
-    let address =
-        unsafe { sys::ggml_backend_reg_get_proc_address(sys::ggml_backend_reg_by_name(c"CPU".as_ptr()), name.as_ptr()) };
+    let address = unsafe {
+        sys::ggml_backend_reg_get_proc_address(sys::ggml_backend_reg_by_name(c"CPU".as_ptr()), name.as_ptr())
+    };
     assert!(!address.is_null());
     address
 }

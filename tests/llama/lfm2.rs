@@ -1,7 +1,5 @@
 //! A tiny LFM2, the simplest hybrid model whose state llama.cpp can rewind. Its header can be edited.
 
-#![allow(dead_code)]
-
 use std::io::BufWriter;
 
 use ggml_sampler::gguf::{Header, TensorType, TokenType};

@@ -2,10 +2,15 @@
 
 #[path = "../common/mod.rs"]
 mod common;
-#[path = "../common/lfm2.rs"]
-mod lfm2;
+#[path = "../common/stock.rs"]
+mod stock;
+#[path = "../common/workload.rs"]
+mod workload;
 
+mod contexts;
+mod lfm2;
 mod models;
+mod rows;
 mod tokenizers;
 
 use std::path::Path;

@@ -1,0 +1,58 @@
+//! What crosses the network for each token, counted by a relay.
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::time::{Duration, Instant};
+
+use ggml_sampler::Device;
+
+use crate::common::{Arch, Tiny};
+use crate::relay::{Link, Relay, Traffic};
+use crate::server::Server;
+use crate::stock::{self, Sampler, Stock};
+use crate::{Stream, load};
+
+/// SmolLM2's vocabulary.
+const N_VOCAB: usize = 49_152;
+
+#[test]
+fn a_token_comes_back_instead_of_its_logits() {
+    let server = Server::start();
+    let relay = Relay::start(server.address);
+    let model =
+        load(&Tiny::new(Arch::Dense).n_vocab(N_VOCAB).path(), Device::rpc(&relay.endpoint()).unwrap());
+
+    let mut stream = Stream::new(&model, 0);
+    stream.take(2);
+    relay.take_traffic();
+    for _ in 0..32 {
+        stream.take(1);
+        let traffic = relay.take_traffic();
+        assert!((1..=256).contains(&traffic.to_client), "{traffic:?}");
+        // The graph is not sent again, which would take about 300 bytes for each of its tensors.
+        assert!(traffic.to_server < 16_384, "{traffic:?}");
+    }
+
+    let (mut stock, mut sampler) = (Stock::new(&model, stock::params(256, 1, 1)), Sampler::usual(0.8, 0));
+    relay.take_traffic();
+    stock.decode(0, &[5], 1);
+    stock.sample(&mut sampler);
+    assert!(relay.take_traffic().to_client >= 4 * N_VOCAB as u64);
+}
+
+#[test]
+fn the_relay_counts_and_is_never_faster_than_its_link() {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let relay = Relay::start(listener.local_addr().unwrap());
+    relay.set_link(Link { bits_per_second: Some(8e6), delay: Duration::from_millis(20) });
+    let mut client = TcpStream::connect(relay.endpoint()).unwrap();
+    let (mut server, _) = listener.accept().unwrap();
+
+    let start = Instant::now();
+    client.write_all(&[1; 30_000]).unwrap();
+    server.read_exact(&mut [0; 30_000]).unwrap();
+    server.write_all(&[2; 5]).unwrap();
+    client.read_exact(&mut [0; 5]).unwrap();
+    assert!(start.elapsed() >= Duration::from_millis(30 + 2 * 20));
+    assert_eq!(relay.take_traffic(), Traffic { to_server: 30_000, to_client: 5 });
+}
