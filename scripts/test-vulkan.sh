@@ -29,5 +29,5 @@ export GGML_SAMPLER_TEST_DEVICE=Vulkan0
 cargo test --features vulkan --test backends
 
 # A filter that matches nothing would pass.
-cargo test --features vulkan --test rpc -- --list realloc | grep ': test$'
-cargo test --features vulkan --test rpc realloc
+cargo test --features vulkan --test rpc -- --list reallocation:: | grep ': test$'
+cargo test --features vulkan --test rpc reallocation::

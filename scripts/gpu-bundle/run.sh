@@ -1,10 +1,11 @@
 #!/bin/sh
-# Builds one of ggml's GPU backends, once, then compares it with the CPU and runs the benchmarks.
+# Builds one of ggml's GPU backends, once, then compares it with the CPU and times decode steps.
 #
 # Usage: run.sh cuda|vulkan [PROGRAM [ARGUMENT...]]
 #
 # It needs cmake, a C++ compiler, and nvcc or else the Vulkan headers, SPIR-V headers and glslc.
-# With a PROGRAM from bin/, it runs only that.
+# With a PROGRAM from bin/, it runs only that. The other benchmarks there need SmolLM2, which is too
+# large for the bundle: copy a Hugging Face cache that holds it, and set HF_HOME.
 set -eu
 cd "$(dirname "$0")"
 
@@ -31,4 +32,3 @@ if [ $# -gt 0 ]; then
 fi
 bin/cpu_vs_gpu
 bin/decode --device "$device"
-bin/versus --device "$device"

@@ -47,12 +47,25 @@ impl Stock {
 
     /// Decodes `tokens` in `seq`, with an output after each of the last `n_outputs`.
     pub fn decode(&mut self, seq: usize, tokens: &[Token], n_outputs: usize) {
+        self.run(tokens, |_| seq, n_outputs);
+    }
+
+    /// Decodes one token in each sequence from 0 on, with an output after each.
+    pub fn step(&mut self, tokens: &[Token]) {
+        self.run(tokens, |index| index, tokens.len());
+    }
+
+    fn run(&mut self, tokens: &[Token], seq_of: impl Fn(usize) -> usize, n_outputs: usize) {
         let n = tokens.len();
         let mut ids: Vec<_> = tokens.iter().map(|&token| token as i32).collect();
-        let mut positions: Vec<_> = (self.lengths[seq]..).take(n).collect();
+        let mut positions = Vec::with_capacity(n);
+        for seq in (0..n).map(&seq_of) {
+            positions.push(self.lengths[seq]);
+            self.lengths[seq] += 1;
+        }
         let mut outputs: Vec<_> = (0..n).map(|index| i8::from(index + n_outputs >= n)).collect();
-        let mut seq_id = seq as i32;
-        let (mut n_seqs, mut seqs) = (vec![1; n], vec![&raw mut seq_id; n]);
+        let mut seq_ids: Vec<_> = (0..n).map(|index| seq_of(index) as i32).collect();
+        let (mut n_seqs, mut seqs) = (vec![1; n], Vec::from_iter(seq_ids.iter_mut().map(ptr::from_mut)));
         let batch = sys::llama_batch {
             n_tokens: n as i32,
             token: ids.as_mut_ptr(),
@@ -64,7 +77,6 @@ impl Stock {
         };
         // SAFETY: the arrays hold `n` entries each.
         assert_eq!(unsafe { sys::llama_decode(self.raw, batch) }, 0);
-        self.lengths[seq] += n as i32;
     }
 
     pub fn clear(&mut self, seq: usize) {
@@ -85,8 +97,13 @@ impl Stock {
 
     /// Samples after the last batch's last token, on the host.
     pub fn sample(&mut self, sampler: &mut Sampler) -> Token {
+        self.sample_at(-1, sampler)
+    }
+
+    /// Samples after the last batch's token `index`, on the host.
+    pub fn sample_at(&mut self, index: i32, sampler: &mut Sampler) -> Token {
         // SAFETY: both are valid.
-        unsafe { sys::llama_sampler_sample(sampler.0, self.raw, -1) as Token }
+        unsafe { sys::llama_sampler_sample(sampler.0, self.raw, index) as Token }
     }
 
     /// Puts `sampler` into the graph for `seq`: `llama_set_sampler`.
@@ -98,8 +115,15 @@ impl Stock {
 
     /// What the graph's sampler drew after the last batch's last token.
     pub fn sampled(&mut self) -> Token {
+        self.sampled_at(-1)
+    }
+
+    /// What the graph's sampler drew after the last batch's token `index`.
+    pub fn sampled_at(&mut self, index: i32) -> Token {
         // SAFETY: the context is valid.
-        unsafe { sys::llama_get_sampled_token_ith(self.raw, -1) }.try_into().expect("the graph drew no token")
+        unsafe { sys::llama_get_sampled_token_ith(self.raw, index) }
+            .try_into()
+            .expect("the graph drew no token")
     }
 }
 
