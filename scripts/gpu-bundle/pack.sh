@@ -25,6 +25,10 @@ sed -n -E '/"kind":\["(example|bench)"\]/s/.*"name":"([^"]*)".*"executable":"([^
 prefix=$(llama_prefix <"$messages")
 cp "$prefix"/backends/*.so "$bundle/bin"
 cp -P "$prefix"/lib*/lib*.so* "$bundle/lib"
+if LD_LIBRARY_PATH=$bundle/lib ldd "$bundle"/bin/* | grep 'not found'; then
+    echo "The bundle lacks those libraries." >&2
+    exit 1
+fi
 
 crate=$(sed -n '/#llama-cpp-sys-2@/s/.*"manifest_path":"\([^"]*\)\/Cargo.toml".*/\1/p' "$messages" | head -n 1)
 cp -R "$crate/llama.cpp/ggml" "$bundle/ggml"
