@@ -8,6 +8,7 @@ use llguidance::{ParserFactory, TokenParser};
 use parking_lot::Mutex;
 
 use super::exponents::Overlong;
+use super::gbnf::Lexemes;
 use super::matcher::{Compiled, Matcher};
 use super::{Grammar, GrammarError};
 use crate::{Error, Result, Token, TokenKind, Vocabulary};
@@ -109,8 +110,13 @@ impl GrammarCache {
     fn compile(&self, grammar: &Grammar) -> Result<TokenParser, GrammarError> {
         let failed = |error: &dyn fmt::Display| GrammarError::Compile(abridge(&format!("{error:#}")));
         let compile = || {
-            let lowered = grammar.lower(&self.vocabulary)?;
-            let mut parser = self.factory.create_parser(lowered).map_err(|error| failed(&error))?;
+            let create = |lexemes| Ok(self.factory.create_parser(grammar.lower(&self.vocabulary, lexemes)?));
+            let parser = match create(Lexemes::Largest)? {
+                // Its regular expressions panic on some choices that spell one string twice.
+                Err(error) if error.to_string().starts_with("panic") => create(Lexemes::Characters)?,
+                parser => parser,
+            };
+            let mut parser = parser.map_err(|error| failed(&error))?;
             parser.start_without_prompt();
             Ok(parser)
         };
@@ -133,6 +139,7 @@ impl fmt::Debug for GrammarCache {
 
 /// llguidance quotes the whole of a faulty line, however long, between the parts that matter.
 fn abridge(message: &str) -> String {
+    let message = message.split("<backtrace>").next().unwrap_or(message);
     let lines = message.trim_end().lines().map(|line| match line.char_indices().nth(200) {
         Some((end, _)) => format!("{}…", line[..end].trim_end()),
         None => line.to_owned(),

@@ -158,13 +158,17 @@ impl Grammar {
         text.len()
     }
 
-    pub(super) fn lower(&self, vocabulary: &Vocabulary) -> Result<TopLevelGrammar, GrammarError> {
+    pub(super) fn lower(
+        &self,
+        vocabulary: &Vocabulary,
+        lexemes: gbnf::Lexemes,
+    ) -> Result<TopLevelGrammar, GrammarError> {
         Ok(match &self.0 {
             Source::Schema(text) => TopLevelGrammar::from_json_schema(
                 serde_json::from_str(text).map_err(|error| GrammarError::Compile(error.to_string()))?,
             ),
             Source::Lark(text) => TopLevelGrammar::from_lark(text.to_string()),
-            Source::Gbnf(text) => TopLevelGrammar::from_lark(gbnf::to_lark(text, vocabulary)?),
+            Source::Gbnf(text) => TopLevelGrammar::from_lark(gbnf::to_lark(text, vocabulary, lexemes)?),
         })
     }
 }

@@ -144,6 +144,12 @@ fn a_negated_class_allows_the_start_of_a_character_that_it_does_not_exclude() {
     assert!(toy.accepts(&matcher, "\u{a9}") && !toy.accepts(&matcher, "\u{85}"));
 }
 
+#[test]
+fn a_choice_may_spell_one_string_twice() {
+    let toy = Toy::bytes(&[]);
+    assert!(toy.accepts(&toy.matcher(Grammar::gbnf(r#"root ::= ("é" | [è]) | [èé]"#)), "è"));
+}
+
 static TOY: LazyLock<Toy> = LazyLock::new(|| Toy::bytes(&["é", "è", "<t>"]));
 
 const FRAGMENTS: [&str; 30] = [

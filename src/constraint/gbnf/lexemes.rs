@@ -35,6 +35,10 @@ impl Plan {
                 None => break,
             }
         }
+        Self::characters(tree)
+    }
+
+    pub(super) fn characters(tree: &Tree) -> Self {
         Self(tree.nodes.iter().map(|node| matches!(node, Node::Class(_))).collect())
     }
 

@@ -66,9 +66,23 @@ pub(super) struct Tree {
     root: Id,
 }
 
-pub(super) fn to_lark(source: &str, vocabulary: &Vocabulary) -> Result<String, GrammarError> {
+/// How much is left to the lexer.
+#[derive(Clone, Copy)]
+pub(super) enum Lexemes {
+    Largest,
+    Characters,
+}
+
+pub(super) fn to_lark(
+    source: &str,
+    vocabulary: &Vocabulary,
+    lexemes: Lexemes,
+) -> Result<String, GrammarError> {
     let mut tree = parse(source)?;
-    let plan = Plan::new(&mut tree);
+    let plan = match lexemes {
+        Lexemes::Largest => Plan::new(&mut tree),
+        Lexemes::Characters => Plan::characters(&tree),
+    };
     let mut writer =
         Writer { source, vocabulary, tree: &tree, plan, named: Default::default(), todo: Vec::new() };
     let mut lark = format!("start: {}\n", writer.name(tree.root, false));
