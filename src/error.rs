@@ -140,6 +140,16 @@ pub enum Error {
     #[error(transparent)]
     Hub(#[from] crate::hub::HubError),
 
+    /// Sampling parameters are not the JSON that they should be.
+    #[error("invalid {}: {reason}", field.as_deref().unwrap_or("parameters"))]
+    #[non_exhaustive]
+    Params {
+        /// The field, if the mistake lies in one.
+        field: Option<String>,
+        /// What is wrong, and at which line and column.
+        reason: String,
+    },
+
     /// A constraint refused a token or could not go on.
     #[error(transparent)]
     Constraint(#[from] ConstraintError),

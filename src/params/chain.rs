@@ -1,0 +1,274 @@
+//! From parameters to samplers, requests and layouts.
+
+use super::check::*;
+use super::{Order, SamplingParams};
+use crate::generate::Request;
+use crate::samplers::{Breakers, Dry, Penalties};
+use crate::{Chain, Error, Layout, Ranking, Readback, Result, Token, Vocabulary};
+
+/// The samplers whose place depends on the order.
+#[derive(Clone, Copy)]
+enum Step {
+    Temperature,
+    TopK,
+    Typical,
+    TopP,
+    MinP,
+    Xtc,
+}
+
+impl Order {
+    fn steps(self) -> [Step; 6] {
+        use Step::*;
+        match self {
+            Self::LlamaCpp => [TopK, Typical, TopP, MinP, Xtc, Temperature],
+            Self::Vllm => [Temperature, MinP, TopK, Typical, TopP, Xtc],
+            Self::Transformers => [Temperature, TopK, TopP, MinP, Typical, Xtc],
+        }
+    }
+
+    /// A layout for a server: it covers the chain of any [`SamplingParams`] in this order that fit
+    /// `capacities`, with or without a constraint.
+    ///
+    /// ```
+    /// use ggml_sampler::{Capacities, Order, SamplingParams};
+    ///
+    /// let layout = Order::Vllm.layout(&Capacities::default());
+    /// let params = SamplingParams::from_json(r#"{"order": "vllm", "top_p": 0.9, "logprobs": 5}"#)?;
+    /// layout.covers(&params.chain(None)?.constrained())?;
+    /// # Ok::<(), ggml_sampler::Error>(())
+    /// ```
+    pub fn layout(self, capacities: &Capacities) -> Layout {
+        let Capacities { logit_biases, bad_words, end_tokens, logprobs, pdfs, max_top_k } = *capacities;
+        let mut readback = if pdfs { Readback::default().distribution() } else { Readback::default() };
+        if let Some(n) = logprobs {
+            readback = readback.top(Ranking::Raw, n).top(Ranking::Final, n);
+        }
+        let first = Chain::new().bitmask().allowed_tokens([0]).logit_bias([]).reserve(logit_biases);
+        let first = first.banned_sequences(Vec::new()).reserve(bad_words);
+        // One for `ignore_eos`, and one for `min_tokens`.
+        let first = (0..2).fold(first, |chain, _| chain.min_tokens(0, [0]).reserve(end_tokens));
+        let first =
+            first.penalties(Penalties::default()).reserve(usize::MAX).dry(Dry::default()).top_n_sigma(0.0);
+
+        let all = self.steps().into_iter().fold(first, |chain, step| match (step, max_top_k) {
+            (Step::Temperature, _) => chain.temperature(1.0).dynamic_temperature(1.0, 0.0, DYNATEMP_EXPONENT),
+            (Step::TopK, Some(max)) => chain.top_k(max).max_top_k(max),
+            (Step::TopK, None) => chain.top_k(0),
+            (Step::Typical, _) => chain.typical(1.0),
+            (Step::TopP, _) => chain.top_p(1.0),
+            (Step::MinP, _) => chain.min_p(0.0),
+            (Step::Xtc, _) => chain.xtc(0.0, XTC_THRESHOLD),
+        });
+        let all = all.min_keep(2).readback(readback);
+        let mut chains = vec![all.clone().adaptive_p(0.0, ADAPTIVE_DECAY, 0)];
+        // Mirostat has no top-k, so it cannot be narrow.
+        if max_top_k.is_none() {
+            chains.push(all.clone().mirostat(MIROSTAT_TAU, MIROSTAT_ETA, 0));
+            chains.push(all.mirostat_v2(MIROSTAT_TAU, MIROSTAT_ETA, 0));
+        }
+        Layout::covering(chains)
+    }
+}
+
+/// What one request may ask for in a layout from [`Order::layout`]. Penalties may see any history.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capacities {
+    /// Entries in `logit_bias`. Default: 1,024.
+    pub logit_biases: usize,
+    /// Token sequences from `bad_words`, two for each word, and `bad_words_ids`. Default: 1,024.
+    pub bad_words: usize,
+    /// End tokens and `stop_token_ids` together, where they are banned. Default: 64.
+    pub end_tokens: usize,
+    /// The largest `logprobs`, if any are allowed. Default: 20.
+    pub logprobs: Option<usize>,
+    /// Whether `return_pdfs` is allowed. Default: no.
+    pub pdfs: bool,
+    /// Makes the layout narrow, so that every request needs a `top_k` up to this. Default: none.
+    pub max_top_k: Option<usize>,
+}
+
+impl Default for Capacities {
+    fn default() -> Self {
+        Self {
+            logit_biases: 1024,
+            bad_words: 1024,
+            end_tokens: 64,
+            logprobs: Some(20),
+            pdfs: false,
+            max_top_k: None,
+        }
+    }
+}
+
+/// A window's length, where -1 is the whole history.
+fn window(last_n: Option<i64>) -> usize {
+    last_n.unwrap_or(LAST_N).try_into().unwrap_or(usize::MAX)
+}
+
+impl SamplingParams {
+    /// The chain of those samplers that are not neutral, which ends in a draw.
+    ///
+    /// [`Chain::get_seed`] tells the seed, which is drawn at random if it is absent. `max_tokens`,
+    /// `stop` and `n` are no part of a chain; see [`Request::from_params`].
+    ///
+    /// # Errors
+    /// As [`check`](Self::check), and if a token id is not in the vocabulary, or a field needs a
+    /// vocabulary and there is none. The error names the field.
+    pub fn chain(&self, vocabulary: Option<&Vocabulary>) -> Result<Chain> {
+        self.check()?;
+        match vocabulary {
+            Some(vocabulary) => self.check_ids(vocabulary.n_tokens())?,
+            None => self.check_without_vocabulary()?,
+        }
+        let chain = self.add_history(self.add_masks(vocabulary)?, vocabulary)?;
+        let steps = self.order.unwrap_or_default().steps();
+        let chain = steps.into_iter().fold(chain, |chain, step| self.add_step(chain, step));
+        let chain = chain.min_keep(self.min_keep.unwrap_or(0)).readback(self.readback());
+
+        let seed = self.seed.map_or_else(random_seed, Ok)?;
+        let (tau, eta) =
+            (self.mirostat_tau.unwrap_or(MIROSTAT_TAU), self.mirostat_eta.unwrap_or(MIROSTAT_ETA));
+        Ok(match (self.mirostat, self.adaptive_target.filter(|&target| target >= 0.0)) {
+            (Some(1), _) => chain.mirostat(tau, eta, seed),
+            (Some(2), _) => chain.mirostat_v2(tau, eta, seed),
+            (_, Some(target)) => {
+                chain.adaptive_p(target, self.adaptive_decay.unwrap_or(ADAPTIVE_DECAY), seed)
+            }
+            _ => chain.dist(seed),
+        })
+    }
+
+    fn add_masks(&self, vocabulary: Option<&Vocabulary>) -> Result<Chain> {
+        let mut chain = Chain::new();
+        if let Some(tokens) = &self.allowed_token_ids {
+            chain = chain.allowed_tokens(tokens.iter().copied());
+        }
+        if let Some(biases) = self.logit_bias.as_ref().filter(|biases| !biases.is_empty()) {
+            chain = chain.logit_bias(biases.clone());
+        }
+
+        let mut banned = self.bad_words_ids.clone().unwrap_or_default();
+        for (word, vocabulary) in self.bad_words.iter().flatten().filter_map(|word| Some((word, vocabulary?)))
+        {
+            let bare = word.trim_start_matches(' ');
+            let bare = if bare.is_empty() { word } else { bare };
+            let unspellable = |_| Error::invalid("bad_words", format_args!("{word:?}"), "no tokens spell it");
+            banned.push(vocabulary.tokenize(bare).map_err(unspellable)?);
+            // A vocabulary that has no space cannot produce this form.
+            banned.extend(vocabulary.tokenize(format!(" {bare}")));
+        }
+        if !banned.is_empty() {
+            chain = chain.banned_sequences(banned);
+        }
+
+        let ends = vocabulary.map_or(&[][..], Vocabulary::end_tokens);
+        let mut ban = |name, value: &dyn std::fmt::Display, n, tokens: Vec<Token>| {
+            if tokens.is_empty() {
+                return Err(Error::invalid(name, value, "there is no end token to ban"));
+            }
+            chain = std::mem::take(&mut chain).min_tokens(n, tokens);
+            Ok(())
+        };
+        if self.ignore_eos == Some(true) {
+            ban("ignore_eos", &true, usize::MAX, ends.to_vec())?;
+        }
+        if let Some(n) = self.min_tokens.filter(|&n| n > 0) {
+            ban("min_tokens", &n, n, [ends, self.stop_token_ids.as_deref().unwrap_or_default()].concat())?;
+        }
+        Ok(chain)
+    }
+
+    /// The samplers that look at the history, and top-n-sigma, which come first in every order.
+    fn add_history(&self, mut chain: Chain, vocabulary: Option<&Vocabulary>) -> Result<Chain> {
+        let windowed = self.order.unwrap_or_default() == Order::LlamaCpp;
+        let penalties = Penalties {
+            repetition: self.repetition_penalty.unwrap_or(1.0),
+            presence: self.presence_penalty.unwrap_or(0.0),
+            frequency: self.frequency_penalty.unwrap_or(0.0),
+            last_n: if windowed { window(self.repeat_last_n) } else { usize::MAX },
+            count_prompt: windowed,
+        };
+        if (penalties.repetition, penalties.presence, penalties.frequency) != (1.0, 0.0, 0.0)
+            && penalties.last_n > 0
+        {
+            chain = chain.penalties(penalties);
+        }
+
+        let last_n = window(self.dry_penalty_last_n);
+        if let Some(multiplier) = self.dry_multiplier.filter(|&multiplier| multiplier > 0.0 && last_n > 0) {
+            let breakers = vocabulary.zip(self.dry_sequence_breakers.as_ref());
+            chain = chain.dry(Dry {
+                multiplier,
+                base: self.dry_base.unwrap_or(DRY_BASE),
+                allowed_length: self.dry_allowed_length.unwrap_or(DRY_ALLOWED_LENGTH),
+                last_n,
+                breakers: breakers
+                    .map_or(Ok(Breakers::default()), |(v, texts)| Breakers::from_text(v, texts))?,
+            });
+        }
+        Ok(add(chain, self.top_n_sigma.filter(|&n| n > 0.0), Chain::top_n_sigma))
+    }
+
+    fn add_step(&self, chain: Chain, step: Step) -> Chain {
+        let unless = |value: Option<f32>, neutral| value.filter(|&value| value != neutral);
+        match step {
+            Step::Temperature => match unless(self.dynatemp_range, 0.0) {
+                Some(range) => {
+                    let exponent = self.dynatemp_exponent.unwrap_or(DYNATEMP_EXPONENT);
+                    chain.dynamic_temperature(self.temperature.unwrap_or(1.0), range, exponent)
+                }
+                None => add(chain, unless(self.temperature, 1.0), Chain::temperature),
+            },
+            Step::TopK => {
+                let k = self.top_k.filter(|&k| k > 0).map(|k| k.try_into().unwrap_or(usize::MAX));
+                add(add(chain, k, Chain::top_k), self.max_top_k, Chain::max_top_k)
+            }
+            Step::Typical => add(chain, unless(self.typical_p, 1.0), Chain::typical),
+            Step::TopP => add(chain, unless(self.top_p, 1.0), Chain::top_p),
+            Step::MinP => add(chain, unless(self.min_p, 0.0), Chain::min_p),
+            Step::Xtc => add(chain, unless(self.xtc_probability, 0.0), |chain, probability| {
+                chain.xtc(probability, self.xtc_threshold.unwrap_or(XTC_THRESHOLD))
+            }),
+        }
+    }
+
+    fn readback(&self) -> Readback {
+        let ranking = if self.post_sampling_probs == Some(true) { Ranking::Final } else { Ranking::Raw };
+        let readback = self.logprobs.map_or(Readback::default(), |n| Readback::default().top(ranking, n));
+        if self.return_pdfs == Some(true) { readback.distribution() } else { readback }
+    }
+}
+
+fn add<T>(chain: Chain, value: Option<T>, sampler: impl FnOnce(Chain, T) -> Chain) -> Chain {
+    match value {
+        Some(value) => sampler(chain, value),
+        None => chain,
+    }
+}
+
+/// 53 bits, so that a reader that takes JSON's numbers for doubles can still repeat the run.
+fn random_seed() -> Result<u64> {
+    let failed =
+        |error| Error::invalid("seed", "absent", format_args!("the system gave no random one: {error}"));
+    Ok(getrandom::u64().map_err(failed)? >> 11)
+}
+
+impl Request {
+    /// A request with the chain, `max_tokens`, stops and `n` of `params`.
+    ///
+    /// # Errors
+    /// As [`SamplingParams::chain`].
+    pub fn from_params(
+        prompt: impl Into<Vec<Token>>,
+        params: &SamplingParams,
+        vocabulary: Option<&Vocabulary>,
+    ) -> Result<Self> {
+        Ok(Self::new(prompt, params.chain(vocabulary)?)
+            .max_tokens(params.max_tokens.unwrap_or(usize::MAX))
+            .stop(params.stop.iter().flatten())
+            .stop_tokens(params.stop_token_ids.iter().flatten().copied())
+            .n(params.n.unwrap_or(1)))
+    }
+}

@@ -1,0 +1,229 @@
+//! The rules for each parameter, and between them.
+
+use std::fmt::{Debug, Display};
+use std::ops::RangeBounds;
+
+use super::{Order, SamplingParams};
+use crate::generate::Request;
+use crate::{Error, Readback, Result};
+
+pub(super) const LAST_N: i64 = 64;
+pub(super) const XTC_THRESHOLD: f32 = 0.1;
+pub(super) const DYNATEMP_EXPONENT: f32 = 1.0;
+pub(super) const DRY_BASE: f32 = 1.75;
+pub(super) const DRY_ALLOWED_LENGTH: usize = 2;
+pub(super) const MIROSTAT_TAU: f32 = 5.0;
+pub(super) const MIROSTAT_ETA: f32 = 0.1;
+pub(super) const ADAPTIVE_DECAY: f32 = 0.9;
+
+fn within<T: PartialOrd + Display>(
+    name: &str,
+    value: Option<T>,
+    range: impl RangeBounds<T>,
+    rule: &str,
+) -> Result<()> {
+    match value {
+        Some(value) if !range.contains(&value) => {
+            Err(Error::invalid(name, value, format_args!("must be {rule}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A field's name and value, if it is present and is not `usual`.
+fn changed<T: PartialEq + Debug>(
+    name: &'static str,
+    value: Option<T>,
+    usual: &[T],
+) -> Option<(&'static str, String)> {
+    value.filter(|value| !usual.contains(value)).map(|value| (name, format!("{value:?}")))
+}
+
+/// Refuses the first of the fields that are changed.
+fn refuse<const N: usize>(fields: [Option<(&str, String)>; N], rule: &str) -> Result<()> {
+    fields.into_iter().flatten().next().map_or(Ok(()), |(name, value)| Err(Error::invalid(name, value, rule)))
+}
+
+impl SamplingParams {
+    /// Checks whatever does not depend on a model.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`], which names the field, if a value is out of range or could have no effect,
+    /// such as `top_k` under mirostat or `dry_base` without `dry_multiplier`.
+    pub fn check(&self) -> Result<()> {
+        self.check_ranges()?;
+        self.check_effects()
+    }
+
+    pub(super) fn check_ranges(&self) -> Result<()> {
+        const MAX: f32 = f32::MAX;
+        for (name, value) in [
+            ("top_p", self.top_p),
+            ("min_p", self.min_p),
+            ("typical_p", self.typical_p),
+            ("xtc_probability", self.xtc_probability),
+            ("xtc_threshold", self.xtc_threshold),
+        ] {
+            within(name, value, 0.0..=1.0, "from 0 to 1")?;
+        }
+        for (name, value) in [
+            ("temperature", self.temperature),
+            ("dynatemp_range", self.dynatemp_range),
+            ("dynatemp_exponent", self.dynatemp_exponent),
+            ("dry_multiplier", self.dry_multiplier),
+            ("mirostat_tau", self.mirostat_tau),
+            ("mirostat_eta", self.mirostat_eta),
+        ] {
+            within(name, value, 0.0..=MAX, "finite, and 0 or more")?;
+        }
+        within("presence_penalty", self.presence_penalty, -MAX..=MAX, "finite")?;
+        within("frequency_penalty", self.frequency_penalty, -MAX..=MAX, "finite")?;
+        within(
+            "repetition_penalty",
+            self.repetition_penalty,
+            f32::MIN_POSITIVE..=MAX,
+            "finite, and above 0",
+        )?;
+        within("dry_base", self.dry_base, 1.0..=MAX, "finite, and 1 or more")?;
+        within("adaptive_decay", self.adaptive_decay, 0.0..=0.99, "from 0 to 0.99")?;
+
+        let on = |value: Option<f32>| value.filter(|&value| value != -1.0);
+        within("top_n_sigma", on(self.top_n_sigma), 0.0..=MAX, "finite and 0 or more, or -1 for off")?;
+        within("adaptive_target", on(self.adaptive_target), 0.0..=1.0, "from 0 to 1, or -1 for off")?;
+        within("top_k", self.top_k, -1.., "0 or more, or -1 for off")?;
+        within("repeat_last_n", self.repeat_last_n, -1.., "0 or more, or -1 for all")?;
+        within("dry_penalty_last_n", self.dry_penalty_last_n, -1.., "0 or more, or -1 for all")?;
+        within("mirostat", self.mirostat, 0..=2, "0, 1 or 2")?;
+        within("max_top_k", self.max_top_k, 1.., "1 or more")?;
+        within("logprobs", self.logprobs, ..=Readback::MAX_TOP, &format!("at most {}", Readback::MAX_TOP))?;
+        within("n", self.n, 1..=Request::MAX_SAMPLES, &format!("from 1 to {}", Request::MAX_SAMPLES))?;
+
+        for &bias in self.logit_bias.iter().flat_map(|biases| biases.values()) {
+            within("logit_bias", Some(bias), ..=MAX, "finite, or -inf to ban a token")?;
+        }
+        if self.allowed_token_ids.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Error::invalid("allowed_token_ids", "[]", "must allow a token"));
+        }
+        if self.bad_words_ids.iter().flatten().any(Vec::is_empty) {
+            return Err(Error::invalid("bad_words_ids", "[]", "each sequence must have a token"));
+        }
+        match self.texts().into_iter().find(|(_, strings)| strings.iter().any(String::is_empty)) {
+            Some((name, _)) => Err(Error::invalid(name, "\"\"", "a string must not be empty")),
+            None => Ok(()),
+        }
+    }
+
+    fn texts(&self) -> [(&'static str, &[String]); 3] {
+        [
+            ("dry_sequence_breakers", &self.dry_sequence_breakers),
+            ("bad_words", &self.bad_words),
+            ("stop", &self.stop),
+        ]
+        .map(|(name, strings)| (name, strings.as_deref().unwrap_or_default()))
+    }
+
+    /// Refuses a value that could have no effect.
+    ///
+    /// A setting of a sampler that is switched off in so many words is let through, as is a default:
+    /// many clients send every field with every request.
+    fn check_effects(&self) -> Result<()> {
+        let last_n = |name, value| changed(name, value, &[LAST_N, -1]);
+        if self.order.unwrap_or_default() != Order::LlamaCpp {
+            refuse(
+                [changed("repeat_last_n", self.repeat_last_n, &[-1])],
+                "only the llama.cpp order has a window",
+            )?;
+        }
+        if self.repetition_penalty.or(self.presence_penalty).or(self.frequency_penalty).is_none() {
+            refuse([last_n("repeat_last_n", self.repeat_last_n)], "has no effect without a penalty")?;
+        }
+        if self.top_p.or(self.min_p).or(self.typical_p).or(self.xtc_probability).is_none() {
+            let rule = "has no effect without top_p, min_p, typical_p or xtc_probability";
+            refuse([changed("min_keep", self.min_keep, &[0, 1])], rule)?;
+        }
+        if self.xtc_probability.is_none() {
+            let threshold = changed("xtc_threshold", self.xtc_threshold, &[XTC_THRESHOLD]);
+            refuse([threshold], "has no effect without xtc_probability")?;
+        }
+        if self.dynatemp_range.is_none() {
+            let exponent = changed("dynatemp_exponent", self.dynatemp_exponent, &[DYNATEMP_EXPONENT]);
+            refuse([exponent], "has no effect without dynatemp_range")?;
+        }
+        if self.dry_multiplier.is_none() {
+            let settings = [
+                changed("dry_base", self.dry_base, &[DRY_BASE]),
+                changed("dry_allowed_length", self.dry_allowed_length, &[DRY_ALLOWED_LENGTH]),
+                last_n("dry_penalty_last_n", self.dry_penalty_last_n),
+                changed("dry_sequence_breakers", self.dry_sequence_breakers.as_deref(), &[&[]]),
+            ];
+            refuse(settings, "has no effect without dry_multiplier")?;
+        }
+        if self.mirostat.is_none() {
+            let tau = changed("mirostat_tau", self.mirostat_tau, &[MIROSTAT_TAU]);
+            let eta = changed("mirostat_eta", self.mirostat_eta, &[MIROSTAT_ETA]);
+            refuse([tau, eta], "has no effect without mirostat")?;
+        }
+        if self.adaptive_target.is_none() {
+            let decay = changed("adaptive_decay", self.adaptive_decay, &[ADAPTIVE_DECAY]);
+            refuse([decay], "has no effect without adaptive_target")?;
+        }
+        if self.logprobs.is_none() {
+            let after = changed("post_sampling_probs", self.post_sampling_probs, &[false]);
+            refuse([after], "has no effect without logprobs")?;
+        }
+        if let Some(max) = self.max_tokens {
+            within("min_tokens", self.min_tokens, ..=max, &format!("at most max_tokens, {max}"))?;
+        }
+        if let Some(max) = self.max_top_k {
+            let rule = format!("from 1 to max_top_k, {max}");
+            within(
+                "top_k",
+                Some(self.top_k.unwrap_or(0)),
+                1..=i64::try_from(max).unwrap_or(i64::MAX),
+                &rule,
+            )?;
+        }
+        if self.mirostat.is_some_and(|version| version > 0) {
+            refuse(
+                self.skipped_by_mirostat(),
+                "has no effect under mirostat, which follows the temperature alone",
+            )?;
+        }
+        Ok(())
+    }
+
+    fn skipped_by_mirostat(&self) -> [Option<(&'static str, String)>; 12] {
+        [
+            changed("top_k", self.top_k, &[0, -1]),
+            changed("top_p", self.top_p, &[1.0]),
+            changed("min_p", self.min_p, &[0.0]),
+            changed("typical_p", self.typical_p, &[1.0]),
+            changed("top_n_sigma", self.top_n_sigma, &[0.0, -1.0]),
+            changed("xtc_probability", self.xtc_probability, &[0.0]),
+            changed("dynatemp_range", self.dynatemp_range, &[0.0]),
+            changed("repetition_penalty", self.repetition_penalty, &[1.0]),
+            changed("presence_penalty", self.presence_penalty, &[0.0]),
+            changed("frequency_penalty", self.frequency_penalty, &[0.0]),
+            changed("dry_multiplier", self.dry_multiplier, &[0.0]),
+            changed("adaptive_target", self.adaptive_target, &[-1.0]),
+        ]
+    }
+
+    pub(super) fn check_without_vocabulary(&self) -> Result<()> {
+        let texts = self.texts().map(|(name, strings)| changed(name, Some(strings), &[&[]]));
+        refuse(texts, "text needs a vocabulary")
+    }
+
+    pub(super) fn check_ids(&self, n_vocab: usize) -> Result<()> {
+        let highest = [
+            ("logit_bias", self.logit_bias.iter().flat_map(|biases| biases.keys()).max()),
+            ("allowed_token_ids", self.allowed_token_ids.iter().flatten().max()),
+            ("bad_words_ids", self.bad_words_ids.iter().flatten().flatten().max()),
+            ("stop_token_ids", self.stop_token_ids.iter().flatten().max()),
+        ];
+        let rule = format!("a token id below {n_vocab}");
+        highest
+            .into_iter()
+            .try_for_each(|(name, id)| within(name, id.map(|&id| id as usize), ..n_vocab, &rule))
+    }
+}

@@ -1,0 +1,121 @@
+//! The parameters' JSON forms.
+
+use std::fmt;
+
+use serde::de::{self, Deserialize, Deserializer, Unexpected, Visitor};
+use serde_json::Value;
+
+use super::SamplingParams;
+use crate::{Error, Result};
+
+impl SamplingParams {
+    /// Reads a JSON object, which may start with a byte-order mark. `null` is the same as absent.
+    ///
+    /// # Errors
+    /// [`Error::Params`], which names the field, if one is unknown, repeated or of the wrong type.
+    /// [`Error::Invalid`] if one is out of range.
+    pub fn from_json(text: &str) -> Result<Self> {
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        // serde would take a list for the fields in their order.
+        if text.trim_start().starts_with('[') {
+            return Err(Error::Params { field: None, reason: "expected an object, found a list".into() });
+        }
+        let mut json = serde_json::Deserializer::from_str(text);
+        let params: Self = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+            let field = error.path().to_string();
+            let field = Some(field).filter(|field| !matches!(field.as_str(), "." | "?"));
+            Error::Params { field, reason: error.into_inner().to_string() }
+        })?;
+        json.end().map_err(|error| Error::Params { field: None, reason: error.to_string() })?;
+        params.check_ranges()?;
+        Ok(params)
+    }
+}
+
+pub(super) fn seed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::Null => Ok(None),
+        seed if seed == -1 => Ok(None),
+        seed => seed.as_u64().map(Some).ok_or_else(|| {
+            de::Error::invalid_value(
+                Unexpected::Other(&seed.to_string()),
+                &"a 64-bit unsigned integer, or -1",
+            )
+        }),
+    }
+}
+
+pub(super) fn strings<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::String(one) => Ok(Some(vec![one])),
+        list => Option::deserialize(list).map_err(de::Error::custom),
+    }
+}
+
+pub(super) mod logit_bias {
+    use std::collections::BTreeMap;
+
+    use serde::{Serialize, Serializer};
+
+    use super::*;
+    use crate::Token;
+
+    type Biases = Option<BTreeMap<Token, f32>>;
+
+    /// JSON has no number for it.
+    const BAN: &str = "-inf";
+
+    struct Bias(f32);
+
+    impl Serialize for Bias {
+        fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            if self.0 == f32::NEG_INFINITY { BAN.serialize(serializer) } else { self.0.serialize(serializer) }
+        }
+    }
+
+    pub(in crate::params) fn serialize<S: Serializer>(
+        biases: &Biases,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(biases.iter().flatten().map(|(id, &bias)| (id.to_string(), Bias(bias))))
+    }
+
+    pub(in crate::params) fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Biases, D::Error> {
+        deserializer.deserialize_any(Entries)
+    }
+
+    /// A map on its own would let the last of two equal keys win.
+    struct Entries;
+
+    impl<'de> Visitor<'de> for Entries {
+        type Value = Biases;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("an object from token id to bias")
+        }
+
+        fn visit_unit<E>(self) -> Result<Biases, E> {
+            Ok(None)
+        }
+
+        fn visit_map<A: de::MapAccess<'de>>(self, mut map: A) -> Result<Biases, A::Error> {
+            let mut biases = BTreeMap::new();
+            while let Some((key, value)) = map.next_entry::<String, Value>()? {
+                let id = key
+                    .parse()
+                    .map_err(|_| de::Error::invalid_value(Unexpected::Str(&key), &"a token id"))?;
+                let bias =
+                    value.as_f64().map(|bias| bias as f32).or((value == BAN).then_some(f32::NEG_INFINITY));
+                let wrong = || {
+                    de::Error::invalid_value(Unexpected::Other(&value.to_string()), &"a number or \"-inf\"")
+                };
+                if biases.insert(id, bias.ok_or_else(wrong)?).is_some() {
+                    return Err(de::Error::custom(format_args!("token {id} has two biases")));
+                }
+            }
+            Ok(Some(biases))
+        }
+    }
+}

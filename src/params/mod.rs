@@ -1,0 +1,174 @@
+//! One set of parameters for those used to llama.cpp, vLLM or transformers.
+
+mod chain;
+mod check;
+mod json;
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Serialize};
+
+pub use self::chain::Capacities;
+use crate::{Error, Result, Token};
+
+/// The order of the samplers, after masks and logit bias, and what the penalties see.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Order {
+    /// Penalties, DRY, top-n-sigma, top-k, typical, top-p, min-p, XTC, temperature.
+    ///
+    /// The penalties see the last `repeat_last_n` tokens, prompt included.
+    #[default]
+    #[serde(rename = "llama.cpp")]
+    LlamaCpp,
+    /// Penalties, DRY, top-n-sigma, temperature, min-p, top-k, typical, top-p, XTC.
+    ///
+    /// The repetition penalty sees the prompt and the output, and the other two the output alone.
+    #[serde(rename = "vllm")]
+    Vllm,
+    /// Penalties, DRY, top-n-sigma, temperature, top-k, top-p, min-p, typical, XTC.
+    ///
+    /// The penalties see what they do under [`Vllm`](Self::Vllm).
+    #[serde(rename = "transformers")]
+    Transformers,
+}
+
+impl FromStr for Order {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::deserialize(name.into_deserializer()).map_err(|_: serde::de::value::Error| {
+            Error::invalid("order", name, "must be llama.cpp, vllm or transformers")
+        })
+    }
+}
+
+/// Declares the fields once, for the struct and for merging.
+macro_rules! sampling_params {
+    ($(#[$outer:meta])* pub struct SamplingParams { $($(#[$meta:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$outer])*
+        pub struct SamplingParams {
+            $($(#[$meta])* #[serde(skip_serializing_if = "Option::is_none")] pub $field: Option<$type>,)*
+        }
+
+        impl SamplingParams {
+            /// These values, and those of `defaults` where these are absent.
+            #[must_use]
+            pub fn or(self, defaults: Self) -> Self {
+                Self { $($field: self.$field.or(defaults.$field),)* }
+            }
+        }
+    };
+}
+
+sampling_params! {
+    /// What a request says about sampling. An absent field is neutral.
+    ///
+    /// [`chain`](Self::chain) checks the values and builds the samplers, and
+    /// [`Request::from_params`](crate::generate::Request::from_params) adds the limits of a generation.
+    ///
+    /// ```
+    /// use ggml_sampler::SamplingParams;
+    ///
+    /// let mut params = SamplingParams::from_json(r#"{"order": "vllm", "temperature": 0.7, "top_p": 0.9}"#)?;
+    /// params.seed = Some(42);
+    /// assert_eq!(params.chain(None)?.get_seed(), 42);
+    ///
+    /// params.top_p = Some(1.5);
+    /// assert_eq!(params.chain(None).unwrap_err().to_string(), "invalid top_p (1.5): must be from 0 to 1");
+    /// # Ok::<(), ggml_sampler::Error>(())
+    /// ```
+    #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+    #[serde(default, deny_unknown_fields, expecting = "an object of sampling parameters")]
+    #[non_exhaustive]
+    pub struct SamplingParams {
+        /// The order of the samplers. Default: llama.cpp's.
+        order: Order,
+        /// The seed of the noise. If it is absent, or -1 in JSON, one is drawn at random.
+        #[serde(deserialize_with = "json::seed")]
+        seed: u64,
+        /// Divides the logits. 0 is greedy.
+        temperature: f32,
+        /// Keeps this many tokens. 0 and -1 are off.
+        top_k: i64,
+        /// Keeps the best tokens until their probabilities add up to this.
+        top_p: f32,
+        /// Keeps the tokens that are at least this likely, relative to the best.
+        min_p: f32,
+        /// The fewest tokens that top-p, min-p, typical and XTC leave.
+        min_keep: usize,
+        /// Keeps the tokens closest to the entropy until their probabilities add up to this.
+        typical_p: f32,
+        /// Keeps the logits within this many standard deviations of the best. 0 and -1 are off.
+        top_n_sigma: f32,
+        /// How often XTC removes all but the least likely of the tokens above its threshold.
+        xtc_probability: f32,
+        /// XTC's threshold. Default: 0.1.
+        xtc_threshold: f32,
+        /// Lets the temperature follow the entropy this far in both directions.
+        dynatemp_range: f32,
+        /// The exponent of that entropy. Default: 1.
+        dynatemp_exponent: f32,
+        /// Divides the positive logit of a token seen before, and multiplies a negative one.
+        #[serde(alias = "repeat_penalty")]
+        repetition_penalty: f32,
+        /// How many tokens the penalties see in llama.cpp's order. Default: 64. -1 is all.
+        repeat_last_n: i64,
+        /// Subtracted once from a token seen before.
+        presence_penalty: f32,
+        /// Subtracted for each time that a token was seen.
+        frequency_penalty: f32,
+        /// The penalty for extending a repeated sequence. 0 is off.
+        dry_multiplier: f32,
+        /// Its growth with each further token. Default: 1.75.
+        dry_base: f32,
+        /// The length of repetition from which it applies. Default: 2.
+        dry_allowed_length: usize,
+        /// How many tokens DRY sees. Default: 64. -1 is all.
+        dry_penalty_last_n: i64,
+        /// Strings that a repetition cannot span. Needs a vocabulary.
+        dry_sequence_breakers: Vec<String>,
+        /// Mirostat's version, 1 or 2. 0 is off. It follows the temperature alone.
+        mirostat: u8,
+        /// Mirostat's target surprise, in bits. Default: 5.
+        mirostat_tau: f32,
+        /// Mirostat's learning rate. Default: 0.1.
+        mirostat_eta: f32,
+        /// Draws with adaptive-p, which favours tokens near this probability. -1 is off.
+        adaptive_target: f32,
+        /// The decay of adaptive-p's running average. Default: 0.9.
+        adaptive_decay: f32,
+        /// Added to these tokens' logits. Minus infinity, which is `"-inf"` in JSON, bans a token.
+        #[serde(with = "json::logit_bias")]
+        logit_bias: BTreeMap<Token, f32>,
+        /// Bans every other token.
+        allowed_token_ids: Vec<Token>,
+        /// Words that are never completed, with or without a space before them. Needs a vocabulary.
+        bad_words: Vec<String>,
+        /// Token sequences that are never completed.
+        bad_words_ids: Vec<Vec<Token>>,
+        /// The widest `top_k` that the layout has room for, which lets it narrow early.
+        max_top_k: usize,
+        /// Reads back each draw's whole distribution.
+        return_pdfs: bool,
+        /// Reads back the drawn token's log-probability, and those of this many best tokens.
+        logprobs: usize,
+        /// Takes `logprobs` after the samplers, instead of from the model's own logits.
+        post_sampling_probs: bool,
+        /// Bans end and stop tokens until the output is this long.
+        min_tokens: usize,
+        /// Bans end tokens throughout. Needs a vocabulary.
+        ignore_eos: bool,
+        /// Ends the output at this length.
+        max_tokens: usize,
+        /// Strings that end the output. In JSON, one may stand without a list.
+        #[serde(deserialize_with = "json::strings")]
+        stop: Vec<String>,
+        /// Tokens that end the output, besides the vocabulary's end tokens.
+        stop_token_ids: Vec<Token>,
+        /// The number of samples.
+        n: usize,
+    }
+}
