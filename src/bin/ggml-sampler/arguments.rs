@@ -1,0 +1,55 @@
+//! What clap lacks, such as llama.cpp's flags of several letters behind one dash.
+
+use std::ffi::OsString;
+
+use clap::{Arg, Command};
+
+pub const HELP: &str = "As in llama.cpp, a long flag may have a single dash: -ngl 99, -ctk q8_0.";
+
+/// Turns `-ngl` into `--ngl` wherever a flag may stand, and the subcommand has one of that name.
+pub fn with_double_dashes(mut cli: Command, args: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    cli.build();
+    let (mut command, mut is_value) = (&cli, false);
+    let rewrite = |arg: OsString| {
+        let Some(text) = arg.to_str().filter(|_| !is_value) else {
+            is_value = false;
+            return arg;
+        };
+        command = command.find_subcommand(text).unwrap_or(command);
+        let Some(flag) = text.strip_prefix("--").or(text.strip_prefix('-')) else { return arg };
+        let (name, attached) = flag.split_once('=').map_or((flag, false), |(name, _)| (name, true));
+        let Some(known) = command.get_arguments().find(|known| is_called(known, name)) else { return arg };
+        is_value = !attached && known.get_num_args().is_some_and(|values| values.min_values() > 0);
+        if name.len() > 1 { format!("--{flag}").into() } else { arg }
+    };
+    args.map(rewrite).collect()
+}
+
+fn is_called(arg: &Arg, name: &str) -> bool {
+    arg.get_long() == Some(name)
+        || arg.get_all_aliases().is_some_and(|aliases| aliases.contains(&name))
+        || arg.get_short().is_some_and(|short| name.chars().eq([short]))
+}
+
+/// Calls a builder's method if its flag was given, and otherwise leaves the library's default.
+pub fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
+    match value {
+        Some(value) => method(builder, value),
+        None => builder,
+    }
+}
+
+#[test]
+fn only_flags_are_rewritten() {
+    let rewrite = |line: &str| {
+        let args = with_double_dashes(
+            <crate::Cli as clap::CommandFactory>::command(),
+            line.split(' ').map(Into::into),
+        );
+        args.join(" ".as_ref()).into_string().unwrap()
+    };
+    assert_eq!(
+        rewrite("x -v generate -ngl -1 -p -ngl -np=2 -n5 -vv"),
+        "x -v generate --ngl -1 -p -ngl --np=2 -n5 -vv"
+    );
+}

@@ -1,0 +1,133 @@
+//! The flags that constrain the output.
+
+use std::path::PathBuf;
+
+use ggml_sampler::constraint::{Constraint, Grammar, GrammarCache, Reasoning, Triggered, Whitespace};
+use ggml_sampler::{Model, TokenizeFlags};
+
+use crate::{Error, Result, input};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Constraints")]
+#[group(id = "constraint")]
+#[command(group = clap::ArgGroup::new("source"))]
+#[command(group = clap::ArgGroup::new("schema"))]
+#[command(group = clap::ArgGroup::new("reasoning").multiple(true))]
+pub struct Flags {
+    /// Generate JSON that is valid under this schema
+    #[arg(short, long, value_name = "SCHEMA", groups = ["source", "schema"])]
+    json_schema: Option<String>,
+    /// The same, from a file
+    #[arg(long, visible_alias = "jf", value_name = "FILE", groups = ["source", "schema"])]
+    json_schema_file: Option<PathBuf>,
+    /// The whitespace in that JSON [default: spaced]
+    #[arg(long, value_name = "STYLE", requires = "schema")]
+    json_whitespace: Option<Style>,
+    /// A grammar in GBNF
+    #[arg(long, value_name = "GBNF", group = "source")]
+    grammar: Option<String>,
+    /// A grammar in GBNF, or in Lark if the name ends in .lark
+    #[arg(long, value_name = "FILE", group = "source")]
+    grammar_file: Option<PathBuf>,
+    /// A regular expression that the whole output matches
+    #[arg(long, value_name = "PATTERN", group = "source", allow_hyphen_values = true)]
+    regex: Option<String>,
+    /// One of the strings that the output may be; repeat it for the others
+    #[arg(long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
+    choice: Option<Vec<String>>,
+    /// Apply the grammar after each time that this text appears; may be repeated
+    #[arg(long, value_name = "TEXT", requires = "source", allow_hyphen_values = true)]
+    grammar_trigger: Vec<String>,
+    /// Apply the grammar only after the model's reasoning
+    #[arg(long, requires = "source", group = "reasoning")]
+    grammar_after_reasoning: bool,
+    /// Close the model's reasoning after N tokens, and apply any grammar after it; -1 is no limit
+    #[arg(long, value_name = "N", group = "reasoning", value_parser = clap::value_parser!(i64).range(-1..))]
+    reasoning_budget: Option<i64>,
+    /// What opens reasoning [default: <think>]
+    #[arg(long, value_name = "TEXT", requires = "reasoning")]
+    reasoning_start: Option<String>,
+    /// What closes it [default: </think>]
+    #[arg(long, value_name = "TEXT", requires = "reasoning")]
+    reasoning_end: Option<String>,
+    /// Sample the text that the grammar forces, token by token
+    #[arg(long)]
+    pub no_jump_forward: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Style {
+    Spaced,
+    Compact,
+    Flexible,
+}
+
+/// A grammar, and the flag or file to name in its errors.
+pub struct Source {
+    grammar: Grammar,
+    origin: String,
+}
+
+impl Flags {
+    /// Reads the grammar, which needs no model and so fails early.
+    pub fn source(&self) -> Result<Option<Source>> {
+        let whitespace = match self.json_whitespace {
+            None | Some(Style::Spaced) => Whitespace::Spaced,
+            Some(Style::Compact) => Whitespace::Compact,
+            Some(Style::Flexible) => Whitespace::Flexible,
+        };
+        let (origin, grammar) = if let Some(schema) = &self.json_schema {
+            ("--json-schema".into(), Grammar::json_schema_text(schema, whitespace))
+        } else if let Some(path) = &self.json_schema_file {
+            (path.display().to_string(), Grammar::json_schema_text(&input::read(path)?, whitespace))
+        } else if let Some(text) = &self.grammar {
+            ("--grammar".into(), Grammar::gbnf(text))
+        } else if let Some(path) = &self.grammar_file {
+            let is_lark = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("lark"));
+            let parse = if is_lark { Grammar::lark } else { Grammar::gbnf };
+            (path.display().to_string(), parse(&input::read(path)?))
+        } else if let Some(pattern) = &self.regex {
+            ("--regex".into(), Grammar::regex(pattern))
+        } else if let Some(choices) = &self.choice {
+            ("--choice".into(), Grammar::choice(choices))
+        } else {
+            return Ok(None);
+        };
+        let grammar = grammar.map_err(|error| Error::Input(format!("{origin}: {error}")))?;
+        Ok(Some(Source { grammar, origin }))
+    }
+
+    pub fn constraint(&self, source: Option<Source>, model: &Model) -> Result<Option<Box<dyn Constraint>>> {
+        let reasoning = self.reasoning(model)?;
+        let Some(Source { grammar, origin }) = source else {
+            return Ok(reasoning.map(|reasoning| Box::new(reasoning) as _));
+        };
+        let matcher = GrammarCache::new(model.vocabulary(), 0)?.checkout(&grammar);
+        let matcher = matcher.map_err(|error| Error::Input(format!("{origin}: {error}")))?;
+        if self.grammar_trigger.is_empty() {
+            return Ok(Some(after(reasoning, matcher)));
+        }
+        let triggers = self.grammar_trigger.iter().map(String::as_str);
+        Ok(Some(after(reasoning, Triggered::new(model.vocabulary(), triggers, matcher)?.repeating())))
+    }
+
+    fn reasoning(&self, model: &Model) -> Result<Option<Reasoning>> {
+        let budget = self.reasoning_budget.and_then(|n| usize::try_from(n).ok());
+        if budget.is_none() && !self.grammar_after_reasoning {
+            return Ok(None);
+        }
+        let marker = |given: &Option<String>, default| {
+            model.tokenize_with(given.as_deref().unwrap_or(default), TokenizeFlags::PARSE_SPECIAL)
+        };
+        let (open, close) =
+            (marker(&self.reasoning_start, "<think>")?, marker(&self.reasoning_end, "</think>")?);
+        Ok(Some(Reasoning::new(model.vocabulary(), &open, &close)?.budget(budget.unwrap_or(usize::MAX))))
+    }
+}
+
+fn after(reasoning: Option<Reasoning>, answer: impl Constraint + 'static) -> Box<dyn Constraint> {
+    match reasoning {
+        Some(reasoning) => Box::new(reasoning.then(answer)),
+        None => Box::new(answer),
+    }
+}

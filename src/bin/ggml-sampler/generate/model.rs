@@ -1,0 +1,178 @@
+//! The flags for loading a model and for its context.
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use ggml_sampler::hub::ModelSource;
+use ggml_sampler::{CacheType, ContextParams, Device, LoadMode, Model, ModelParams, SplitMode};
+
+use crate::arguments::set;
+use crate::{Result, devices, progress};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+#[group(id = "loading")]
+pub struct Flags {
+    /// A GGUF file, or OWNER/REPO[:QUANT] on Hugging Face
+    #[arg(short, long, visible_alias = "hf", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    pub model: ModelSource,
+    /// Use the Hugging Face cache alone
+    #[arg(long)]
+    offline: bool,
+    /// Tokens that the cache holds; 0 is what the model was trained for [default: 4096, or what the request needs]
+    #[arg(short, long, value_name = "N")]
+    ctx_size: Option<usize>,
+    /// The most tokens in a batch [default: 2048]
+    #[arg(short, long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// The most tokens in one forward pass [default: 512]
+    #[arg(long, visible_alias = "ub", value_name = "N")]
+    ubatch_size: Option<usize>,
+    /// The K cache's type [default: f16]
+    #[arg(long, visible_alias = "ctk", value_name = "TYPE", value_parser = one_of(CACHE_TYPES))]
+    cache_type_k: Option<CacheType>,
+    /// The V cache's type [default: f16]
+    #[arg(long, visible_alias = "ctv", value_name = "TYPE", value_parser = one_of(CACHE_TYPES))]
+    cache_type_v: Option<CacheType>,
+    /// Flash attention [default: auto]
+    #[arg(long, visible_alias = "fa", value_name = "MODE", num_args = 0..=1, default_missing_value = "on")]
+    #[arg(value_parser = one_of(&[("on", Some(true)), ("off", Some(false)), ("auto", None)]))]
+    flash_attn: Option<std::option::Option<bool>>,
+    /// Keep every position in sliding-window layers, so that they can rewind [default]
+    #[arg(long, overrides_with = "no_swa_full")]
+    swa_full: bool,
+    /// Keep only the window
+    #[arg(long)]
+    no_swa_full: bool,
+    /// One cache for all sequences [default]
+    #[arg(long, visible_alias = "kvu", overrides_with = "no_kv_unified")]
+    kv_unified: bool,
+    /// A cache for each sequence
+    #[arg(long, visible_alias = "no-kvu")]
+    no_kv_unified: bool,
+    /// Tokens that a recurrent state can rewind [default: 0]
+    #[arg(long, value_name = "N")]
+    n_rs_seq: Option<usize>,
+    /// How the file is read [default: auto]
+    #[arg(long, visible_alias = "lm", value_name = "MODE", value_parser = one_of(LOAD_MODES))]
+    load_mode: Option<LoadMode>,
+    /// The same as --load-mode none
+    #[arg(long, conflicts_with = "load_mode")]
+    no_mmap: bool,
+    /// Check every weight for invalid numbers
+    #[arg(long)]
+    check_tensors: bool,
+    /// The layers to offload: a number, or `all` [default: all]
+    #[arg(long, visible_aliases = ["ngl", "gpu-layers"], value_name = "N", value_parser = layers)]
+    n_gpu_layers: Option<usize>,
+    /// How several devices share the model [default: layer]
+    #[arg(long, visible_alias = "sm", value_name = "MODE", value_parser = one_of(SPLIT_MODES))]
+    split_mode: Option<SplitMode>,
+    /// Each device's share, as in 3,1
+    #[arg(long, visible_alias = "ts", value_name = "SHARE,…", value_delimiter = ',')]
+    tensor_split: Vec<f32>,
+    /// The device that --split-mode none uses
+    #[arg(long, visible_alias = "mg", value_name = "INDEX", default_value_t = 0)]
+    main_gpu: usize,
+    /// Put the weights whose names match PATTERN on DEVICE
+    #[arg(long, visible_alias = "ot", value_name = "PATTERN=DEVICE", value_delimiter = ',', value_parser = placement)]
+    override_tensor: Vec<(String, String)>,
+    #[command(flatten)]
+    pub devices: devices::Flags,
+}
+
+const CACHE_TYPES: &[(&str, CacheType)] = &[
+    ("f32", CacheType::F32),
+    ("f16", CacheType::F16),
+    ("bf16", CacheType::BF16),
+    ("q8_0", CacheType::Q8_0),
+    ("q5_1", CacheType::Q5_1),
+    ("q5_0", CacheType::Q5_0),
+    ("q4_1", CacheType::Q4_1),
+    ("q4_0", CacheType::Q4_0),
+    ("iq4_nl", CacheType::IQ4_NL),
+];
+
+const LOAD_MODES: &[(&str, LoadMode)] = &[
+    ("auto", LoadMode::Auto),
+    ("none", LoadMode::Read),
+    ("mmap", LoadMode::Mmap),
+    ("mlock", LoadMode::Mlock),
+    ("mmap+mlock", LoadMode::MmapMlock),
+    ("dio", LoadMode::DirectIo),
+];
+
+const SPLIT_MODES: &[(&str, SplitMode)] = &[
+    ("none", SplitMode::None),
+    ("layer", SplitMode::Layer),
+    ("row", SplitMode::Row),
+    ("tensor", SplitMode::Tensor),
+];
+
+fn one_of<T: Copy + Send + Sync>(choices: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.iter().map(|&(name, _)| name))
+        .map(|name| choices.iter().find(|choice| choice.0 == name).expect("clap checked the name").1)
+}
+
+pub fn layers(text: &str) -> Result<usize, std::num::ParseIntError> {
+    if matches!(text, "all" | "auto" | "-1") { Ok(usize::MAX) } else { text.parse() }
+}
+
+fn placement(text: &str) -> Result<(String, String), &'static str> {
+    let (pattern, device) = text.rsplit_once('=').ok_or("expected PATTERN=DEVICE, as in exps=CPU")?;
+    Ok((pattern.to_owned(), device.to_owned()))
+}
+
+impl Flags {
+    /// Loads the target model.
+    pub fn load(&self, devices: Option<&[Device]>) -> Result<Model> {
+        let mut params =
+            self.placed(devices, self.n_gpu_layers).tensor_split(self.tensor_split.iter().copied());
+        for (pattern, device) in &self.override_tensor {
+            params = params.override_tensor(pattern, Device::by_name(device)?);
+        }
+        Ok(Model::load_with(progress::resolve(&self.model, self.offline)?, params)?)
+    }
+
+    pub fn load_draft(
+        &self,
+        source: &ModelSource,
+        devices: Option<&[Device]>,
+        layers: Option<usize>,
+    ) -> Result<Model> {
+        Ok(Model::load_with(progress::resolve(source, self.offline)?, self.placed(devices, layers))?)
+    }
+
+    fn placed(&self, devices: Option<&[Device]>, layers: Option<usize>) -> ModelParams {
+        let params = ModelParams::default()
+            .split_mode(self.split_mode.unwrap_or_default())
+            .main_gpu(self.main_gpu)
+            .load_mode(if self.no_mmap { LoadMode::Read } else { self.load_mode.unwrap_or_default() })
+            .check_tensors(self.check_tensors);
+        set(
+            set(params, devices.map(<[Device]>::to_vec), ModelParams::devices),
+            layers,
+            ModelParams::n_gpu_layers,
+        )
+    }
+
+    /// Whether the model's output layer, and sampling with it, is off the local CPU.
+    pub fn offloads_output(&self, model: &Model) -> bool {
+        !model.devices().is_empty() && self.n_gpu_layers != Some(0)
+    }
+
+    /// The context's options. Without `-c` it grows to `needed` tokens, as far as the model was trained.
+    pub fn context(&self, model: &Model, needed: usize) -> ContextParams {
+        let n_ctx = match self.ctx_size {
+            None => needed.min(model.n_ctx_train()).max(4096),
+            Some(0) => model.n_ctx_train(),
+            Some(n) => n,
+        };
+        let params = self.devices.context().n_ctx(n_ctx);
+        let params = set(params, self.batch_size, ContextParams::n_batch);
+        let params = set(params, self.ubatch_size, ContextParams::n_ubatch);
+        let params = set(params, self.cache_type_k, ContextParams::cache_type_k);
+        let params = set(params, self.cache_type_v, ContextParams::cache_type_v);
+        let params = set(params, self.flash_attn.flatten(), ContextParams::flash_attention);
+        let params = set(params, self.n_rs_seq, ContextParams::n_rs_seq);
+        params.swa_full(self.swa_full || !self.no_swa_full).kv_unified(self.kv_unified || !self.no_kv_unified)
+    }
+}

@@ -1,0 +1,141 @@
+//! Prints samples in their order, each as soon as its turn has come.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use ggml_sampler::generate::{Event, Finish, FinishReason};
+use ggml_sampler::{Sample, SamplingParams, Token};
+use serde::Serialize;
+
+use crate::output::{self, Logprobs};
+
+/// What has come for one sample, and has not been printed.
+#[derive(Default, Clone)]
+struct Pending {
+    text: String,
+    tokens: Vec<Token>,
+    draws: Vec<Option<Sample>>,
+    finish: Option<Finish>,
+}
+
+pub struct Report {
+    json: bool,
+    logprobs: bool,
+    pdfs: bool,
+    samples: Vec<Pending>,
+    /// The sample whose turn it is, and whether any of it is out.
+    current: usize,
+    started: bool,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    text: &'a str,
+    tokens: &'a [Token],
+    finish_reason: FinishReason,
+    seed: u64,
+    stats: Stats,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    logprobs: Option<Vec<Option<Logprobs>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pdfs: Option<Vec<Option<&'a [f32]>>>,
+}
+
+#[derive(Serialize)]
+struct Stats {
+    seconds: f64,
+    forward_passes: usize,
+    sampling_nodes: usize,
+    bytes_read: usize,
+    drafted: usize,
+    accepted: usize,
+    forced: usize,
+    prompt_tokens: usize,
+    first_token_seconds: f64,
+}
+
+impl Report {
+    pub fn new(params: &SamplingParams, json: bool) -> Self {
+        Self {
+            json,
+            logprobs: params.logprobs.is_some(),
+            pdfs: params.return_pdfs == Some(true),
+            samples: vec![Pending::default(); params.n.unwrap_or(1)],
+            current: 0,
+            started: false,
+        }
+    }
+
+    pub fn add(&mut self, event: Event) -> io::Result<()> {
+        let sample = &mut self.samples[event.index];
+        sample.text += &event.text;
+        sample.tokens.extend(event.tokens);
+        sample.draws.extend(event.samples);
+        sample.finish = event.finish;
+        while self.current < self.samples.len() {
+            if !self.json {
+                self.stream()?;
+            }
+            let Some(finish) = self.samples[self.current].finish.take() else { break };
+            let sample = std::mem::take(&mut self.samples[self.current]);
+            if self.json {
+                output::json(&self.line(&sample, &finish))?;
+            } else {
+                output::text("\n")?;
+                summarize(&finish);
+            }
+            (self.current, self.started) = (self.current + 1, false);
+        }
+        Ok(())
+    }
+
+    fn stream(&mut self) -> io::Result<()> {
+        if !std::mem::replace(&mut self.started, true) && self.samples.len() > 1 {
+            output::text(&format!("--- {} ---\n", self.current + 1))?;
+        }
+        output::text(&std::mem::take(&mut self.samples[self.current].text))
+    }
+
+    fn line<'a>(&self, sample: &'a Pending, finish: &Finish) -> Line<'a> {
+        let (stats, draws) = (&finish.stats, || sample.draws.iter().map(Option::as_ref));
+        Line {
+            text: &sample.text,
+            tokens: &sample.tokens,
+            finish_reason: finish.reason,
+            seed: finish.seed,
+            stats: Stats {
+                seconds: stats.elapsed.as_secs_f64(),
+                forward_passes: stats.forward_passes,
+                sampling_nodes: stats.sampling_nodes,
+                bytes_read: stats.bytes_read,
+                drafted: stats.drafted,
+                accepted: stats.accepted,
+                forced: stats.forced,
+                prompt_tokens: stats.prompt_tokens,
+                first_token_seconds: stats.first_token.as_secs_f64(),
+            },
+            logprobs: self.logprobs.then(|| draws().map(|draw| draw.map(Logprobs::of)).collect()),
+            pdfs: self.pdfs.then(|| draws().map(|draw| draw?.distribution()).collect()),
+        }
+    }
+}
+
+/// The seed and the speed, on standard error.
+fn summarize(Finish { reason, seed, stats, .. }: &Finish) {
+    let mut summary = format!("{} tokens", stats.output_tokens);
+    let decoding = stats.elapsed.saturating_sub(stats.first_token);
+    if stats.output_tokens > 1 && decoding > Duration::ZERO {
+        summary += &format!(", {:.1} per second", (stats.output_tokens - 1) as f64 / decoding.as_secs_f64());
+    }
+    if stats.forced > 0 {
+        summary += &format!(", {} forced", stats.forced);
+    }
+    if stats.drafted > 0 {
+        summary += &format!(", {} of {} drafted accepted", stats.accepted, stats.drafted);
+    }
+    if *reason == FinishReason::Length {
+        summary += ", cut off by -n or -c";
+    }
+    let (dim, plain) = if io::stderr().is_terminal() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
+    let _ = writeln!(io::stderr(), "{dim}[{summary}; seed {seed}]{plain}");
+}

@@ -1,0 +1,109 @@
+//! The flags for speculative decoding.
+
+use ggml_sampler::generate::{Generator, ModelDrafter, NgramDrafter, Speculation};
+use ggml_sampler::hub::ModelSource;
+use ggml_sampler::{Chain, Context, ContextParams, Device, Model};
+
+use super::model;
+use crate::Result;
+use crate::arguments::set;
+
+/// The most sequences that llama.cpp has, and the most outputs in a batch.
+const MAX_SEQUENCES: usize = 256;
+const MAX_OUTPUTS: usize = 512;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Speculation")]
+#[group(id = "speculation")]
+#[command(group = clap::ArgGroup::new("drafter"))]
+pub struct Flags {
+    /// A smaller model with the same vocabulary, to draft with
+    #[arg(long, visible_alias = "md", alias = "spec-draft-model", value_name = "MODEL", group = "drafter")]
+    model_draft: Option<ModelSource>,
+    /// Draft by looking the last tokens up in the prompt and the output
+    #[arg(long, group = "drafter")]
+    draft_ngram: bool,
+    /// The most tokens in a draft [default: 8]
+    #[arg(long, aliases = ["draft-max", "draft-n", "spec-draft-n-max"], value_name = "N", requires = "drafter")]
+    draft: Option<usize>,
+    /// The most leaves of a draft; 1 is a chain [default: 1]
+    #[arg(long, value_name = "N", requires = "drafter")]
+    draft_branches: Option<usize>,
+    /// Verify every draft whole, instead of adapting its length to what pays
+    #[arg(long, requires = "drafter")]
+    draft_fixed: bool,
+    /// Stop a branch at a token that the draft model gives less than P [default: 0]
+    #[arg(
+        long,
+        alias = "spec-draft-p-min",
+        value_name = "P",
+        requires = "model_draft",
+        conflicts_with = "draft_ngram"
+    )]
+    draft_p_min: Option<f32>,
+    /// Branch only on a token that the draft model gives at least P [default: 0]
+    #[arg(
+        long,
+        alias = "spec-draft-p-split",
+        value_name = "P",
+        requires = "model_draft",
+        conflicts_with = "draft_ngram"
+    )]
+    draft_p_split: Option<f32>,
+    /// The draft model's layers to offload [default: all]
+    #[arg(long, visible_alias = "ngld", alias = "gpu-layers-draft", value_name = "N", value_parser = model::layers)]
+    #[arg(requires = "model_draft", conflicts_with = "draft_ngram")]
+    n_gpu_layers_draft: Option<usize>,
+    /// The most rows that one pass samples [default: what --parallel and --draft need]
+    #[arg(long, value_name = "N", help_heading = "Model")]
+    n_sampling_outputs_max: Option<usize>,
+}
+
+impl Flags {
+    pub fn is_on(&self) -> bool {
+        self.draft_ngram || self.model_draft.is_some()
+    }
+
+    pub fn load(&self, flags: &model::Flags, devices: Option<&[Device]>) -> Result<Option<Model>> {
+        self.model_draft
+            .as_ref()
+            .map(|source| flags.load_draft(source, devices, self.n_gpu_layers_draft))
+            .transpose()
+    }
+
+    /// A generator that runs as many of `n_samples` at once as fit.
+    pub fn generator(
+        &self,
+        target: &Model,
+        draft: Option<&Model>,
+        chain: &Chain,
+        params: ContextParams,
+        n_samples: usize,
+    ) -> Result<Generator> {
+        let speculation = Speculation::default().fixed(self.draft_fixed);
+        let speculation =
+            set(speculation, if self.is_on() { self.draft } else { Some(0) }, Speculation::max_tokens);
+        let speculation = set(speculation, self.draft_branches, Speculation::branches);
+        let n_slots = n_samples
+            .min(MAX_SEQUENCES / speculation.n_branches().max(1))
+            .min(MAX_OUTPUTS / speculation.n_tokens().saturating_add(1))
+            .max(1);
+        let target_params = speculation.target_params(params.clone(), n_slots);
+        let target_params =
+            set(target_params, self.n_sampling_outputs_max, ContextParams::n_sampling_outputs_max);
+        let ctx = Context::new(target, chain, target_params)?;
+        Ok(if let Some(draft) = draft {
+            let draft = Context::new(
+                draft,
+                &speculation.draft_chain(chain),
+                speculation.draft_params(params, n_slots),
+            )?;
+            let drafter = set(ModelDrafter::new(draft), self.draft_p_min, ModelDrafter::p_min);
+            Generator::speculative(ctx, set(drafter, self.draft_p_split, ModelDrafter::p_split), speculation)?
+        } else if self.draft_ngram {
+            Generator::speculative(ctx, NgramDrafter::default(), speculation)?
+        } else {
+            Generator::new(ctx)
+        })
+    }
+}

@@ -1,0 +1,41 @@
+//! Text from files and standard input.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use crate::{Error, Result};
+
+/// More than any prompt, grammar or parameter file, and an end to reading `/dev/zero`.
+const MAX_BYTES: u64 = 64 << 20;
+
+/// Opens a file, or standard input for `-`.
+pub fn open(path: &Path) -> Result<Box<dyn BufRead>> {
+    if path == "-" {
+        return Ok(Box::new(io::stdin().lock()));
+    }
+    Ok(Box::new(BufReader::new(File::open(path).map_err(at(path))?)))
+}
+
+/// A file's text, without a byte-order mark.
+pub fn read(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(at(path))?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(at(path)("the file is larger than 64 MiB"));
+    }
+    utf8(&bytes).map(str::to_owned).map_err(at(path))
+}
+
+pub fn utf8(bytes: &[u8]) -> Result<&str, String> {
+    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
+        return Err("the text is UTF-16; save it as UTF-8".into());
+    }
+    let text = str::from_utf8(bytes).map_err(|error| format!("byte {} is not UTF-8", error.valid_up_to()))?;
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
+}
+
+/// Names the file in an error.
+pub fn at<E: std::fmt::Display>(path: &Path) -> impl Fn(E) -> Error {
+    move |error| Error::Input(format!("{}: {error}", path.display()))
+}

@@ -1,0 +1,106 @@
+//! The `ggml-sampler` command. It parses and prints; the library does the work.
+
+mod arguments;
+mod convert;
+mod devices;
+mod generate;
+mod graph;
+mod input;
+mod output;
+mod progress;
+mod rpc_server;
+mod sample;
+mod sampling;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use tracing::Level;
+
+/// Why the command stopped early.
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Library(#[from] ggml_sampler::Error),
+    #[error("could not write the output: {0}")]
+    Output(#[from] io::Error),
+    #[error("{0}")]
+    Input(String),
+}
+
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Samples LLM tokens inside the model's ggml compute graph
+#[derive(Parser)]
+#[command(name = "ggml-sampler", version, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Show llama.cpp's log; twice for every step
+    #[arg(short, long, global = true, action = clap::ArgAction::Count)]
+    verbose: u8,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Generate text from a model
+    #[command(allow_negative_numbers = true, after_help = arguments::HELP)]
+    Generate(Box<generate::Args>),
+    /// Sample from given logits, without a model: one JSON object per line in, and one out
+    #[command(after_help = sample::HELP)]
+    Sample(sample::Args),
+    /// Print the nodes that a chain adds to the graph
+    #[command(allow_negative_numbers = true)]
+    Graph(Box<graph::Args>),
+    /// List the devices, and whether each runs a chain
+    #[command(allow_negative_numbers = true)]
+    Devices(Box<devices::Shape>),
+    /// Convert a Llama-architecture model from safetensors to GGUF
+    Convert(convert::Args),
+    /// Serve this machine's devices to `--rpc` clients
+    RpcServer(rpc_server::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse_from(arguments::with_double_dashes(Cli::command(), std::env::args_os()));
+    log(cli.verbose);
+    let result = match cli.command {
+        Command::Generate(args) => generate::run(*args),
+        Command::Sample(args) => sample::run(&args),
+        Command::Graph(args) => graph::run(&args),
+        Command::Devices(args) => devices::run(&args),
+        Command::Convert(args) => convert::run(&args),
+        Command::RpcServer(args) => rpc_server::run(&args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has all that it wants, as in `| head`.
+        Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "error: {}", output::printable(&error.to_string()));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn log(verbosity: u8) {
+    use tracing_subscriber::filter::{LevelFilter, Targets};
+    use tracing_subscriber::prelude::*;
+
+    let levels = match verbosity {
+        // The library's errors repeat whatever matters in llama.cpp's log.
+        0 => Targets::new().with_target("ggml_sampler", Level::WARN).with_default(LevelFilter::OFF),
+        1 => Targets::new().with_default(Level::INFO),
+        _ => Targets::new().with_default(Level::DEBUG),
+    };
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).without_time();
+    tracing_subscriber::registry().with(lines).with(levels).init();
+    ggml_sampler::graph::log_to_tracing();
+}
+
+#[test]
+fn the_flags_are_consistent() {
+    Cli::command().debug_assert();
+}

@@ -1,0 +1,39 @@
+//! Progress bars on standard error, which show only on a terminal.
+
+use std::path::PathBuf;
+
+use ggml_sampler::hub::{Hub, ModelSource, Stage};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::{Result, output};
+
+/// A bar that disappears when it is dropped.
+pub fn bar(stage: Stage, name: &str) -> ProgressBar {
+    let template = match stage {
+        Stage::Download => "downloading {msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
+        Stage::Convert => "converting {msg} {wide_bar} {percent}% {eta}",
+        _ => "waiting for another process that is fetching {msg}",
+    };
+    let style = ProgressStyle::with_template(template).expect("the templates are valid");
+    ProgressBar::new(0)
+        .with_style(style)
+        .with_message(output::printable(name))
+        .with_finish(ProgressFinish::AndClear)
+}
+
+/// The model's GGUF, fetched and converted if need be.
+pub fn resolve(source: &ModelSource, offline: bool) -> Result<PathBuf> {
+    let mut shown: Option<(Stage, String, ProgressBar)> = None;
+    let show = |progress: ggml_sampler::hub::Progress<'_>| {
+        shown.take_if(|(stage, file, _)| (*stage, file.as_str()) != (progress.stage, progress.file));
+        let start = || (progress.stage, progress.file.to_owned(), bar(progress.stage, progress.file));
+        let (.., bar) = shown.get_or_insert_with(start);
+        bar.set_length(progress.total);
+        bar.set_position(progress.done);
+    };
+    let path = match source {
+        ModelSource::Repo(_) if offline => Hub::from_env()?.offline(true).resolve(source, show)?,
+        _ => source.resolve(show)?,
+    };
+    Ok(path)
+}

@@ -1,0 +1,186 @@
+//! `generate`, on a tiny random model.
+
+use std::io::Read;
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
+
+use crate::common::{Arch, Tiny};
+use crate::{Run, command, run};
+
+static MODEL: LazyLock<String> = LazyLock::new(|| Tiny::new(Arch::Dense).path().display().to_string());
+
+/// The arguments, with `flags` split at spaces.
+fn args<'a>(flags: &'a str, more: &[&'a str]) -> Vec<&'a str> {
+    let base = ["generate", "-m", &MODEL, "-t", "1", "-p", "Hello", "-s", "7"];
+    base.into_iter().chain(flags.split_whitespace()).chain(more.iter().copied()).collect()
+}
+
+fn generate(flags: &str, more: &[&str]) -> Run {
+    run(&args(flags, more), "")
+}
+
+pub fn sample(flags: &str, more: &[&str]) -> Value {
+    generate(&format!("--json {flags}"), more).ok().lines().remove(0)
+}
+
+fn tokens(flags: &str, more: &[&str]) -> Value {
+    sample(&format!("-n 24 --ignore-eos {flags}"), more)["tokens"].take()
+}
+
+fn file(directory: &tempfile::TempDir, name: &str, text: &str) -> String {
+    let path = directory.path().join(name);
+    std::fs::write(&path, text).unwrap();
+    path.display().to_string()
+}
+
+#[test]
+fn prints_text_or_json() {
+    let json = generate("-n 8 --ignore-eos --json", &[]).ok();
+    let line = &json.lines()[0];
+    assert_eq!(json.err, "", "llama.cpp's log is quiet");
+    assert_eq!((&line["finish_reason"], line["tokens"].as_array().unwrap().len()), (&json!("length"), 8));
+    assert_eq!(line["stats"]["forward_passes"], 8);
+    for positive in ["seconds", "sampling_nodes", "bytes_read"] {
+        assert!(line["stats"][positive].as_f64().unwrap() > 0.0, "{line}");
+    }
+    assert_eq!(["drafted", "accepted", "forced"].map(|zero| &line["stats"][zero]), [0; 3]);
+
+    let text = generate("-n 8 --ignore-eos -v", &[]).ok();
+    assert_eq!(text.out, format!("{}\n", line["text"].as_str().unwrap()));
+    assert!(text.err.contains("llama_model_loader") && text.err.ends_with("seed 7]\n"), "{}", text.err);
+}
+
+#[test]
+fn has_llama_cpps_defaults_and_flags() {
+    let default = tokens("", &[]);
+    assert_eq!(
+        tokens("--top-k 40 --top-p 0.95 --min-p 0.05 --temp 0.8 -ngl -1 -t -1 -c 0 -ub 512", &[]),
+        default
+    );
+    assert_eq!(tokens("--max-top-k 64 --portable", &[]), default);
+    assert_ne!(tokens("--top-k -1 --min-p 0 --top-p 1", &[]), default);
+    assert_ne!(tokens("--raw", &[]), default);
+    assert_ne!(tokens("--presence-penalty -9 --repeat-last-n -1", &[]), default);
+    assert_ne!(tokens("--mirostat 2 --mirostat-lr 0.2 -ctk q8_0 -fa off", &[]), default);
+    assert_eq!(tokens("-l 99+100", &[]), json!(vec![99; 24]));
+}
+
+#[test]
+fn flags_override_a_parameter_file() {
+    let directory = tempfile::tempdir().unwrap();
+    let params =
+        file(&directory, "p.json", "\u{feff}{\"seed\": 1, \"temperature\": 2,\r\n\"max_tokens\": 3}");
+    assert_eq!(tokens("--params", &[&params]), tokens("--temp 2 --top-k 0 --top-p 1 --min-p 0", &[]));
+    assert_eq!(sample("--ignore-eos --params", &[&params])["tokens"].as_array().unwrap().len(), 3);
+}
+
+#[test]
+fn reads_the_prompt_from_a_file_or_standard_input() {
+    let directory = tempfile::tempdir().unwrap();
+    let prompt = file(&directory, "prompt", "\u{feff}Hello\r\n");
+    let base = ["generate", "-m", &MODEL, "-t", "1", "-s", "7", "-n", "24", "--ignore-eos", "--json"];
+    for run in [run(&base, "Hello\n"), run(&[&base[..], &["-f", &prompt]].concat(), "")] {
+        assert_eq!(run.ok().lines()[0]["tokens"], tokens("", &[]));
+    }
+    run(&base, "").fails_with("no prompt");
+}
+
+#[test]
+fn a_drawn_seed_repeats_the_run_and_samples_differ() {
+    let lines = generate("-s -1 -n 24 --ignore-eos -np 3 --json --logprobs 2", &[]).ok().lines();
+    assert!(lines.len() == 3 && lines[0]["tokens"] != lines[1]["tokens"]);
+    assert_eq!(lines[2]["logprobs"][23]["top"].as_array().unwrap().len(), 2);
+    let again = generate(&format!("-s {} -n 24 --ignore-eos -np 3", lines[0]["seed"]), &[]).ok();
+    let section =
+        |(i, line): (usize, &Value)| format!("--- {} ---\n{}\n", i + 1, line["text"].as_str().unwrap());
+    assert_eq!(again.out, lines.iter().enumerate().map(section).collect::<String>());
+}
+
+#[test]
+fn constrains_the_output() {
+    let directory = tempfile::tempdir().unwrap();
+    let gbnf = file(&directory, "g.gbnf", "root ::= \"id: \" [0-9]{3}");
+    let lark = file(&directory, "g.lark", "start: \"id: \" /[0-9]{3}/");
+    for source in [
+        ["--regex", r"id: [0-9]{3}"],
+        ["--grammar-file", &gbnf],
+        ["--grammar-file", &lark],
+        ["--choice", "id: 123"],
+    ] {
+        let line = sample("", &source);
+        let digits = line["text"].as_str().unwrap().strip_prefix("id: ").unwrap();
+        assert!(
+            digits.len() == 3 && digits.parse::<u32>().is_ok() && line["finish_reason"] == "stop",
+            "{line}"
+        );
+    }
+
+    let schema = r#"{"type": "object", "properties": {"finished": {"type": "boolean"}}, "required": ["finished"], "additionalProperties": false}"#;
+    for (flags, jumps) in [("-jf", true), ("--no-jump-forward --json-schema-file", false)] {
+        let line = sample(flags, &[&file(&directory, "schema.json", schema)]);
+        assert!(
+            serde_json::from_str::<Value>(line["text"].as_str().unwrap()).unwrap()["finished"].is_boolean()
+        );
+        assert_eq!(line["stats"]["forced"] != 0, jumps);
+    }
+
+    // Token 36 is `!`, which the model would repeat for ever.
+    let text = |flags| sample(&format!("-n 6 -l 36+100 {flags}"), &[])["text"].take();
+    assert_eq!(text("--grammar-trigger !! --regex 7"), "!!7!!7");
+    assert_eq!(text("--reasoning-start= --reasoning-end . --reasoning-budget 2 --regex 7"), "!!.7");
+    assert_eq!(text("-r !!!"), "");
+}
+
+#[test]
+fn speculation_gives_the_same_tokens() {
+    let flags = "--allowed-token-ids 100,101,102 --draft-fixed --draft 4";
+    let plain = tokens("--allowed-token-ids 100,101,102", &[]);
+    for drafter in [&["--draft-ngram"][..], &["-md", &MODEL], &["-md", &MODEL, "--draft-branches", "2"]] {
+        let line = sample(&format!("-n 24 --ignore-eos {flags}"), drafter);
+        assert!(line["tokens"] == plain && line["stats"]["accepted"] != 0, "{drafter:?}: {line}");
+    }
+}
+
+#[test]
+fn json_holds_no_control_characters() {
+    let run = generate("--json --choice", &["\x1b[2J\u{9b}\x7f"]).ok();
+    assert!(run.out.starts_with(r#"{"text":"\u001b[2J\u009b\u007f""#), "{}", run.out);
+}
+
+#[test]
+fn a_closed_pipe_ends_it_quietly() {
+    let mut child = command(&args("--ignore-eos -np 256", &[])).spawn().unwrap();
+    child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success() && !String::from_utf8_lossy(&output.stderr).contains("error"));
+}
+
+#[test]
+fn mistakes_are_named() {
+    for (flags, message) in [
+        ("--top-p 2", "top_p (2)"),
+        ("--temp nan", "temperature (NaN)"),
+        ("--mirostat 1 --top-k 5", "top_k"),
+        ("--max-top-k 8", "max_top_k"),
+        ("-l 5000+1", "logit_bias"),
+        ("-n -3", "--n-predict"),
+        ("-np 0", "n (0)"),
+        ("-c 4", "prompt"),
+        ("--logprobs 1", "--json"),
+        ("--draft 4", "--model-draft"),
+        ("--draft-ngram --draft-p-min 0.5", "--draft-p-min"),
+        ("--draft-ngram --n-sampling-outputs-max 1", "n_sampling_outputs_max"),
+        ("--regex a --choice b", "cannot be used with"),
+        ("--regex (", "--regex"),
+        ("--grammar root::=x", "line 1, column 8"),
+        (r#"-j {"not":{}}"#, "`not`"),
+        ("--params missing.json", "missing.json"),
+        ("-m missing.gguf", "missing.gguf"),
+        ("-m Cargo.toml", "Cargo.toml"),
+        ("--device TPU9", "TPU9"),
+        ("-sm tensor", "split_mode"),
+    ] {
+        generate(flags, &[]).fails_with(message);
+    }
+}
