@@ -7,6 +7,7 @@ mod peer;
 
 mod cache;
 mod gbnf;
+mod generation;
 mod llama_cpp;
 mod masks;
 mod sources;
