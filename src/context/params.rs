@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::graph::Threads;
 use crate::head::{Form, MAX_ROWS};
 use crate::{Error, Result};
 
@@ -30,6 +31,7 @@ pub struct ContextParams {
     pub(crate) n_seq_max: usize,
     pub(crate) n_sampling_outputs_max: Option<usize>,
     pub(crate) threads: Option<usize>,
+    poll: bool,
     pub(crate) form: Form,
     pub(crate) allow_cpu_fallback: bool,
     pub(crate) n_ubatch: Option<usize>,
@@ -49,6 +51,7 @@ impl Default for ContextParams {
             n_seq_max: 1,
             n_sampling_outputs_max: None,
             threads: None,
+            poll: true,
             form: Form::Auto,
             allow_cpu_fallback: false,
             n_ubatch: None,
@@ -87,6 +90,12 @@ impl ContextParams {
     /// CPU threads. Default: one for each processor, up to 8.
     pub fn threads(self, n: usize) -> Self {
         Self { threads: Some(n), ..self }
+    }
+
+    /// Whether idle CPU threads spin for the next batch, for some 100 ms, before they sleep. That saves
+    /// waking them, but takes the processors from any other context that runs meanwhile. Default: on.
+    pub fn poll(self, poll: bool) -> Self {
+        Self { poll, ..self }
     }
 
     /// Which form of the chain is built. Default: [`Form::Auto`].
@@ -157,6 +166,10 @@ impl ContextParams {
     pub(crate) fn n_threads(&self) -> Result<usize> {
         let default = || std::thread::available_parallelism().map_or(1, |n| n.get().min(8));
         within("threads", self.threads.unwrap_or_else(default), 512)
+    }
+
+    pub(crate) fn start_threads(&self) -> Result<Threads> {
+        Threads::new(self.n_threads()?, self.poll)
     }
 
     /// Refuses the options that only llama.cpp has.

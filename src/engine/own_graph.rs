@@ -97,7 +97,7 @@ impl Model {
         let budget =
             within("n_nodes", self.forward.n_nodes(), 1 << 18)? + self.head.n_tensors() + PASS_TENSORS;
         let mut runner =
-            Runner::new(self.forward.device(), budget, params.n_threads()?, params.allow_cpu_fallback)?;
+            Runner::new(self.forward.device(), budget, params.start_threads()?, params.allow_cpu_fallback)?;
         let (graph, _) = self.build(&runner, self.largest())?;
         runner.reserve(graph)?;
         Ok(runner)

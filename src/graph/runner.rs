@@ -32,11 +32,10 @@ impl Runner {
     pub(crate) fn new(
         device: &Device,
         budget: usize,
-        n_threads: usize,
+        threads: Threads,
         allow_cpu_fallback: bool,
     ) -> Result<Self> {
         let _remote = rpc::lock();
-        let threads = Threads::new(n_threads)?;
         let mut streams = vec![Arc::new(Stream::new(device)?)];
         if !device.is_cpu() {
             streams.push(Arc::new(Stream::new(&Device::cpu())?));

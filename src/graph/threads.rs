@@ -25,8 +25,8 @@ pub(crate) struct Threads {
 unsafe impl Send for Threads {}
 
 impl Threads {
-    /// A pool of `n` threads, the caller's included.
-    pub(crate) fn new(n: usize) -> Result<Self> {
+    /// A pool of `n` threads, the caller's included. With `poll`, they spin for a while between graphs.
+    pub(crate) fn new(n: usize, poll: bool) -> Result<Self> {
         let count = Self::check(n)?;
         // SAFETY: the types are those in ggml-cpu.h, and the count is in range.
         unsafe {
@@ -34,7 +34,9 @@ impl Threads {
             let free = cpu_function(c"ggml_threadpool_free")?;
             let set_pool = cpu_function(c"ggml_backend_cpu_set_threadpool")?;
             let set_count = cpu_function(c"ggml_backend_set_n_threads")?;
-            let raw = new(&mut sys::ggml_threadpool_params_default(count));
+            let mut params = sys::ggml_threadpool_params_default(count);
+            params.poll *= u32::from(poll);
+            let raw = new(&mut params);
             if raw.is_null() {
                 return Err(Error::Backend(format!("could not start {n} threads")));
             }

@@ -66,7 +66,7 @@ impl LlamaEngine {
         let _span = tracing::info_span!("new_context").entered();
         let options = Options::new(model, &params)?;
         let n_seq_max = options.limits.n_seq_max;
-        let threads = Threads::new(params.n_threads()?)?;
+        let threads = params.start_threads()?;
         let _lock = model.lock();
 
         let hook =
