@@ -70,6 +70,9 @@ impl Speculation {
 
     /// `params` with the sequences and outputs that the target needs for `n_slots` samples at once.
     /// Its layout needs nothing extra.
+    ///
+    /// Here and in [`draft_params`](Self::draft_params), [`poll`](ContextParams::poll) is switched off,
+    /// because the two contexts take turns on the same processors.
     pub fn target_params(&self, params: ContextParams, n_slots: usize) -> ContextParams {
         let n_outputs = n_slots.saturating_mul(self.max_tokens.saturating_add(1));
         self.draft_params(params, n_slots).n_sampling_outputs_max(n_outputs)
@@ -77,7 +80,7 @@ impl Speculation {
 
     /// `params` with the sequences and outputs that a [`ModelDrafter`] needs for `n_slots` samples.
     pub fn draft_params(&self, params: ContextParams, n_slots: usize) -> ContextParams {
-        params.n_seq_max(n_slots.saturating_mul(self.branches)).n_sampling_outputs_max(n_slots)
+        params.n_seq_max(n_slots.saturating_mul(self.branches)).n_sampling_outputs_max(n_slots).poll(false)
     }
 
     /// What a [`ModelDrafter`] samples with when the target samples with `chain`: the same samplers

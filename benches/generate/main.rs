@@ -1,0 +1,55 @@
+//! Whole generations on SmolLM2: `cargo bench --bench generate [-- SECTION...]`.
+//!
+//! docs/benchmarks-generation.md describes the sections and the method.
+
+mod acceptance;
+#[path = "../../tests/common/mod.rs"]
+mod common;
+mod equality;
+mod grammar;
+mod peer;
+mod plain;
+mod race;
+mod speculation;
+mod workload;
+
+use std::process::ExitCode;
+
+use common::Quant;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// A name, whether it runs by default, and the work.
+type Section = (&'static str, bool, fn() -> Result);
+
+const SECTIONS: [Section; 6] = [
+    ("plain", true, plain::run),
+    ("grammar", true, grammar::run),
+    ("speculation-q8", true, || speculation::run(Quant::Q8_0)),
+    ("speculation-q4", true, || speculation::run(Quant::Q4_0)),
+    ("acceptance", false, acceptance::run),
+    ("equality", false, equality::run),
+];
+
+fn main() -> ExitCode {
+    let (flags, names): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|arg| arg.starts_with('-'));
+    // `cargo test --all-targets` runs this program too, without the flag.
+    if !flags.iter().any(|flag| flag == "--bench") {
+        return ExitCode::SUCCESS;
+    }
+    if let Some(name) = names.iter().find(|&name| SECTIONS.iter().all(|section| section.0 != name)) {
+        eprintln!("no section `{name}`: there are {}", SECTIONS.map(|section| section.0).join(", "));
+        return ExitCode::FAILURE;
+    }
+    ggml_sampler::graph::log_to_tracing();
+    for (name, by_default, run) in SECTIONS {
+        if names.iter().any(|wanted| wanted == name) || (names.is_empty() && by_default) {
+            println!("\n## {name} ({} threads)\n", workload::threads());
+            if let Err(error) = run() {
+                eprintln!("{name}: {error}");
+                return ExitCode::FAILURE;
+            }
+        }
+    }
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,90 @@
+//! Models, chains and prompts.
+
+use ggml_sampler::generate::{Drafter, Generator, ModelDrafter, Speculation};
+use ggml_sampler::{Chain, Context, ContextParams, Model, Token, TokenizeFlags};
+
+use crate::Result;
+use crate::common::{Quant, Size, smollm2};
+
+pub const N_CTX: usize = 1024;
+
+pub fn threads() -> usize {
+    std::thread::available_parallelism().map_or(1, |n| n.get().min(8))
+}
+
+pub fn params() -> ContextParams {
+    ContextParams::default().n_ctx(N_CTX).threads(threads())
+}
+
+pub fn load(size: Size, quant: Quant) -> Result<Model> {
+    Ok(Model::load(smollm2(size, quant).ok_or("the model is neither cached nor reachable")?)?)
+}
+
+/// llama.cpp's default samplers, after `first`.
+pub fn usual(first: Chain, temperature: f32, seed: u64) -> Chain {
+    first.top_k(40).top_p(0.95).min_p(0.05).temperature(temperature).dist(seed)
+}
+
+/// A chain that bans the end tokens.
+pub fn endless(model: &Model) -> Chain {
+    Chain::new().min_tokens(usize::MAX, model.vocabulary().end_tokens().to_vec())
+}
+
+pub fn plain(model: &Model, chain: &Chain) -> Result<Generator> {
+    Ok(Generator::new(Context::new(model, chain, params())?))
+}
+
+pub fn speculative(
+    model: &Model,
+    chain: &Chain,
+    drafter: impl Drafter + 'static,
+    speculation: Speculation,
+) -> Result<Generator> {
+    let ctx = Context::new(model, chain, speculation.target_params(params(), 1))?;
+    Ok(Generator::speculative(ctx, drafter, speculation)?)
+}
+
+pub fn drafter(model: &Model, chain: &Chain, speculation: Speculation) -> Result<ModelDrafter> {
+    let params = speculation.draft_params(params(), 1);
+    Ok(ModelDrafter::new(Context::new(model, &speculation.draft_chain(chain), params)?))
+}
+
+/// A user's message, and the start of the answer.
+pub type Prompt = (&'static str, &'static str);
+
+pub fn tokenize(model: &Model, (user, answer): Prompt) -> Result<Vec<Token>> {
+    let text = format!("<|im_start|>user\n{user}<|im_end|>\n<|im_start|>assistant\n{answer}");
+    Ok(model.tokenize_with(&text, TokenizeFlags::PARSE_SPECIAL)?)
+}
+
+pub const CODE: Prompt =
+    ("Write a Python class for a binary search tree, with insert and search.", "```python\n");
+
+pub const PROSE: Prompt = ("Write a long story about a lighthouse keeper.", "");
+
+pub const EDIT: Prompt = (
+    r#"Rename `total` to `amount` in this file, and print the whole file.
+
+```python
+import csv
+
+def read_orders(path):
+    with open(path, newline="") as handle:
+        return [row for row in csv.DictReader(handle) if row["status"] != "cancelled"]
+
+def revenue(orders, tax_rate=0.2):
+    total = 0.0
+    for order in orders:
+        total += float(order["price"]) * int(order["quantity"])
+    return round(total * (1 + tax_rate), 2)
+```"#,
+    "```python\n",
+);
+
+pub const MIXED: [Prompt; 5] = [
+    CODE,
+    PROSE,
+    ("Explain in detail why the sky is blue.", ""),
+    ("Give me a recipe for lentil soup.", ""),
+    ("A train covers 180 km in 2.5 hours. How long does it take for 450 km? Work step by step.", ""),
+];

@@ -1,0 +1,10 @@
+//! The generator, on scripted models and on tiny llama.cpp ones.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod jump;
+mod memories;
+mod scripted;
+mod serving;
+mod speculation;
+mod streaming;

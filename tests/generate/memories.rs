@@ -1,0 +1,127 @@
+//! llama.cpp's memories: caches that fill up, slide, or cannot rewind.
+
+use ggml_sampler::generate::{Generator, ModelDrafter, NgramDrafter, Request, Speculation};
+use ggml_sampler::{CacheType, Chain, Context, ContextParams, Error, Model, Token};
+
+use crate::common::{Arch, Tiny};
+use crate::scripted::{Transcript, complete, mix};
+
+/// An F32 cache keeps rounding far below the gaps between these models' logits.
+fn params() -> ContextParams {
+    let params = ContextParams::default().threads(1).n_ctx(256).flash_attention(false);
+    params.cache_type_k(CacheType::F32).cache_type_v(CacheType::F32)
+}
+
+fn context(arch: Arch, chain: &Chain, params: ContextParams) -> Context {
+    ggml_sampler::graph::log_to_tracing();
+    Context::new(&Model::load(Tiny::new(arch).path()).unwrap(), chain, params).unwrap()
+}
+
+fn chain(seed: u64) -> Chain {
+    Chain::new().min_tokens(usize::MAX, [0, 2]).temperature(0.8).dist(seed)
+}
+
+fn prompt(i: u64, len: u64) -> Vec<Token> {
+    (0..len).map(|j| 3 + (mix(i, j) % 1000) as Token).collect()
+}
+
+fn alone(arch: Arch, request: Request) -> Vec<Token> {
+    complete(&mut Generator::new(context(arch, &chain(0), params())), request).tokens
+}
+
+#[test]
+fn samples_and_second_turns_reuse_every_kind_of_memory() {
+    for arch in Arch::ALL {
+        let mut generator = Generator::new(context(arch, &chain(0), params().n_seq_max(3)));
+        let request = |stream| Request::new(prompt(0, 40), chain(1).stream(stream)).max_tokens(12);
+        let samples = generator.complete(request(0).n(3)).unwrap();
+        for (stream, sample) in (0..).zip(&samples) {
+            assert_eq!(sample.tokens, alone(arch, request(stream)), "{arch:?}");
+            assert_eq!(sample.finish.stats.cached_tokens, if stream == 0 { 0 } else { 39 }, "{arch:?}");
+        }
+
+        let turn =
+            || Request::new([prompt(0, 40), samples[1].tokens.clone(), prompt(1, 5)].concat(), chain(2));
+        let second = complete(&mut generator, turn().max_tokens(12));
+        assert_eq!(second.finish.stats.cached_tokens, 51, "{arch:?}");
+        assert_eq!(second.tokens, alone(arch, turn().max_tokens(12)), "{arch:?}");
+        // A recurrent state cannot go back to the first prompt, and reads it again.
+        assert_eq!(complete(&mut generator, request(0)).tokens, samples[0].tokens, "{arch:?}");
+    }
+}
+
+#[test]
+fn a_full_cache_delays_requests_and_changes_nothing() {
+    // Six requests of 130 tokens in four slots, in a cache of 256.
+    let request = |i| Request::new(prompt(i, 30), chain(i)).max_tokens(100);
+    let speculation = Speculation::default().max_tokens(4).branches(2).fixed(true);
+    let wide = context(Arch::Dense, &chain(0), speculation.target_params(params(), 4));
+    let draft =
+        context(Arch::Dense, &speculation.draft_chain(&chain(0)), speculation.draft_params(params(), 4));
+    for mut generator in [
+        Generator::new(context(Arch::Dense, &chain(0), params().n_seq_max(4))),
+        Generator::speculative(wide, ModelDrafter::new(draft), speculation).unwrap(),
+    ] {
+        let ids: Vec<_> = (0..6).map(|i| generator.submit(request(i)).unwrap()).collect();
+        let transcript = Transcript::default().drain(&mut generator);
+        for (i, &id) in (0..).zip(&ids) {
+            assert_eq!(transcript.of(id).tokens, alone(Arch::Dense, request(i)));
+        }
+        let preemptions = |id| transcript.of(id).finish.as_ref().unwrap().stats.preemptions;
+        assert!(preemptions(ids[0]) == 0 && preemptions(ids[3]) > 0);
+    }
+}
+
+#[test]
+fn a_stateful_request_that_loses_its_cache_can_be_retried() {
+    let chain = Chain::new().min_tokens(usize::MAX, [0, 2]).mirostat_v2(5.0, 0.1, 0);
+    let mut generator = Generator::new(context(Arch::Dense, &chain, params().n_seq_max(2)));
+    let request = |i| Request::new(prompt(i, 100), chain.clone()).max_tokens(60);
+    let ids = [0, 1].map(|i| generator.submit(request(i)).unwrap());
+    let mut failures = Vec::new();
+    while !generator.is_idle() {
+        failures.extend(generator.step().into_iter().filter_map(Result::err));
+    }
+    assert!(matches!(&failures[..], [f] if f.request == ids[1] && matches!(f.error, Error::CacheFull)));
+    assert_eq!(complete(&mut generator, request(1)).tokens.len(), 60);
+}
+
+#[test]
+fn trees_run_on_every_attention_cache() {
+    let speculation = Speculation::default().max_tokens(8).branches(4).fixed(true);
+    let request = || Request::new(prompt(0, 20), chain(4)).max_tokens(80);
+    for arch in [Arch::Dense, Arch::SlidingWindow, Arch::MixtureOfExperts] {
+        let target = context(arch, &chain(0), speculation.target_params(params(), 1));
+        // Other weights: only the shared noise makes it right at times, and often not at first.
+        let model = Model::load(Tiny::new(arch).seed(1).path()).unwrap();
+        let hot = Chain::new().min_tokens(usize::MAX, [0, 2]).temperature(3.0).dist(4);
+        let draft =
+            Context::new(&model, &speculation.draft_chain(&hot), speculation.draft_params(params(), 1));
+        let mut generator =
+            Generator::speculative(target, ModelDrafter::new(draft.unwrap()), speculation).unwrap();
+        assert_eq!(complete(&mut generator, request()).tokens, alone(arch, request()), "{arch:?}");
+
+        let request = || Request::new(prompt(0, 20), hot.clone()).max_tokens(80);
+        let events: Vec<_> = generator.generate(request()).unwrap().map(Result::unwrap).collect();
+        let tokens: Vec<_> = events.iter().flat_map(|event| event.tokens.clone()).collect();
+        assert_eq!(tokens, alone(arch, request()), "{arch:?}");
+        let side_branch = |event: &&ggml_sampler::generate::Event| {
+            event.draft.iter().skip(1).any(|node| node.accepted && node.parent.is_none())
+        };
+        assert!(events.iter().filter(side_branch).count() > 2, "{arch:?}");
+    }
+}
+
+#[test]
+fn a_memory_that_cannot_rewind_or_branch_is_refused() {
+    let refusal = |arch, speculation: Speculation, params| {
+        let ctx = context(arch, &chain(0), speculation.target_params(params, 1));
+        Generator::speculative(ctx, NgramDrafter::default(), speculation).unwrap_err().to_string()
+    };
+    let tree = Speculation::default().branches(2);
+    for arch in [Arch::Mamba, Arch::Hybrid] {
+        assert!(refusal(arch, Speculation::default(), params()).contains("can rewind 0 tokens"));
+        assert!(refusal(arch, tree, params()).contains("cannot branch"));
+    }
+    assert!(refusal(Arch::Dense, tree, params().kv_unified(false)).contains("cannot branch"));
+}
