@@ -125,6 +125,12 @@ impl<'a> Matrix<'a> {
         [self.0.ne[0] as usize, self.0.ne[1] as usize]
     }
 
+    /// Whether a node of the graph wrote the values.
+    fn is_computed(self) -> bool {
+        // SAFETY: a view's base outlives it.
+        unsafe { self.0.view_src.as_ref() }.unwrap_or(self.0).op != ggml_sys::GGML_OP_NONE
+    }
+
     /// # Safety
     /// No thread writes to the matrix while the node runs.
     unsafe fn values<T>(self) -> &'a [T] {
@@ -168,14 +174,18 @@ struct Scan {
 impl CustomOp for Scan {
     unsafe fn run(&self, node: &ggml_tensor, thread: usize, n_threads: usize) {
         let [n_blocks, n_rows] = Matrix(node).shape();
-        let share = |thread: usize| n_blocks * n_rows * thread / n_threads;
+        // SAFETY: the logits are the node's first source.
+        let logits = unsafe { Matrix::source(node, 0) };
+        // A lone row that the host has just written is in the first thread's cache, and reading it
+        // there takes less time than moving a share of it to another core.
+        let sharers = if n_rows == 1 && !logits.is_computed() { 1 } else { n_threads };
+        let share = |thread: usize| n_blocks * n_rows * thread.min(sharers) / sharers;
         let (mut next, end) = (share(thread), share(thread + 1));
         while next < end {
             let (row, first) = (next / n_blocks, next % n_blocks);
             let last = n_blocks.min(first + end - next);
             // SAFETY: the logits are only read, and the threads' shares of the blocks are disjoint.
-            let (logits, maxima) =
-                unsafe { (Matrix::source(node, 0).row(row), Matrix(node).part_mut(row, first..last)) };
+            let (logits, maxima) = unsafe { (logits.row(row), Matrix(node).part_mut(row, first..last)) };
             scan(&logits[first * BLOCK..self.n_tokens.min(last * BLOCK)], maxima);
             next += last - first;
         }

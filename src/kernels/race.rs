@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use pulp::Simd;
 
-use super::block::{Bitmap, Block, DEAD, bitmap, for_vectors};
+use super::block::{Bitmap, Block, DEAD, at_least, bitmap, for_vectors};
 use super::row::Row;
 use super::simd::{Isa, Lanes, vectorize};
 use super::softmax::Softmax;
@@ -39,11 +39,7 @@ static COARSE_TABLE: LazyLock<Vec<Coarse>> =
 pub(super) fn race(row: &Row, softmax: Softmax, key: Key, score_to_beat: f64, enter: Enter) {
     let mut race = Race { row, softmax, key, enter, score_to_beat };
     match row.list() {
-        Some(ids) => row.each_block(DEAD, |b, block| {
-            (0..BLOCK.min(ids.len() - b * BLOCK))
-                .filter(|&j| block[j] >= row.floor)
-                .for_each(|j| race.run(b, j));
-        }),
+        Some(ids) => race.run_list(ids),
         None => race.run_wide(),
     }
 }
@@ -73,15 +69,27 @@ impl Race<'_, '_> {
         (self.score_to_beat * LOG2_E - 1e-3 - 1e-5 * self.score_to_beat.abs()) as f32
     }
 
-    fn run(&mut self, b: usize, j: usize) {
-        let (id, logit) = (self.row.id(b * BLOCK + j), self.row.block(b)[j]);
+    /// Enters a token whose uniform has the high bits `high`, if it reaches the score to beat.
+    #[inline]
+    fn run(&mut self, id: u32, logit: f32, high: u32) {
         let nats = self.softmax.nats(logit);
-        if (nats * LOG2_E) as f32 >= self.bar() + log2_uniform(self.key.high_bits(id)) {
+        if (nats * LOG2_E) as f32 >= self.bar() + log2_uniform(high) {
             let score = nats + self.key.gumbel(id);
             if score >= self.score_to_beat {
                 self.score_to_beat = (self.enter)(id, logit, score);
             }
         }
+    }
+
+    fn run_list(&mut self, ids: &[u32]) {
+        let row = self.row;
+        row.each_block(DEAD, |b, block| {
+            let (live, ids) = (at_least(row.isa, block, row.floor), &ids[b * BLOCK..]);
+            // Each lookup is likely to miss the cache. In a loop of their own, the misses overlap.
+            let mut highs = [0; BLOCK];
+            live.for_each(|j| highs[j] = self.key.high_bits(ids[j]));
+            live.for_each(|j| self.run(ids[j], block[j], highs[j]));
+        });
     }
 
     fn run_wide(&mut self) {
@@ -120,7 +128,8 @@ impl Race<'_, '_> {
                         s.and_m32s(logits.ge(row.floor), s.not_m32s(lead.lt(0.0)))
                     });
                     for j in contenders {
-                        self.run(b, j);
+                        let id = (b * BLOCK + j) as u32;
+                        self.run(id, block[j], key.high_bits(id));
                     }
                 }
             }

@@ -2,7 +2,7 @@
 
 use std::f64::consts::LN_2;
 
-use super::block::{Block, DEAD};
+use super::block::{Block, DEAD, at_least};
 use super::race::race;
 use super::row::{Row, Store};
 use super::select::{Goal, Order, Pool, Prefix};
@@ -365,7 +365,7 @@ impl<'a> Survivors<'a> {
         row.each_block(prefix.map_or(DEAD, |prefix| prefix.floor()), |b, block| {
             let taken = match &mut prefix {
                 Some(prefix) => prefix.take(row.isa, block, row.floor),
-                None => super::block::at_least(row.isa, block, row.floor),
+                None => at_least(row.isa, block, row.floor),
             };
             ranked.extend(taken.map(|j| Ranked {
                 score: block[j].into(),
