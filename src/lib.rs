@@ -1,4 +1,17 @@
 //! Samples LLM tokens inside the model's ggml compute graph.
+//!
+//! A [`Chain`] of samplers becomes one subgraph on the model's logits. A [`Context`] reserves that
+//! graph once, and [`decode_sample`] runs a [`Batch`] through the model and the samplers together,
+//! so that only token ids leave the device.
+//!
+//! | To | See |
+//! |---|---|
+//! | Stream text, serve many requests, or speculate | [`generate`] |
+//! | Build a chain from a request's JSON | [`SamplingParams`] |
+//! | Keep output to a grammar | [`constraint`] |
+//! | Sample logits from elsewhere | [`Logits`] |
+//! | Write a sampler | [`Sampler`], [`candidates`], [`check_sampler`] |
+//! | Bring your own ggml model | [`Forward`], [`graph`], [`Head`] |
 
 mod batch;
 pub mod candidates;
@@ -49,3 +62,8 @@ pub use vocabulary::{Token, TokenKind, Tokenizer, Vocabulary};
 
 /// The raw bindings, whose types the `as_raw` accessors return.
 pub use ggml_sys as sys;
+
+/// Compiles the README's example.
+#[cfg(all(doctest, feature = "llama"))]
+#[doc = include_str!("../README.md")]
+struct Readme;
