@@ -89,7 +89,7 @@ impl Grammar {
         let schema = serde_json::from_str(&source(text)?).map_err(|error| {
             let (line, column) = (error.line(), error.column());
             let message = error.to_string().replace(&format!(" at line {line} column {column}"), "");
-            GrammarError::Syntax { line, column, message }
+            GrammarError::Syntax { line, column: column.max(1), message }
         })?;
         Self::json_schema_with(&schema, whitespace)
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::de::{self, Deserialize, Deserializer, Unexpected, Visitor};
-use serde_json::Value;
+use serde_json::{Number, Value};
 
 use super::SamplingParams;
 use crate::{Error, Result};
@@ -24,7 +24,7 @@ impl SamplingParams {
         let params: Self = serde_path_to_error::deserialize(&mut json).map_err(|error| {
             let field = error.path().to_string();
             let field = Some(field).filter(|field| !matches!(field.as_str(), "." | "?"));
-            Error::Params { field, reason: error.into_inner().to_string() }
+            Error::Params { field, reason: explain(error.inner()) }
         })?;
         json.end().map_err(|error| Error::Params { field: None, reason: error.to_string() })?;
         params.check_ranges()?;
@@ -32,17 +32,35 @@ impl SamplingParams {
     }
 }
 
-pub(super) fn seed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
-    match Value::deserialize(deserializer)? {
-        Value::Null => Ok(None),
-        seed if seed == -1 => Ok(None),
-        seed => seed.as_u64().map(Some).ok_or_else(|| {
-            de::Error::invalid_value(
-                Unexpected::Other(&seed.to_string()),
-                &"a 64-bit unsigned integer, or -1",
-            )
-        }),
+/// serde_json says only that it "expected value" where a comment, a code fence or Python's `NaN` stands.
+fn explain(error: &serde_json::Error) -> String {
+    let hint = if error.to_string().starts_with("expected value") {
+        "; JSON has no comments, NaN or Infinity"
+    } else {
+        ""
+    };
+    format!("{error}{hint}")
+}
+
+/// An integer, also where it is written as `40.0`, as writers with one type of number do.
+pub(super) fn whole<'de, D: Deserializer<'de>, T: TryFrom<i128>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    let value = Value::deserialize(deserializer)?;
+    // From 2^53 on, a double may stand for another integer than the one that was written.
+    let exact = || value.as_f64().filter(|x| x.fract() == 0.0 && x.abs() < 2f64.powi(53)).map(|x| x as i128);
+    match value.as_number().and_then(Number::as_i128).or_else(exact) {
+        Some(n) => n.try_into().map(Some).map_err(|_| de::Error::custom(format_args!("{n} is out of range"))),
+        None if value.is_null() => Ok(None),
+        None => Err(de::Error::custom(format_args!("{value} is not a whole number"))),
     }
+}
+
+pub(super) fn seed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    let seed = whole::<_, i128>(deserializer)?.filter(|&seed| seed != -1);
+    seed.map(u64::try_from)
+        .transpose()
+        .map_err(|_| de::Error::custom("must be 0 or more, or -1 for a random one"))
 }
 
 pub(super) fn strings<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {

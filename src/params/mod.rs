@@ -92,12 +92,14 @@ sampling_params! {
         /// Divides the logits. 0 is greedy.
         temperature: f32,
         /// Keeps this many tokens. 0 and -1 are off.
+        #[serde(deserialize_with = "json::whole")]
         top_k: i64,
         /// Keeps the best tokens until their probabilities add up to this.
         top_p: f32,
         /// Keeps the tokens that are at least this likely, relative to the best.
         min_p: f32,
         /// The fewest tokens that top-p, min-p, typical and XTC leave.
+        #[serde(deserialize_with = "json::whole")]
         min_keep: usize,
         /// Keeps the tokens closest to the entropy until their probabilities add up to this.
         typical_p: f32,
@@ -115,6 +117,7 @@ sampling_params! {
         #[serde(alias = "repeat_penalty")]
         repetition_penalty: f32,
         /// How many tokens the penalties see in llama.cpp's order. Default: 64. -1 is all.
+        #[serde(deserialize_with = "json::whole")]
         repeat_last_n: i64,
         /// Subtracted once from a token seen before.
         presence_penalty: f32,
@@ -125,12 +128,15 @@ sampling_params! {
         /// Its growth with each further token. Default: 1.75.
         dry_base: f32,
         /// The length of repetition from which it applies. Default: 2.
+        #[serde(deserialize_with = "json::whole")]
         dry_allowed_length: usize,
         /// How many tokens DRY sees. Default: 64. -1 is all.
+        #[serde(deserialize_with = "json::whole")]
         dry_penalty_last_n: i64,
         /// Strings that a repetition cannot span. Needs a vocabulary.
         dry_sequence_breakers: Vec<String>,
         /// Mirostat's version, 1 or 2. 0 is off. It follows the temperature alone.
+        #[serde(deserialize_with = "json::whole")]
         mirostat: u8,
         /// Mirostat's target surprise, in bits. Default: 5.
         mirostat_tau: f32,
@@ -150,18 +156,22 @@ sampling_params! {
         /// Token sequences that are never completed.
         bad_words_ids: Vec<Vec<Token>>,
         /// The widest `top_k` that the layout has room for, which lets it narrow early.
+        #[serde(deserialize_with = "json::whole")]
         max_top_k: usize,
         /// Reads back each draw's whole distribution.
         return_pdfs: bool,
         /// Reads back the drawn token's log-probability, and those of this many best tokens.
+        #[serde(deserialize_with = "json::whole")]
         logprobs: usize,
         /// Takes `logprobs` after the samplers, instead of from the model's own logits.
         post_sampling_probs: bool,
         /// Bans end and stop tokens until the output is this long.
+        #[serde(deserialize_with = "json::whole")]
         min_tokens: usize,
         /// Bans end tokens throughout. Needs a vocabulary.
         ignore_eos: bool,
         /// Ends the output at this length.
+        #[serde(deserialize_with = "json::whole")]
         max_tokens: usize,
         /// Strings that end the output. In JSON, one may stand without a list.
         #[serde(deserialize_with = "json::strings")]
@@ -169,6 +179,7 @@ sampling_params! {
         /// Tokens that end the output, besides the vocabulary's end tokens.
         stop_token_ids: Vec<Token>,
         /// The number of samples.
+        #[serde(deserialize_with = "json::whole")]
         n: usize,
     }
 }

@@ -78,10 +78,11 @@ fn a_drawn_seed_is_reported_and_repeats_the_run() {
 
 #[test]
 fn a_bad_line_fails_alone() {
-    let bad: [(&[u8], &str); 14] = [
+    let bad: [(&[u8], &str); 15] = [
         (b"nonsense", "expected"),
         (b"[[1]]", "an object"),
         (b"{}", "logits"),
+        (br#"{"logits": [-Infinity]}"#, "in quotes"),
         (b"\xff", "UTF-8"),
         (br#"{"logits": []}"#, "logits"),
         (br#"{"logits": [1, "2"]}"#, "logits[1]"),
@@ -97,7 +98,7 @@ fn a_bad_line_fails_alone() {
     let good = br#"{"logits": [0], "params": {"seed": 0}}"#;
     let lines: Vec<_> = bad.iter().flat_map(|&(line, _)| [line, good, b" "]).collect();
     let run = run(&["sample"], ["\u{feff}".as_bytes(), &lines.join(&b"\r\n"[..])].concat());
-    assert_eq!((run.code, run.err.as_str()), (Some(1), "error: 14 of 28 lines failed\n"));
+    assert_eq!((run.code, run.err.as_str()), (Some(1), "error: 15 of 30 lines failed\n"));
     for (pair, (_, expected)) in run.lines().chunks(2).zip(bad) {
         assert!(pair[0]["error"].as_str().unwrap().contains(expected), "{}", pair[0]);
         assert_eq!(pair[1], json!({"tokens": [0], "probs": [1.0]}));

@@ -1,6 +1,8 @@
 //! Constraints end to end: in a context's graph, and in the generator.
 
-use ggml_sampler::constraint::{Constraint, Grammar, GrammarCache, Reasoning, Triggered, Whitespace};
+use ggml_sampler::constraint::{
+    Constraint, ConstraintError, Grammar, GrammarCache, Reasoning, Triggered, Whitespace,
+};
 use ggml_sampler::generate::{FinishReason, Generator, Request};
 use ggml_sampler::{
     Batch, Chain, Context, ContextParams, Device, Error, Form, Logits, Model, SamplingParams, Token,
@@ -99,12 +101,12 @@ fn nothing_follows_the_end() {
     let (toy, chain) = (Toy::new(&["a"]), Chain::new().bitmask().greedy());
     with_context(&toy, &[0.0; 2], &chain, |ctx| {
         constrain(ctx, 0, toy.matcher(Grammar::regex("a")));
-        assert_eq!(
-            rows(ctx, Batch::new().prompt(0, &[0]).push(0, 0).push(0, 1), &chain),
-            [Some(0), Some(1), None]
-        );
-        assert!(decode_sample(ctx, Batch::new().push(0, 0), &chain).is_err());
-        assert_eq!(ctx.history(0).unwrap(), [0, 0, 1]);
+        assert_eq!(rows(ctx, Batch::new().prompt(0, &[0]).push(0, 0), &chain), [Some(0), Some(1)]);
+        for after_the_end in [Batch::new().push(0, 1), Batch::new().extend(0, &[1, 0])] {
+            let error = decode_sample(ctx, after_the_end, &chain).unwrap_err();
+            assert!(matches!(error, Error::Constraint(ConstraintError::Terminated)), "{error}");
+            assert_eq!(ctx.history(0).unwrap(), [0, 0]);
+        }
         ctx.truncate(0, 1).unwrap();
         assert_eq!(rows(ctx, Batch::new().push(0, 0), &chain), [Some(1)]);
     });
@@ -158,7 +160,8 @@ fn a_token_that_ends_a_trigger_must_fit_the_grammar() {
 fn every_finished_output_is_valid_under_its_schema() {
     let schemas: Vec<Value> = serde_json::from_str(include_str!("schemas.json")).unwrap();
     assert!(schemas.len() >= 50);
-    let mut invalid = Vec::new();
+    ggml_sampler::graph::log_to_tracing();
+    let (mut invalid, mut n_finished) = (Vec::new(), 0);
     for (vocab, whitespace, jump) in [
         (Vocab::ByteLevel, Whitespace::Spaced, true),
         (Vocab::SentencePiece, Whitespace::Flexible, true),
@@ -185,11 +188,13 @@ fn every_finished_output_is_valid_under_its_schema() {
             let mut outputs = generator.complete(request.n(8).max_tokens(200).jump_forward(jump)).unwrap();
             outputs.retain(|output| output.finish.reason == FinishReason::Stop);
             assert!(!outputs.is_empty(), "nothing finished under {schema}");
+            n_finished += outputs.len();
             let is_valid =
                 |text: &String| serde_json::from_str(text).is_ok_and(|value| validator.is_valid(&value));
             let texts = outputs.into_iter().map(|output| output.text);
             invalid.extend(texts.filter(|text| !is_valid(text)).map(|text| format!("{schema}: {text}")));
         }
     }
+    println!("{n_finished} finished outputs under {} schemas", schemas.len());
     assert!(invalid.is_empty(), "{}", invalid.join("\n"));
 }

@@ -166,6 +166,15 @@ fn survives_a_round_trip_and_other_editors() {
 }
 
 #[test]
+fn a_whole_number_may_have_a_point() {
+    assert_eq!(
+        params(&json!({"seed": 12.0, "top_k": -1.0, "n": 2.0})),
+        params(&json!({"seed": 12, "top_k": -1, "n": 2}))
+    );
+    assert!(SamplingParams::from_json(r#"{"seed": 9007199254740993.0}"#).is_err());
+}
+
+#[test]
 fn a_servers_layout_has_the_stated_capacities() {
     let mut capacities = Capacities::default();
     let layout = Order::LlamaCpp.layout(&capacities);

@@ -63,6 +63,10 @@ impl Flags {
         if self.portable { Form::Portable } else { Form::Auto }
     }
 
+    pub fn has_threads(&self) -> bool {
+        self.threads.flatten().is_some()
+    }
+
     pub fn context(&self) -> ContextParams {
         let params = ContextParams::default().form(self.form()).allow_cpu_fallback(self.allow_cpu_fallback);
         set(params, self.threads.flatten(), ContextParams::threads)

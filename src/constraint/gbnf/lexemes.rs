@@ -287,3 +287,30 @@ fn greedy_lexemes(tree: &Tree, lexemes: &[Id], follow: &[Bytes]) -> Option<HashS
     }
     Some(greedy)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether some class of several characters is a lexeme of its own, and so costs a step per character.
+    fn goes_by_characters(source: &str) -> bool {
+        let mut tree = super::super::parse(source).unwrap();
+        let lexemes = Plan::new(&mut tree).lexemes(&tree);
+        lexemes
+            .into_iter()
+            .map(|id| &tree.nodes[id])
+            .any(|node| matches!(node, Node::Class(_)) && node.as_char().is_none())
+    }
+
+    #[test]
+    fn only_what_could_swallow_a_byte_is_split() {
+        let json = r#"
+            root   ::= "{" ws (string ":" ws value ("," ws string ":" ws value)*)? "}" ws
+            value  ::= root | "[" ws (value ("," ws value)*)? "]" ws | string | "-"? [0-9]+ ("." [0-9]+)? ws
+            string ::= "\"" ([^"\\] | "\\" .)* "\"" ws
+            ws     ::= [ \n]{0,20}"#;
+        assert!(!goes_by_characters(json));
+        assert!(!goes_by_characters(r#"root ::= [a-z]+ "s""#));
+        assert!(goes_by_characters(r#"root ::= [a-z]+ ("s" | "(" root ")")"#));
+    }
+}

@@ -103,8 +103,12 @@ impl Job {
         let mut json = serde_json::Deserializer::from_str(text);
         let malformed =
             |error: &dyn fmt::Display| Error::Input(error.to_string().replace(" line 1 column", " column"));
-        let Object::<Line>(line) =
-            serde_path_to_error::deserialize(&mut json).map_err(|error| malformed(&error))?;
+        let Object::<Line>(line) = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+            // This is how Python writes them.
+            let is_bare = error.inner().is_syntax() && (text.contains("Infinity") || text.contains("NaN"));
+            let hint = if is_bare { r#"; write "-inf", "inf" and "nan", in quotes"# } else { "" };
+            malformed(&format_args!("{error}{hint}"))
+        })?;
         json.end().map_err(|error| malformed(&error))?;
 
         let (n_vocab, draws) = (line.logits.len(), line.draws.unwrap_or(1));

@@ -5,7 +5,7 @@ mod line;
 use std::io::BufRead;
 use std::path::PathBuf;
 
-use ggml_sampler::{Batch, Chain, Context, ContextParams, Device, Logits, Sample, Token, decode_sample};
+use ggml_sampler::{Batch, Chain, Context, Device, Logits, Sample, Token, decode_sample};
 use serde::Serialize;
 use serde_json::json;
 
@@ -24,6 +24,8 @@ const MAX_CONTEXTS: usize = 8;
 /// The most rows in a batch, and the most values that their logits or histories take.
 const MAX_ROWS: usize = 128;
 const MAX_VALUES: usize = 1 << 21;
+/// Below this many logits in a batch, threads would mostly wait for each other.
+const MIN_THREADED: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,8 +47,7 @@ struct Answer {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut contexts =
-        Contexts { device: args.devices.one()?, params: args.devices.context(), kept: Vec::new() };
+    let mut contexts = Contexts { device: args.devices.one()?, flags: &args.devices, kept: Vec::new() };
     let (mut n_lines, mut n_failed) = (0, 0);
     for line in input::open(&args.file)?.split(b'\n') {
         let line = line.map_err(input::at(&args.file))?;
@@ -66,14 +67,14 @@ pub fn run(args: &Args) -> Result<()> {
     if n_failed > 0 { Err(Error::Input(format!("{n_failed} of {n_lines} lines failed"))) } else { Ok(()) }
 }
 
-struct Contexts {
+struct Contexts<'a> {
     device: Device,
-    params: ContextParams,
+    flags: &'a devices::Flags,
     /// The least recently used comes first.
     kept: Vec<Context>,
 }
 
-impl Contexts {
+impl Contexts<'_> {
     fn answer(&mut self, job: &Job) -> Result<Answer> {
         // The distribution is read back for the first draw alone.
         let first = job.chain.clone().readback(job.chain.get_readback().distribution());
@@ -113,7 +114,9 @@ impl Contexts {
             Some(index) => self.kept.remove(index),
             None => {
                 let n_ctx = (job.history.len() + 1).next_power_of_two().max(256);
-                let params = self.params.clone().n_ctx(n_ctx).n_batch(n_ctx).n_seq_max(n_rows);
+                let params = self.flags.context().n_ctx(n_ctx).n_batch(n_ctx).n_seq_max(n_rows);
+                let is_small = n_vocab * n_rows < MIN_THREADED && !self.flags.has_threads();
+                let params = if is_small { params.threads(1) } else { params };
                 Context::with_forward(Logits::new(&self.device, n_vocab), chain, params)?
             }
         };
