@@ -53,6 +53,7 @@ impl Threads {
         Ok(n as c_int)
     }
 
+    #[cfg(feature = "llama")]
     pub(crate) fn raw(&self) -> sys::ggml_threadpool_t {
         self.raw
     }

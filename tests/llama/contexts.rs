@@ -133,7 +133,7 @@ fn a_bad_batch_changes_nothing() {
         let mut ctx = Context::new(&model, &chain(), small().n_batch(200)).unwrap();
         decode_sample(&mut ctx, Batch::new().prefill(0, &tokens(100)), &chain()).unwrap();
         let mut refuse = |batch: &Batch| {
-            let error = decode_sample(&mut ctx, batch, &chain()).err().expect("the batch was accepted");
+            let error = decode_sample(&mut ctx, batch, &chain()).expect_err("the batch was accepted");
             assert!(ctx.history(0).unwrap() == tokens(100) && ctx.history(1).unwrap().is_empty(), "{error}");
             error
         };
