@@ -3,13 +3,14 @@
 use super::{Context, decode_sample};
 use crate::engine::MAX_QUEUED;
 use crate::samplers::{Sampler, Traits};
-use crate::{Batch, Chain, Error, Result, RowError, Sample, Token};
+use crate::{Batch, Chain, Error, Outputs, Result, RowError, Sample, Token};
 
 /// How [`decode_sample_n`] ran its steps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Queueing {
-    /// The steps were queued, and the host read once for every 64 of them.
+    /// The steps were queued, and the host read once for every 64 of them, or more often if the cache
+    /// was nearly full.
     Queued,
     /// One at a time, because the model cannot queue or cannot rewind.
     EngineCannot,
@@ -115,6 +116,29 @@ impl Context {
         }
     }
 
+    /// Runs `batch` and then feeds its outputs back to `seqs`, for `n_steps` in all, and reads once.
+    /// The histories hold placeholders for the tokens that were fed back.
+    fn queue(
+        &mut self,
+        batch: &Batch,
+        seqs: impl Iterator<Item = usize>,
+        chain: &Chain,
+        n_steps: usize,
+    ) -> Result<Outputs> {
+        let mut placeholders = Batch::new();
+        seqs.fold(&mut placeholders, |batch, seq| batch.push(seq, 0));
+        self.transaction(|ctx| {
+            for step in 0..n_steps {
+                let batch = if step == 0 { batch } else { &placeholders };
+                ctx.engine.head().next_step();
+                ctx.stage(batch, chain)?;
+                ctx.run(batch, |engine, staged| engine.enqueue(staged, step > 0))?;
+            }
+            ctx.read()
+        })
+    }
+
+    /// Adds `n` samples to each of the run's rows, or fewer to one that ends.
     fn fill(
         &mut self,
         run: &mut Run,
@@ -125,22 +149,20 @@ impl Context {
         ends: &[Token],
     ) -> Result<()> {
         let (mut live, mut batch, mut left): (Vec<_>, _, _) = ((0..seqs.len()).collect(), batch.clone(), n);
+        let mut depth = if run.queueing == Queueing::Queued && !live.is_empty() { MAX_QUEUED } else { 1 };
         loop {
-            let n_steps =
-                if run.queueing == Queueing::Queued && !live.is_empty() { left.min(MAX_QUEUED) } else { 1 };
-            let mut placeholders = Batch::new();
-            live.iter().fold(&mut placeholders, |batch, &row| batch.push(seqs[row], 0));
+            let n_steps = left.min(depth);
             let outputs = match n_steps {
-                1 => decode_sample(self, &batch, chain)?,
-                _ => self.transaction(|ctx| {
-                    for step in 0..n_steps {
-                        let batch = if step == 0 { &batch } else { &placeholders };
-                        ctx.engine.head().next_step();
-                        ctx.stage(batch, chain)?;
-                        ctx.run(batch, |engine, staged| engine.enqueue(staged, step > 0))?;
-                    }
-                    ctx.read()
-                })?,
+                1 => decode_sample(self, &batch, chain),
+                _ => self.queue(&batch, live.iter().map(|&row| seqs[row]), chain, n_steps),
+            };
+            let outputs = match outputs {
+                // The sequences may end before they need that room, as single steps would show.
+                Err(Error::CacheFull) if n_steps > 1 => {
+                    depth = n_steps / 2;
+                    continue;
+                }
+                outputs => outputs?,
             };
 
             for (column, &row) in live.iter().enumerate() {

@@ -1,9 +1,9 @@
 //! The trait for models that the host writes on ggml itself.
 
 use std::any::Any;
-use std::cell::{Cell, OnceCell};
+use std::cell::Cell;
 
-use super::Step;
+use super::{Step, StepToken};
 use crate::graph::{Buffer, Graph, Index, Tensor};
 use crate::{Device, Error, Head, Limits, Result, Vocabulary};
 
@@ -18,7 +18,8 @@ pub trait Forward: Send + Any {
     /// The width of the logits.
     fn n_vocab(&self) -> usize;
 
-    /// The most tensors that [`build`](Self::build) creates, apart from [`Pass`]'s own.
+    /// The most tensors that [`build`](Self::build) creates, apart from [`Pass`]'s own: from 1 to
+    /// 32,768. It is asked once, after [`reserve`](Self::reserve). A generous guess costs little.
     fn n_nodes(&self) -> usize;
 
     /// Allocates the model's inputs and memory. It may lower `n_ctx`, `n_batch` and `max_rewind`,
@@ -84,7 +85,7 @@ pub trait Forward: Send + Any {
     }
 
     /// Whether steps may be queued: the graph takes its tokens from [`Pass::tokens`], `write` does
-    /// not look at token ids, and `read` is not needed.
+    /// not look at token ids, which are then placeholders, and `read` is not needed.
     fn can_queue(&self) -> bool {
         false
     }
@@ -98,19 +99,69 @@ pub(super) struct Shape {
     pub extent: usize,
 }
 
+/// What the context writes for a step, if the model asks for it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Input {
+    Tokens,
+    Positions,
+    Outputs,
+}
+
+impl Input {
+    pub(super) const ALL: [Self; 3] = [Self::Tokens, Self::Positions, Self::Outputs];
+
+    pub(super) fn name(self) -> &'static str {
+        ["batch_tokens", "batch_positions", "batch_outputs"][self as usize]
+    }
+
+    /// The value for a step's `i`th token, if it has one.
+    pub(super) fn value(self, i: usize, token: StepToken<'_>) -> Option<usize> {
+        match self {
+            Self::Tokens => Some(token.token as usize),
+            Self::Positions => Some(token.position),
+            Self::Outputs => token.output.map(|_| i),
+        }
+    }
+}
+
+/// The tensors that loading one input creates, and so does feeding the tokens back.
+const INPUT_TENSORS: usize = 3;
+/// Tensors that a [`Pass`] adds, beside its head's.
+pub(super) const PASS_TENSORS: usize = (Input::ALL.len() + 1) * INPUT_TENSORS;
+
 /// One graph of a [`Forward`] model, while it is built.
 pub struct Pass<'g> {
-    pub(super) graph: &'g Graph,
-    pub(super) head: &'g Head,
-    pub(super) shape: Shape,
-    pub(super) limits: Limits,
-    /// The tokens, their positions and the outputs' places, each with its index if the model asked.
-    pub(super) inputs: [(&'g Buffer, OnceCell<Index<'g>>); 3],
-    pub(super) budget: Cell<usize>,
-    pub(super) sampled: Cell<bool>,
+    graph: &'g Graph,
+    head: &'g Head,
+    shape: Shape,
+    limits: Limits,
+    buffers: &'g [Buffer; 3],
+    /// The inputs that the model has asked for.
+    inputs: [Cell<Option<Index<'g>>>; 3],
+    drawn: Cell<Option<Index<'g>>>,
+    budget: Cell<usize>,
 }
 
 impl<'g> Pass<'g> {
+    /// A pass in which the model may create `n_nodes` tensors.
+    pub(super) fn new(
+        graph: &'g Graph,
+        head: &'g Head,
+        buffers: &'g [Buffer; 3],
+        shape: Shape,
+        limits: Limits,
+        n_nodes: usize,
+    ) -> Self {
+        graph.set_budget(n_nodes);
+        let (inputs, drawn, budget) = (Default::default(), Cell::new(None), Cell::new(n_nodes));
+        Self { graph, head, shape, limits, buffers, inputs, drawn, budget }
+    }
+
+    /// The context's limits, as [`Forward::reserve`] left them.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
     /// The graph to add nodes to.
     pub fn graph(&self) -> &'g Graph {
         self.graph
@@ -135,17 +186,17 @@ impl<'g> Pass<'g> {
 
     /// The token ids, as `[1, n_tokens]`.
     pub fn tokens(&self) -> Index<'g> {
-        self.input(0, self.shape.n_tokens, self.limits.n_vocab)
+        self.input(Input::Tokens, self.shape.n_tokens, self.limits.n_vocab)
     }
 
     /// Each token's position in its sequence, as `[1, n_tokens]`.
     pub fn positions(&self) -> Index<'g> {
-        self.input(1, self.shape.n_tokens, self.limits.n_ctx)
+        self.input(Input::Positions, self.shape.n_tokens, self.limits.n_ctx)
     }
 
     /// For each output row, which of the tokens it follows, as `[1, n_outputs]`.
     pub fn outputs(&self) -> Index<'g> {
-        self.input(2, self.shape.n_outputs, self.shape.n_tokens)
+        self.input(Input::Outputs, self.shape.n_outputs, self.shape.n_tokens)
     }
 
     /// Attaches the context's chain to `[n_vocab, n_outputs]` logits. Returns the drawn tokens, as
@@ -154,31 +205,41 @@ impl<'g> Pass<'g> {
     /// # Panics
     /// If the logits have another shape, or on a second call.
     pub fn sample(&self, logits: Tensor<'g>) -> Index<'g> {
-        assert!(!self.sampled.replace(true), "build calls Pass::sample twice");
+        assert!(self.drawn.get().is_none(), "build calls Pass::sample twice");
         assert!(
             logits.n_rows() == self.n_outputs(),
             "the logits are {logits:?}, for {} outputs",
             self.n_outputs()
         );
-        self.own(self.head.n_tensors() + 3, || {
-            let drawn = self.head.attach(logits);
-            // The next step finds these tokens in place, if it is queued.
-            if let (tokens, Some(_)) = (self.inputs[0].0, self.inputs[0].1.get()) {
-                self.graph.store(tokens, drawn.to_tensor());
-            }
-            drawn
-        })
+        let drawn = self.own(self.head.n_tensors(), || self.head.attach(logits));
+        self.drawn.set(Some(drawn));
+        drawn
     }
 
-    fn input(&self, which: usize, len: usize, bound: usize) -> Index<'g> {
-        let (buffer, index) = &self.inputs[which];
-        *index.get_or_init(|| {
-            self.own(3, || {
-                let index = self.graph.load(buffer, [1, len]).clamp_to_index(bound);
-                self.graph.require_index(index);
-                index
-            })
-        })
+    /// Ends the graph, and says which inputs it uses. With `feed_back`, the drawn tokens replace the
+    /// step's own, where a queued step finds them.
+    pub(super) fn finish(&self, feed_back: bool) -> [bool; 3] {
+        let drawn = self.drawn.get().expect("build never calls Pass::sample");
+        let used = self.inputs.each_ref().map(|input| input.get().is_some());
+        if feed_back {
+            assert!(used[Input::Tokens as usize], "a model that can queue must use Pass::tokens");
+            let tokens = &self.buffers[Input::Tokens as usize];
+            self.own(INPUT_TENSORS, || {
+                self.graph.scope("feed_back", || self.graph.store(tokens, drawn.to_tensor()));
+            });
+        }
+        used
+    }
+
+    fn input(&self, input: Input, len: usize, bound: usize) -> Index<'g> {
+        let (buffer, known) = (&self.buffers[input as usize], &self.inputs[input as usize]);
+        let index = known.get().unwrap_or_else(|| {
+            self.own(INPUT_TENSORS, || self.graph.load(buffer, [1, len]).clamp_to_index(bound))
+        });
+        // Read now, so that nothing reads the tokens after they were fed back.
+        self.graph.require_index(index);
+        known.set(Some(index));
+        index
     }
 
     /// Calls `build`, which creates up to `n` tensors that the model did not have to declare.

@@ -1,18 +1,17 @@
 //! The engine behind a [`Forward`] model.
 
 use std::any::Any;
-use std::cell::{Cell, OnceCell};
 
-use super::forward::Shape;
+use super::forward::{Input, PASS_TENSORS, Shape};
 use super::{Engine, Forward, Pass, Step};
 use crate::context::within;
 use crate::graph::{Buffer, DumpFormat, Graph, Runner, try_build};
-use crate::{ContextParams, Error, Head, HeadParams, Layout, Limits, Result, Vocabulary};
+use crate::{ContextParams, Head, HeadParams, Layout, Limits, Result, Vocabulary};
 
 /// The most steps that are queued before the host reads.
 pub(crate) const MAX_QUEUED: usize = 64;
-/// Tensors that a [`Pass`] adds for its inputs and for feeding tokens back.
-const PASS_TENSORS: usize = 12;
+/// ggml's scheduler reserves about 40 kB of address space for each node, and aborts without it.
+const MAX_NODES: usize = 1 << 15;
 
 pub(crate) struct OwnGraph {
     // Dropped first: it waits for the device.
@@ -29,6 +28,7 @@ struct Model {
     head: Head,
     limits: Limits,
     inputs: [Buffer; 3],
+    n_nodes: usize,
 }
 
 impl OwnGraph {
@@ -49,16 +49,22 @@ impl OwnGraph {
             can_branch: given.can_branch,
             ..asked
         };
-        let input = |name| Buffer::new(forward.device(), name, [1, limits.n_batch]);
-        let inputs = [input("batch_tokens")?, input("batch_positions")?, input("batch_outputs")?];
-        let model = Model { forward, head, limits, inputs };
-        Ok(Self {
-            runner: model.reserve(params)?,
-            model,
-            params: params.clone(),
-            loaded: None,
-            scratch: Vec::new(),
-        })
+        let n_nodes = within("n_nodes", forward.n_nodes(), MAX_NODES)?;
+        let [tokens, positions, outputs] =
+            Input::ALL.map(|input| Buffer::new(forward.device(), input.name(), [1, limits.n_batch]));
+        let runner = Runner::new(forward.device(), params.start_threads()?, params.allow_cpu_fallback)?;
+        let model = Model { forward, head, limits, inputs: [tokens?, positions?, outputs?], n_nodes };
+        let mut engine = Self { runner, model, params: params.clone(), loaded: None, scratch: Vec::new() };
+        engine.reserve()?;
+        Ok(engine)
+    }
+
+    /// Reserves memory for the largest graph.
+    fn reserve(&mut self) -> Result<()> {
+        self.loaded = None;
+        self.runner.resize(self.model.n_nodes + self.model.head.n_tensors() + PASS_TENSORS)?;
+        let (graph, _) = self.model.build(&self.runner, self.model.largest())?;
+        self.runner.reserve(graph)
     }
 
     pub(crate) fn forward(&self) -> &dyn Any {
@@ -92,37 +98,17 @@ impl Model {
         Shape { n_tokens: n_batch, n_outputs: n_sampling_outputs_max.min(n_batch), extent: n_ctx }
     }
 
-    /// A runner with memory for the largest graph.
-    fn reserve(&self, params: &ContextParams) -> Result<Runner> {
-        let budget =
-            within("n_nodes", self.forward.n_nodes(), 1 << 18)? + self.head.n_tensors() + PASS_TENSORS;
-        let mut runner =
-            Runner::new(self.forward.device(), budget, params.start_threads()?, params.allow_cpu_fallback)?;
-        let (graph, _) = self.build(&runner, self.largest())?;
-        runner.reserve(graph)?;
-        Ok(runner)
+    fn can_queue(&self) -> bool {
+        self.head.n_steps() == MAX_QUEUED
     }
 
+    /// The graph, and which of the inputs it uses.
     fn build(&self, runner: &Runner, shape: Shape) -> Result<(Graph, [bool; 3])> {
         let graph = runner.new_graph();
         let used = try_build(|| {
-            let (budget, inputs) = (
-                Cell::new(self.forward.n_nodes()),
-                self.inputs.each_ref().map(|input| (input, OnceCell::new())),
-            );
-            graph.set_budget(budget.get());
-            let pass = Pass {
-                graph: &graph,
-                head: &self.head,
-                shape,
-                limits: self.limits,
-                inputs,
-                budget,
-                sampled: Cell::new(false),
-            };
+            let pass = Pass::new(&graph, &self.head, &self.inputs, shape, self.limits, self.n_nodes);
             self.forward.build(&pass);
-            assert!(pass.sampled.get(), "build never calls Pass::sample");
-            pass.inputs.map(|(_, index)| index.get().is_some())
+            pass.finish(self.can_queue())
         })?;
         Ok((graph, used))
     }
@@ -144,14 +130,11 @@ impl Engine for OwnGraph {
     fn set_layout(&mut self, layout: &Layout) -> Result<()> {
         let head = new_head(&*self.model.forward, self.model.limits, layout, &self.params)?;
         let old = std::mem::replace(&mut self.model.head, head);
-        let budget =
-            self.model.forward.n_nodes() + self.model.head.n_tensors().max(old.n_tensors()) + PASS_TENSORS;
-        self.loaded = None;
-        let reserved = self.runner.resize(budget).and_then(|()| {
-            let (graph, _) = self.model.build(&self.runner, self.model.largest())?;
-            self.runner.reserve(graph)
-        });
-        reserved.inspect_err(|_| self.model.head = old)
+        self.reserve().inspect_err(|_| {
+            self.model.head = old;
+            // If this fails too, the next step tries again, as a re-plan.
+            let _ = self.reserve();
+        })
     }
 
     fn decode(&mut self, step: &Step<'_>) -> Result<()> {
@@ -160,7 +143,7 @@ impl Engine for OwnGraph {
     }
 
     fn can_queue(&self) -> bool {
-        self.model.forward.can_queue() && self.model.head.n_steps() == MAX_QUEUED
+        self.model.can_queue() && self.model.forward.can_queue()
     }
 
     fn enqueue(&mut self, step: &Step<'_>, feed_back: bool) -> Result<()> {
@@ -168,27 +151,16 @@ impl Engine for OwnGraph {
         let shape = Shape { n_tokens: step.n_tokens(), n_outputs: step.n_outputs(), extent };
         let used = match self.loaded.take() {
             Some((loaded, used)) if loaded == shape => used,
-            _ => {
-                let mut used = [false; 3];
-                self.runner.load(|runner| {
-                    self.model.build(runner, shape).map(|(graph, uses)| (graph, used = uses).0)
-                })?;
-                used
-            }
+            _ => self.runner.load(|runner| self.model.build(runner, shape))?,
         };
         self.loaded = Some((shape, used));
-        if feed_back && !used[0] {
-            return Err(Error::Graph(
-                "a model that can queue must take its tokens from Pass::tokens".to_owned(),
-            ));
-        }
-        for which in (usize::from(feed_back)..3).filter(|&which| used[which]) {
-            self.scratch.clear();
-            self.scratch.extend(step.tokens().enumerate().filter_map(|(i, token)| {
-                [Some(token.token as usize), Some(token.position), token.output.map(|_| i)][which]
-                    .map(|value| value as f32)
-            }));
-            self.model.inputs[which].write(0, &self.scratch)?;
+        for input in Input::ALL {
+            if used[input as usize] && !(feed_back && input == Input::Tokens) {
+                let values = step.tokens().enumerate().filter_map(|(i, token)| input.value(i, token));
+                self.scratch.clear();
+                self.scratch.extend(values.map(|value| value as f32));
+                self.model.inputs[input as usize].write(0, &self.scratch)?;
+            }
         }
         self.model.head.upload()?;
         self.runner.run()

@@ -17,17 +17,20 @@ impl Subgraph {
     /// lets one upload serve several graphs.
     ///
     /// # Errors
-    /// If the tensors have the wrong type or shape, or the context or the graph has no room for
-    /// [`n_tensors`](Self::n_tensors) more.
+    /// If the tensors have the wrong type or shape, the context was not made with `no_alloc`, or the
+    /// context or the graph has no room for [`n_tensors`](Self::n_tensors) more. No sampling node is
+    /// then added.
     ///
     /// # Safety
-    /// - The pointers are valid, `logits` and `rows` belong to `cgraph`'s computation, and `cgraph`
-    ///   has no more leafs than nodes.
+    /// - The pointers are valid, and nothing else uses them during the call.
+    /// - `cgraph` holds `logits` and `rows` with what they depend on, or has room for all that. Each
+    ///   of its other leafs is the source of one of its nodes.
     /// - The graph runs on the head's device, and only while this subgraph or its head is alive.
     /// - `rows` then holds distinct values below the number of staged rows.
     /// - One such graph runs at a time. [`Head::upload`](crate::Head::upload) returns before it
     ///   starts, and it has finished (`ggml_backend_synchronize`) before the head's next upload or
     ///   [`read`](crate::Head::read).
+    /// - On an RPC device, no other thread uses that server while the host starts the graph.
     pub unsafe fn attach_raw(
         &self,
         context: *mut ggml_context,

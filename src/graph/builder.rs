@@ -244,9 +244,27 @@ impl Graph {
         tensor.raw
     }
 
+    /// Adds a node after its sources, in ggml's order. ggml itself would recurse, and a long chain of
+    /// nodes would overflow the stack.
     pub(super) fn expand(&self, raw: Raw) {
-        // SAFETY: `node` and `leaf` keep the counts within the graph's size.
-        unsafe { sys::ggml_build_forward_expand(self.cgraph, raw) }
+        let mut path = vec![raw];
+        while let Some(&node) = path.last() {
+            // SAFETY: sources are null or live. `node` and `leaf` keep the counts within the graph's size.
+            unsafe {
+                let is_new = |source: &sys::ggml_tensor| {
+                    source.op != sys::GGML_OP_NONE
+                        && source.flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 == 0
+                        && !ptr::eq(source, node)
+                };
+                match (*node).src.into_iter().find(|source| source.as_ref().is_some_and(is_new)) {
+                    Some(source) => path.push(source),
+                    None => {
+                        sys::ggml_build_forward_expand(self.cgraph, node);
+                        path.pop();
+                    }
+                }
+            }
+        }
     }
 
     pub(super) fn import(&self, buffer: &Buffer) -> Raw {

@@ -1,12 +1,13 @@
 //! Tensors that outlive a graph.
 
+use std::fmt;
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, Weak};
 
 use ggml_sys as sys;
 use parking_lot::Mutex;
 
-use super::stream::Stream;
+use super::stream::{Stream, lock_remote};
 use super::{Device, backend_call, rpc};
 use crate::{Error, Result};
 
@@ -34,7 +35,7 @@ impl Allocation {
                 "must hold 1 to 2^36 values",
             ));
         }
-        let _remote = rpc::lock();
+        let _remote = lock_remote(device);
         // SAFETY: the context has room for exactly the one tensor, whose size was checked.
         let mut allocation = unsafe {
             let mem_size = sys::ggml_tensor_overhead();
@@ -90,7 +91,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let _remote = rpc::lock();
+        let _remote = lock_remote(&self.device);
         // SAFETY: every graph that refers to the tensor holds an `Arc` of this allocation.
         unsafe {
             sys::ggml_backend_buffer_free(self.buffer);
@@ -102,7 +103,8 @@ impl Drop for Allocation {
     }
 }
 
-/// A matrix on a device that never changes. Cheap to clone, and any number of contexts can share it.
+/// A matrix on a device that never changes: F32, or what a [`Gguf`](super::Gguf) holds. Cheap to
+/// clone, and any number of contexts can share it.
 #[derive(Clone)]
 pub struct Weights(pub(super) Arc<Allocation>);
 
@@ -129,7 +131,7 @@ impl Weights {
             let rule = format_args!("{shape:?} takes {} bytes", allocation.n_bytes());
             return Err(Error::invalid(name, format_args!("{} bytes", bytes.len()), rule));
         }
-        let _remote = rpc::lock();
+        let _remote = lock_remote(device);
         allocation.write(0, bytes)?;
         Ok(Self(Arc::new(allocation)))
     }
@@ -184,7 +186,7 @@ impl Buffer {
         if bytes.is_empty() {
             return Ok(());
         }
-        let _remote = rpc::lock();
+        let _remote = lock_remote(&self.allocation.device);
         let stream = self.stream.lock();
         match stream.upgrade() {
             Some(stream) => {
@@ -200,7 +202,7 @@ impl Buffer {
     /// If the range is out of bounds, or the device fails.
     pub fn read(&self, offset: usize, values: &mut [f32]) -> Result<()> {
         let offset = self.byte_offset(offset, values.len())?;
-        let _remote = rpc::lock();
+        let _remote = lock_remote(&self.allocation.device);
         let owner = self.stream.lock();
         let stream = owner.upgrade();
         let _idle = stream.as_ref().map(|stream| stream.wait()).transpose()?;
@@ -231,5 +233,17 @@ impl Buffer {
         }
         let range = format_args!("{len} values at {offset}");
         Err(Error::invalid("buffer range", range, format_args!("the buffer holds {capacity} values")))
+    }
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Weights{:?}", self.shape())
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer{:?}", self.shape())
     }
 }

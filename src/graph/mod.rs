@@ -5,10 +5,13 @@
 
 #![allow(unsafe_code)]
 
+mod attention;
 mod builder;
 mod device;
+mod gguf;
 mod index;
 mod inspect;
+mod layers;
 pub(crate) mod log;
 mod memory;
 mod raw;
@@ -19,10 +22,13 @@ mod stream;
 mod tensor;
 mod threads;
 
+pub use attention::{AttentionMask, KvCache};
 pub use builder::Graph;
 pub use device::{Device, Memory};
+pub use gguf::{Gguf, GgufValue};
 pub use index::{Index, MAX_GATHER};
 pub use inspect::DumpFormat;
+pub use layers::{Rope, RopePairs};
 pub use log::log_to_tracing;
 pub use memory::{Buffer, Weights};
 pub(crate) use raw::{Argument, CustomOp, Foreign, try_build};

@@ -35,7 +35,8 @@ impl Foreign {
     /// Lets `build` add up to `budget` tensors, and returns the indices that it made.
     ///
     /// # Safety
-    /// The pointers are valid, and `rows` holds distinct values below `rows_bound` when it runs.
+    /// The pointers are valid, the graph has room for `logits` and `rows`, each of its other leafs is
+    /// some node's source, and `rows` holds distinct values below `rows_bound` when it runs.
     pub(crate) unsafe fn extend<T>(
         &self,
         device: &Device,
@@ -46,7 +47,9 @@ impl Foreign {
     ) -> Result<Raw> {
         // SAFETY: the pointers are valid, and the room is checked before anything is added.
         unsafe {
-            let (logits, rows) = (&*self.logits, self.rows.as_ref());
+            // Copies, because ggml writes to the tensors' names and flags below.
+            let (logits, rows) = (*self.logits, self.rows.as_ref().copied());
+            let (logits, rows) = (&logits, rows.as_ref());
             if logits.type_ != sys::GGML_TYPE_F32 || !sys::ggml_is_contiguous(logits) || logits.view_offs != 0
             {
                 return Err(Error::invalid(
@@ -55,30 +58,57 @@ impl Foreign {
                     "must be F32, contiguous and not an offset view",
                 ));
             }
-            if rows.is_some_and(|rows| rows.type_ != sys::GGML_TYPE_I32 || rows.ne != [logits.ne[1], 1, 1, 1])
-            {
+            if rows.is_some_and(|rows| {
+                rows.type_ != sys::GGML_TYPE_I32
+                    || rows.ne != [logits.ne[1], 1, 1, 1]
+                    || !sys::ggml_is_contiguous(rows)
+            }) {
                 return Err(Error::invalid(
                     "rows",
                     "a tensor",
-                    "must be I32, with one value for each row of logits",
+                    "must be contiguous I32, with one value for each row of logits",
                 ));
             }
             if !sys::ggml_get_no_alloc(self.context) {
                 return Err(Error::invalid("ggml context", "allocating", "must be made with no_alloc"));
             }
-            sys::ggml_build_forward_expand(self.cgraph, self.logits);
+            for tensor in [self.logits, self.rows].into_iter().filter(|tensor| !tensor.is_null()) {
+                sys::ggml_build_forward_expand(self.cgraph, tensor);
+            }
             let free_bytes = sys::ggml_get_mem_size(self.context) - sys::ggml_used_mem(self.context);
-            let free_nodes =
-                (sys::ggml_graph_size(self.cgraph) - sys::ggml_graph_n_nodes(self.cgraph)) as usize;
-            let room = (free_bytes / sys::ggml_tensor_overhead()).min(free_nodes.saturating_sub(n_leafs));
-            if room < budget {
-                let rule = format_args!("sampling needs room for {} more", budget + n_leafs);
-                return Err(Error::invalid("ggml graph", format_args!("room for {room} tensors"), rule));
+            let size = sys::ggml_graph_size(self.cgraph) as usize;
+            for (what, room, needed) in [
+                ("tensors in the ggml context", free_bytes / sys::ggml_tensor_overhead(), budget),
+                ("nodes in the ggml graph", size - sys::ggml_graph_n_nodes(self.cgraph) as usize, budget),
+                ("leafs in the ggml graph", size.saturating_sub(self.count_leafs()), n_leafs),
+            ] {
+                if room < needed {
+                    let rule = format_args!("sampling needs {needed}");
+                    return Err(Error::invalid(format_args!("room for {what}"), room, rule));
+                }
             }
             let graph = Graph::borrow(device, self.context, self.cgraph, budget);
             let rows = rows.map(|_| Index { graph: &graph, raw: self.rows, bound: self.rows_bound });
             try_build(|| build(with, Tensor { graph: &graph, raw: self.logits }, rows).raw)
         }
+    }
+
+    /// The leafs that the graph's nodes use, and the two given tensors. ggml does not tell its count.
+    ///
+    /// # Safety
+    /// The pointers are valid.
+    unsafe fn count_leafs(&self) -> usize {
+        // SAFETY: the indices are in range, and a node's sources are null or live.
+        let mut leafs: Vec<_> = unsafe {
+            (0..sys::ggml_graph_n_nodes(self.cgraph))
+                .flat_map(|i| (*sys::ggml_graph_node(self.cgraph, i)).src)
+                .chain([self.logits, self.rows])
+                .filter(|tensor| tensor.as_ref().is_some_and(|tensor| tensor.op == sys::GGML_OP_NONE))
+                .collect()
+        };
+        leafs.sort_unstable();
+        leafs.dedup();
+        leafs.len()
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ggml_sys as sys;
 
 use super::inspect::Plan;
-use super::stream::Stream;
+use super::stream::{Stream, lock_remote};
 use super::{Device, Graph, Threads, backend_call, rpc};
 use crate::{Error, Result};
 
@@ -28,39 +28,31 @@ pub(crate) struct Runner {
 unsafe impl Send for Runner {}
 
 impl Runner {
-    /// A runner for graphs of up to `budget` nodes.
-    pub(crate) fn new(
-        device: &Device,
-        budget: usize,
-        threads: Threads,
-        allow_cpu_fallback: bool,
-    ) -> Result<Self> {
-        let _remote = rpc::lock();
+    /// A runner that needs a [`resize`](Self::resize) before it takes a graph.
+    pub(crate) fn new(device: &Device, threads: Threads, allow_cpu_fallback: bool) -> Result<Self> {
+        let _remote = lock_remote(device);
         let mut streams = vec![Arc::new(Stream::new(device)?)];
         if !device.is_cpu() {
             streams.push(Arc::new(Stream::new(&Device::cpu())?));
         }
         // SAFETY: the last backend is the CPU's, and the pool outlives it.
         unsafe { threads.attach(streams[streams.len() - 1].backend) };
-        let (scheduler, plan, device) = (ptr::null_mut(), Plan::default(), device.clone());
-        let mut runner = Self {
-            scheduler,
+        Ok(Self {
+            scheduler: ptr::null_mut(),
             graph: None,
-            plan,
+            plan: Plan::default(),
             replans: 0,
-            budget,
+            budget: 0,
             allow_cpu_fallback,
-            device,
+            device: device.clone(),
             streams,
             _threads: threads,
-        };
-        runner.resize(budget)?;
-        Ok(runner)
+        })
     }
 
     /// Starts over with a scheduler for graphs of up to `budget` nodes.
     pub(crate) fn resize(&mut self, budget: usize) -> Result<()> {
-        let _remote = rpc::lock();
+        let _remote = lock_remote(&self.device);
         let mut backends: Vec<_> = self.streams.iter().map(|stream| stream.backend).collect();
         let (n, size) = (backends.len() as i32, 2 * Graph::size_for(budget));
         self.unload()?;
@@ -75,13 +67,14 @@ impl Runner {
 
     /// An empty graph for [`reserve`](Self::reserve) or [`load`](Self::load).
     pub(crate) fn new_graph(&self) -> Graph {
+        assert!(!self.scheduler.is_null(), "a runner is sized before it takes a graph");
         Graph::on_stream(&self.device, Some(self.streams[0].clone()), self.budget)
     }
 
     /// Plans and allocates memory for `graph`, and so for any smaller one of its topology.
     pub(crate) fn reserve(&mut self, graph: Graph) -> Result<()> {
         graph.check_support(self.allow_cpu_fallback)?;
-        let _remote = rpc::lock();
+        let _remote = lock_remote(&self.device);
         self.unload()?;
         let plan = graph.plan();
         self.plan = Plan::default();
@@ -97,32 +90,32 @@ impl Runner {
     }
 
     /// Makes the graph that `build` returns the one that [`run`](Self::run) runs.
-    pub(crate) fn load(&mut self, mut build: impl FnMut(&Self) -> Result<Graph>) -> Result<()> {
-        let mut graph = build(self)?;
+    pub(crate) fn load<T>(&mut self, build: impl Fn(&Self) -> Result<(Graph, T)>) -> Result<T> {
+        let (mut graph, mut extra) = build(self)?;
         if !self.plan.holds(&graph.plan()) {
             self.replans += 1;
             // Reserving rewrites a graph's sources, so it cannot run afterwards.
             self.reserve(graph)?;
-            graph = build(self)?;
+            (graph, extra) = build(self)?;
             if !self.plan.holds(&graph.plan()) {
                 return Err(Error::invalid("graph", "built twice", "must be the same for the same shape"));
             }
         }
         graph.check_support(self.allow_cpu_fallback)?;
-        let _remote = rpc::lock();
+        let _remote = lock_remote(&self.device);
         self.unload()?;
         // SAFETY: as in `reserve`; the graph stays in `self` until the scheduler is reset.
         let allocated =
             backend_call(|| unsafe { sys::ggml_backend_sched_alloc_graph(self.scheduler, graph.cgraph) });
         self.check_memory(allocated?)?;
         self.graph = Some(graph);
-        Ok(())
+        Ok(extra)
     }
 
     /// Starts the loaded graph. Reading one of its buffers waits for it.
     pub(crate) fn run(&mut self) -> Result<()> {
         let graph = self.graph.as_ref().expect("a graph is loaded before it runs");
-        let _remote = rpc::lock();
+        let _remote = lock_remote(&self.device);
         // SAFETY: the scheduler holds this graph, and the stream keeps others from its buffers.
         match self.streams[0]
             .launch(|| unsafe { sys::ggml_backend_sched_graph_compute_async(self.scheduler, graph.cgraph) })?
@@ -167,7 +160,7 @@ impl Runner {
 
 impl Drop for Runner {
     fn drop(&mut self) {
-        let _remote = rpc::lock();
+        let _remote = lock_remote(&self.device);
         // Memory that a failed device may still use is leaked.
         if self.unload().is_err() {
             return std::mem::forget(self.graph.take());

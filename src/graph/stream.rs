@@ -10,9 +10,15 @@ use super::memory::Allocation;
 use super::{Device, backend_call, rpc};
 use crate::{Error, Result};
 
+/// The RPC lock, if `device` needs it. A local graph must not hold up other threads' contexts.
+pub(super) fn lock_remote(device: &Device) -> Option<rpc::Guard> {
+    device.is_remote().then(rpc::lock)
+}
+
+/// Locks are taken in the order: RPC, a buffer's owner, the queue.
 pub(super) struct Stream {
     pub(super) backend: sys::ggml_backend_t,
-    asynchronous: bool,
+    device: Device,
     queue: Mutex<Queue>,
 }
 
@@ -30,19 +36,19 @@ unsafe impl Sync for Stream {}
 
 impl Stream {
     pub(super) fn new(device: &Device) -> Result<Self> {
-        let _remote = rpc::lock();
+        let _remote = lock_remote(device);
         // SAFETY: devices live as long as the process.
         let backend = backend_call(|| unsafe { sys::ggml_backend_dev_init(device.raw(), ptr::null()) })?;
         if backend.is_null() {
             return Err(Error::Backend(format!("could not start {}", device.name())));
         }
-        Ok(Self { backend, asynchronous: !device.is_cpu(), queue: Mutex::default() })
+        Ok(Self { backend, device: device.clone(), queue: Mutex::default() })
     }
 
     /// Calls `launch`, which starts a graph on this backend.
     pub(super) fn launch<T>(&self, launch: impl FnOnce() -> T) -> Result<T> {
         let mut queue = self.queue.lock();
-        queue.busy = self.asynchronous;
+        queue.busy = !self.device.is_cpu();
         backend_call(launch)
     }
 
@@ -82,7 +88,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let _remote = rpc::lock();
+        let _remote = lock_remote(&self.device);
         // A device that cannot finish its work is leaked, with what that work refers to.
         if self.wait().is_err() {
             return std::mem::forget(std::mem::take(self.queue.get_mut()));
