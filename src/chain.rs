@@ -36,6 +36,11 @@ impl Stage {
         self.sampler.traits().contains(traits)
     }
 
+    /// Whether it edits the logits of tokens in the history.
+    pub(crate) fn is_penalty(&self) -> bool {
+        self.is::<Penalties>() || self.is::<Dry>()
+    }
+
     pub(crate) fn is_draw(&self) -> bool {
         self.is::<Dist>() || self.is::<Greedy>()
     }
@@ -58,8 +63,8 @@ impl Stage {
 #[must_use]
 pub struct Chain {
     pub(crate) stages: Vec<Stage>,
-    seed: u64,
-    stream: u32,
+    seed: Option<u64>,
+    stream: Option<u32>,
     pub(crate) min_keep: usize,
     readback: Readback,
     /// The first call that made no sense.
@@ -95,8 +100,8 @@ impl Chain {
         self.stages.extend_from_slice(&chain.stages);
         Self {
             stages: self.stages,
-            seed: if chain.seed == 0 { self.seed } else { chain.seed },
-            stream: if chain.stream == 0 { self.stream } else { chain.stream },
+            seed: chain.seed.or(self.seed),
+            stream: chain.stream.or(self.stream),
             min_keep: self.min_keep.max(chain.min_keep),
             readback: self.readback.union(chain.readback),
             misuse: self.misuse.or(chain.misuse),
@@ -233,12 +238,12 @@ impl Chain {
 
     /// Sets the seed of the draw and of XTC's coin.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
+        Self { seed: Some(seed), ..self }
     }
 
     /// Sets the noise stream, which keeps apart the samples of one request, or a model's codebooks.
     pub fn stream(self, stream: u32) -> Self {
-        Self { stream, ..self }
+        Self { stream: Some(stream), ..self }
     }
 
     /// Makes top-p, min-p, typical and XTC leave at least `n` tokens.
@@ -253,12 +258,12 @@ impl Chain {
 
     /// The seed.
     pub fn get_seed(&self) -> u64 {
-        self.seed
+        self.seed.unwrap_or(0)
     }
 
     /// The noise stream.
     pub fn get_stream(&self) -> u32 {
-        self.stream
+        self.stream.unwrap_or(0)
     }
 
     /// What comes back besides the token.
@@ -356,7 +361,7 @@ impl Chain {
     /// `row`, with this chain's shared values.
     pub(crate) fn bind<'a>(&self, mut row: Row<'a>, n_vocab: usize) -> Row<'a> {
         (row.seed, row.stream, row.min_keep, row.n_vocab) =
-            (self.seed, self.stream, self.min_keep.max(1), n_vocab);
+            (self.get_seed(), self.get_stream(), self.min_keep.max(1), n_vocab);
         row
     }
 

@@ -152,10 +152,10 @@ impl Layout {
         let (mut i, mut j) = (0, 0);
         while i < old.len() && j < new.len() {
             let same = old[i].same_type(&new[j]);
-            // Where the order is free, masks go first, as they do in a chain.
-            let take_old = same
-                || (shared[i + 1][j], old[i].has(Traits::MASKS))
-                    >= (shared[i][j + 1], new[j].has(Traits::MASKS));
+            // Where the order is free, masks go first and penalties next, as they do in a chain.
+            let earliness = |stage: &Stage| (stage.has(Traits::MASKS), stage.is_penalty());
+            let take_old =
+                same || (shared[i + 1][j], earliness(&old[i])) >= (shared[i][j + 1], earliness(&new[j]));
             self.stages.push(if take_old { &old[i] } else { &new[j] }.clone());
             i += usize::from(take_old);
             j += usize::from(same || !take_old);

@@ -108,7 +108,7 @@ impl Forward for Llama {
         &self.device
     }
 
-    fn n_vocab(&self) -> usize {
+    fn n_logits(&self) -> usize {
         self.output.shape()[1]
     }
 

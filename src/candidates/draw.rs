@@ -85,7 +85,7 @@ fn section<'g>(
     if n == 0 {
         return own;
     }
-    let top = scores.top_k_finite(n.min(scores.width()));
+    let top = row.top(scores, n.min(scores.width()));
     let alive = is_alive(row.settled().gather(top));
     let ids = (ids_or_none(row, top, alive) + 1.0).pad(n) - 1.0;
     own.concat(ids).concat(logprobs.gather(top).pad(n))

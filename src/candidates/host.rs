@@ -4,6 +4,7 @@ use crate::Token;
 
 /// A token that can still be drawn.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
 pub struct Candidate {
     /// Its id.
     pub token: Token,

@@ -5,7 +5,7 @@
 //! needed, and that is also where ties go to the lowest id.
 
 use super::inputs::{List, MASK_BITS};
-use crate::graph::{MAX_GATHER, Order, Tensor};
+use crate::graph::{Index, MAX_GATHER, Permutation, Tensor};
 
 /// Logits saturate here, so that their squares can be summed.
 pub(crate) const LIMIT: f32 = 1e15;
@@ -195,9 +195,14 @@ impl<'g> Portable<'g> {
     }
 
     /// Each row's order by `keys`, which are within `LIMIT`, with the gone last; and those keys.
-    pub(crate) fn order_by(&mut self, keys: Tensor<'g>) -> (Order<'g>, Tensor<'g>) {
+    pub(crate) fn order_by(&mut self, keys: Tensor<'g>) -> (Permutation<'g>, Tensor<'g>) {
         let keys = keys + unless(self.alive());
         (keys.order_finite(), keys)
+    }
+
+    /// The columns of the `k` largest of `scores`, in no order.
+    pub(super) fn top(&self, scores: Tensor<'g>, k: usize) -> Index<'g> {
+        if self.ids.is_some() { scores.top_k_by_sorting(k) } else { scores.top_k_finite(k) }
     }
 
     /// Keeps `k` tokens, and narrows to a window if `capacity` allows.
@@ -312,7 +317,7 @@ impl<'g> Portable<'g> {
             return;
         }
         let logits = self.settled();
-        let columns = logits.top_k_finite(width).to_tensor();
+        let columns = self.top(logits, width).to_tensor();
         let columns = (-columns).order_finite().apply(columns).named("window");
         let index = columns.clamp_to_index(logits.width());
         let ids = self.ids.map_or(columns, |ids| ids.gather(index));

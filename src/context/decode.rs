@@ -97,6 +97,15 @@ impl Context {
             if entry.output.is_some() || entry.role == Role::Output {
                 self.stage_row(entry, batch.mask_of(entry), chain)?;
             }
+            if entry.role == Role::Output {
+                // The row is the first sequence's, but every sequence must be able to take the token.
+                for &seq in &entry.seqs[1..] {
+                    let sequence = &mut self.sequences[seq];
+                    if let Some(follower) = &mut sequence.constraint {
+                        follower.follow(&self.histories[seq], sequence.prompt_len)?;
+                    }
+                }
+            }
         }
         self.stats.inputs += start.elapsed().saturating_sub(self.stats.constraints - constraints);
         Ok(())
@@ -133,10 +142,10 @@ impl Context {
     /// Names each row's sequence, keeps what stateful samplers learned, and fails refused rows.
     fn finish(&mut self, batch: &Batch, chain: &Chain, outputs: &mut Outputs) {
         for (row, error) in self.scratch.refused.drain(..) {
-            outputs[row] = Err(RowError::Constraint(error));
+            outputs.0[row] = Err(RowError::Constraint(error));
         }
         for (entry, position) in batch.entries().iter().zip(&self.scratch.positions) {
-            let Some(Ok(sample)) = entry.output.map(|row| &mut outputs[row]) else { continue };
+            let Some(Ok(sample)) = entry.output.map(|row| &mut outputs.0[row]) else { continue };
             sample.seq = entry.seqs[0];
             let Some(state) = sample.state else { continue };
             let sampler = self.sequences[sample.seq]

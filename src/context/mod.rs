@@ -106,7 +106,8 @@ impl Context {
         &self.layout
     }
 
-    /// Builds the graph for another layout and reserves again. Sequences stay as they are.
+    /// Builds the graph for another layout and reserves again, which llama.cpp leaves to the next
+    /// batch. Sequences stay as they are.
     ///
     /// # Errors
     /// If it does not cover a sequence's own chain, and as when the context was created.
@@ -164,8 +165,14 @@ impl Context {
     }
 
     /// A copy of a sequence's constraint, for another sequence or context. `None` if there is none.
-    pub fn fork_constraint(&self, seq: usize) -> Option<Box<dyn Constraint>> {
-        Some(self.sequences.get(seq)?.constraint.as_ref()?.constraint.fork())
+    ///
+    /// # Errors
+    /// If there is no such sequence.
+    pub fn fork_constraint(&self, seq: usize) -> Result<Option<Box<dyn Constraint>>> {
+        Ok(self.sequences[self.check_seq(seq)?]
+            .constraint
+            .as_ref()
+            .map(|follower| follower.constraint.fork()))
     }
 
     /// The bytes that a sequence's constraint forces after its history and the `pending` tokens.

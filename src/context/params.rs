@@ -140,7 +140,8 @@ impl ContextParams {
         Self { kv_unified: Some(on), ..self }
     }
 
-    /// llama.cpp only: tokens that a recurrent state can rewind. Default: 0.
+    /// llama.cpp only: tokens that a recurrent state can rewind. An attention cache can rewind any
+    /// number without it. Default: 0.
     pub fn n_rs_seq(self, n: usize) -> Self {
         Self { n_rs_seq: Some(n), ..self }
     }

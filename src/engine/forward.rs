@@ -15,8 +15,8 @@ pub trait Forward: Send + Any {
     /// Where the model's tensors are.
     fn device(&self) -> &Device;
 
-    /// The width of the logits.
-    fn n_vocab(&self) -> usize;
+    /// The width of the logits, with any padding.
+    fn n_logits(&self) -> usize;
 
     /// The most tensors that [`build`](Self::build) creates, apart from [`Pass`]'s own: from 1 to
     /// 32,768. It is asked once, after [`reserve`](Self::reserve). A generous guess costs little.
@@ -199,7 +199,7 @@ impl<'g> Pass<'g> {
         self.input(Input::Outputs, self.shape.n_outputs, self.shape.n_tokens)
     }
 
-    /// Attaches the context's chain to `[n_vocab, n_outputs]` logits. Returns the drawn tokens, as
+    /// Attaches the context's chain to `[n_logits, n_outputs]` logits. Returns the drawn tokens, as
     /// `[1, n_outputs]`, for later nodes to use.
     ///
     /// # Panics

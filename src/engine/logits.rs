@@ -20,7 +20,7 @@ type Script = Box<dyn FnMut(&[Token], &mut [f32]) + Send>;
 /// ```
 pub struct Logits {
     device: Device,
-    n_vocab: usize,
+    n_logits: usize,
     vocabulary: Option<Vocabulary>,
     script: Option<(Script, Vec<f32>)>,
     buffer: Option<Buffer>,
@@ -29,22 +29,22 @@ pub struct Logits {
 
 impl Logits {
     /// A model whose logits are what [`Context::load_logits`](crate::Context::load_logits) last gave.
-    pub fn new(device: &Device, n_vocab: usize) -> Self {
-        Self { device: device.clone(), n_vocab, vocabulary: None, script: None, buffer: None, n_loaded: 0 }
+    pub fn new(device: &Device, n_logits: usize) -> Self {
+        Self { device: device.clone(), n_logits, vocabulary: None, script: None, buffer: None, n_loaded: 0 }
     }
 
     /// A model whose logits `script` writes for each output row, from the row's history.
     pub fn scripted(
         device: &Device,
-        n_vocab: usize,
+        n_logits: usize,
         script: impl FnMut(&[Token], &mut [f32]) + Send + 'static,
     ) -> Self {
-        Self { script: Some((Box::new(script), Vec::new())), ..Self::new(device, n_vocab) }
+        Self { script: Some((Box::new(script), Vec::new())), ..Self::new(device, n_logits) }
     }
 
     /// Gives the model a vocabulary. Logits beyond its tokens are padding.
     #[must_use]
-    pub fn vocabulary(self, vocabulary: Vocabulary) -> Self {
+    pub fn with_vocabulary(self, vocabulary: Vocabulary) -> Self {
         Self { vocabulary: Some(vocabulary), ..self }
     }
 
@@ -72,8 +72,8 @@ impl Forward for Logits {
         &self.device
     }
 
-    fn n_vocab(&self) -> usize {
-        self.n_vocab
+    fn n_logits(&self) -> usize {
+        self.n_logits
     }
 
     fn n_nodes(&self) -> usize {
@@ -86,21 +86,21 @@ impl Forward for Logits {
 
     fn reserve(&mut self, limits: &mut Limits) -> Result<()> {
         self.buffer =
-            Some(Buffer::new(&self.device, "logits", [self.n_vocab, limits.n_sampling_outputs_max])?);
+            Some(Buffer::new(&self.device, "logits", [self.n_logits, limits.n_sampling_outputs_max])?);
         Ok(())
     }
 
     fn build<'g>(&'g self, pass: &Pass<'g>) {
-        pass.sample(pass.graph().load(self.buffer(), [self.n_vocab, pass.n_outputs()]));
+        pass.sample(pass.graph().load(self.buffer(), [self.n_logits, pass.n_outputs()]));
     }
 
     fn write(&mut self, step: &Step<'_>) -> Result<usize> {
         let n_outputs = step.n_outputs();
         if let (Some((script, rows)), Some(buffer)) = (&mut self.script, &self.buffer) {
             rows.clear();
-            rows.resize(n_outputs * self.n_vocab, 0.0);
+            rows.resize(n_outputs * self.n_logits, 0.0);
             let outputs = step.tokens().filter(|token| token.output.is_some());
-            outputs.zip(rows.chunks_mut(self.n_vocab)).for_each(|(token, row)| script(token.history, row));
+            outputs.zip(rows.chunks_mut(self.n_logits)).for_each(|(token, row)| script(token.history, row));
             buffer.write(0, rows)?;
         } else if n_outputs != 0 && n_outputs != self.n_loaded {
             let rule = format_args!("{} rows of logits are loaded", self.n_loaded);

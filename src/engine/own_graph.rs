@@ -38,7 +38,7 @@ impl OwnGraph {
         params: &ContextParams,
     ) -> Result<Self> {
         params.check_without_llama()?;
-        let asked = params.limits(forward.vocabulary().map_or(forward.n_vocab(), Vocabulary::n_tokens))?;
+        let asked = params.limits(forward.vocabulary().map_or(forward.n_logits(), Vocabulary::n_tokens))?;
         let mut given = asked;
         let head = new_head(&*forward, asked, layout, params)?;
         forward.reserve(&mut given)?;
@@ -86,9 +86,9 @@ impl OwnGraph {
 }
 
 fn new_head(forward: &dyn Forward, limits: Limits, layout: &Layout, params: &ContextParams) -> Result<Head> {
-    let mut head = HeadParams::new(forward.n_vocab(), limits.n_sampling_outputs_max);
+    let mut head = HeadParams::new(forward.n_logits(), limits.n_sampling_outputs_max);
     head.n_steps = if forward.can_queue() { MAX_QUEUED } else { 1 };
-    let head = head.n_tokens(limits.n_vocab).n_ctx(limits.n_ctx).form(params.form);
+    let head = head.n_vocab(limits.n_vocab).n_ctx(limits.n_ctx).form(params.form);
     Head::new(forward.device(), layout, head.allow_cpu_fallback(params.allow_cpu_fallback))
 }
 

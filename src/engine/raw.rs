@@ -12,7 +12,7 @@ impl Subgraph {
     /// Adds the nodes to a raw graph, after `logits`, and returns the tokens as an I32 tensor of
     /// `[1, rows]`. That tensor is not in the graph until the host expands something that uses it.
     ///
-    /// `logits` is contiguous F32 of `[n_vocab, rows]`, where `rows` may be 0. Row `i` uses the
+    /// `logits` is contiguous F32 of `[n_logits, rows]`, where `rows` may be 0. Row `i` uses the
     /// inputs that were staged `i`th; or, if `rows` is not null, those staged `rows[i]`th, which
     /// lets one upload serve several graphs.
     ///

@@ -15,7 +15,7 @@
 //!     logits.fill(0.0);
 //!     logits[history.len()] = 1.0;
 //! });
-//! let model = model.vocabulary(Vocabulary::from_pieces(pieces));
+//! let model = model.with_vocabulary(Vocabulary::from_pieces(pieces));
 //! let chain = Chain::new().greedy();
 //! let mut generator = Generator::new(Context::with_forward(model, &chain, ContextParams::default())?);
 //!

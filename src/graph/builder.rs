@@ -28,6 +28,8 @@ pub struct Graph {
     n_created: Cell<usize>,
     max_leafs: usize,
     leafs: RefCell<Vec<Arc<Allocation>>>,
+    /// Whether new leafs are refused.
+    sealed: Cell<bool>,
     scope: RefCell<String>,
     /// What the graph's custom ops point to.
     keep_alive: RefCell<Vec<Arc<dyn Any + Send + Sync>>>,
@@ -87,6 +89,7 @@ impl Graph {
             n_created: Cell::new(0),
             max_leafs: Self::size_for(budget),
             leafs: RefCell::default(),
+            sealed: Cell::new(false),
             scope: RefCell::default(),
             keep_alive: RefCell::default(),
         }
@@ -114,6 +117,15 @@ impl Graph {
         self.scope.borrow_mut().extend([name, "/"]);
         let result = build();
         self.scope.borrow_mut().truncate(outer);
+        result
+    }
+
+    /// Calls `build`, which may use no buffer or weights that the graph does not use already. A
+    /// borrowed graph could neither keep them alive nor order the host's access to them.
+    pub(crate) fn sealed<T>(&self, build: impl FnOnce() -> T) -> T {
+        let outer = self.sealed.replace(true);
+        let result = build();
+        self.sealed.set(outer);
         result
     }
 
@@ -278,6 +290,10 @@ impl Graph {
         assert!(theirs == ours, "a tensor on {} in a graph for {}", theirs.name(), ours.name());
         let mut leafs = self.leafs.borrow_mut();
         if !leafs.iter().any(|leaf| Arc::ptr_eq(leaf, allocation)) {
+            assert!(
+                !self.sealed.get(),
+                "a sampler takes its values from Inputs, not from buffers or weights"
+            );
             assert!(leafs.len() < self.max_leafs, "the graph has far more weights than declared nodes");
             leafs.push(allocation.clone());
         }

@@ -32,7 +32,7 @@ pub use layers::{Rope, RopePairs};
 pub use log::log_to_tracing;
 pub use memory::{Buffer, Weights};
 pub(crate) use raw::{Argument, CustomOp, Foreign, try_build};
-pub use rows::Order;
+pub use rows::Permutation;
 pub use rpc::serve;
 pub(crate) use runner::Runner;
 pub use tensor::Tensor;

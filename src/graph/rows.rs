@@ -14,22 +14,22 @@ const ORDER_LIMIT: f32 = 1e18;
 
 /// The order of each row of a matrix, largest first. Ties fall either way.
 #[derive(Debug, Clone, Copy)]
-pub struct Order<'g>(Permutation<'g>);
+pub struct Permutation<'g>(Indices<'g>);
 
 #[derive(Debug, Clone, Copy)]
-enum Permutation<'g> {
+enum Indices<'g> {
     /// The column of each rank.
     Gather(Index<'g>),
     /// The rank of each column. A scatter takes one GPU thread for each value, not a group.
     Scatter(Index<'g>),
 }
 
-impl<'g> Order<'g> {
+impl<'g> Permutation<'g> {
     /// The values of a matrix of the same shape, in this order.
     pub fn apply(self, values: Tensor<'g>) -> Tensor<'g> {
         match self.0 {
-            Permutation::Gather(columns) => values.gather(columns),
-            Permutation::Scatter(ranks) => values.scatter(ranks, values),
+            Indices::Gather(columns) => values.gather(columns),
+            Indices::Scatter(ranks) => values.scatter(ranks, values),
         }
     }
 }
@@ -77,7 +77,7 @@ impl<'g> Tensor<'g> {
     }
 
     /// The order of each row of a matrix, largest first.
-    pub fn order(self) -> Order<'g> {
+    pub fn order(self) -> Permutation<'g> {
         self.finite(ORDER_LIMIT).order_finite()
     }
 
@@ -106,19 +106,30 @@ impl<'g> Tensor<'g> {
         Index { graph: self.graph, raw, bound: width }.to_tensor().clamp_to_index(width)
     }
 
-    pub(crate) fn order_finite(self) -> Order<'g> {
+    /// As [`top_k_finite`](Self::top_k_finite), for narrow rows. An RPC client remembers the size of
+    /// a `TOP_K` by its result's shape, while on Metal that size follows the input, so a narrow one
+    /// would leave too little room for a wide one after it.
+    pub(crate) fn top_k_by_sorting(self, k: usize) -> Index<'g> {
+        self.argsort().to_tensor().slice(0..k).clamp_to_index(self.width())
+    }
+
+    pub(crate) fn order_finite(self) -> Permutation<'g> {
+        let (columns, width, n_rows) = (self.argsort(), self.width(), self.n_rows());
+        if width <= MAX_GATHER {
+            return Permutation(Indices::Gather(columns));
+        }
+        let ranks = self.graph.arange(width).repeat([width, n_rows]);
+        Permutation(Indices::Scatter(ranks.scatter(columns, ranks).clamp_to_index(width)))
+    }
+
+    fn argsort(self) -> Index<'g> {
         let [width, n_rows] = self.matrix("order");
         assert!(width <= 1 << 24, "order: [{width}, {n_rows}] is wider than 2^24");
         // SAFETY: the tensor is contiguous F32 without NaN, so the result is a permutation.
         let raw = self
             .graph
             .node(|context| unsafe { sys::ggml_argsort(context, self.raw, sys::GGML_SORT_ORDER_DESC) });
-        let columns = Index { graph: self.graph, raw, bound: width };
-        if width <= MAX_GATHER {
-            return Order(Permutation::Gather(columns));
-        }
-        let ranks = self.graph.arange(width).repeat([width, n_rows]);
-        Order(Permutation::Scatter(ranks.scatter(columns, ranks).clamp_to_index(width)))
+        Index { graph: self.graph, raw, bound: width }
     }
 
     fn any_argmax(self) -> Index<'g> {

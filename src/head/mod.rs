@@ -90,7 +90,7 @@ impl Head {
     /// use. A row that has no token gives 0 there.
     ///
     /// # Panics
-    /// If the logits are not `[n_vocab, rows]`, or have too many rows.
+    /// If the logits are not `[n_logits, rows]`, or have too many rows.
     pub fn attach<'g>(&'g self, logits: Tensor<'g>) -> Index<'g> {
         self.subgraph.attach(logits, None)
     }

@@ -1,6 +1,6 @@
 //! What a step gives back.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 
 use smallvec::SmallVec;
 
@@ -10,6 +10,7 @@ use crate::{Error, Ranking, Result, Token};
 
 /// A token with its log-probability.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
 pub struct TokenLogprob {
     /// The token.
     pub token: Token,
@@ -71,7 +72,7 @@ pub enum RowError {
 
 /// One result for each output row, in batch order.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Outputs(pub(super) SmallVec<[Result<Sample, RowError>; 8]>);
+pub struct Outputs(pub(crate) SmallVec<[Result<Sample, RowError>; 8]>);
 
 impl Outputs {
     /// Every row's token.
@@ -100,15 +101,12 @@ impl Deref for Outputs {
     }
 }
 
-impl DerefMut for Outputs {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
-    }
-}
+impl IntoIterator for Outputs {
+    type Item = Result<Sample, RowError>;
+    type IntoIter = std::vec::IntoIter<Self::Item>;
 
-impl FromIterator<Result<Sample, RowError>> for Outputs {
-    fn from_iter<I: IntoIterator<Item = Result<Sample, RowError>>>(rows: I) -> Self {
-        Self(rows.into_iter().collect())
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_vec().into_iter()
     }
 }
 

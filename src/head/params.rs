@@ -34,11 +34,11 @@ pub struct HeadParams {
 }
 
 impl HeadParams {
-    /// For up to `n_rows_max` rows (at most 512) of `n_vocab` logits (at most 2²⁰).
-    pub fn new(n_vocab: usize, n_rows_max: usize) -> Self {
+    /// For up to `n_rows_max` rows (at most 512) of `n_logits` logits (at most 2²⁰).
+    pub fn new(n_logits: usize, n_rows_max: usize) -> Self {
         Self {
-            width: n_vocab,
-            n_tokens: n_vocab,
+            width: n_logits,
+            n_tokens: n_logits,
             n_rows_max,
             n_ctx: usize::MAX,
             form: Form::Auto,
@@ -50,7 +50,7 @@ impl HeadParams {
     }
 
     /// Says that only the first `n` logits are tokens. The rest is padding, and is never drawn.
-    pub fn n_tokens(self, n: usize) -> Self {
+    pub fn n_vocab(self, n: usize) -> Self {
         Self { n_tokens: n, ..self }
     }
 

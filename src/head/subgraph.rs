@@ -9,9 +9,10 @@ use crate::context::within;
 use crate::graph::{Buffer, Graph, Index, Tensor, Weights, try_build};
 use crate::kernels::op::{Kernels, Source, Tables};
 use crate::kernels::program::LIST_BLOCK;
-use crate::samplers::{Dist, Dry, LogitBias, Penalties, Sampler, Traits};
+use crate::samplers::{Dist, LogitBias, Sampler, Traits};
 use crate::{Device, Error, Layout, Result};
 
+const MAX_LOGITS: usize = 1 << 20;
 /// The most tensors that a layout may create.
 const MAX_TENSORS: usize = 16_384;
 /// Header columns that samplers may declare.
@@ -43,7 +44,8 @@ pub(super) struct Shared {
 
 impl Subgraph {
     pub(crate) fn new(device: &Device, layout: &Layout, params: &HeadParams) -> Result<Self> {
-        let n_tokens = within("n_tokens", params.n_tokens, within("n_vocab", params.width, 1 << 20)?)?;
+        let n_tokens = within("n_vocab", params.n_tokens, MAX_LOGITS)?;
+        within("n_vocab", n_tokens, within("n_logits", params.width, MAX_LOGITS)?)?;
         let n_rows = within("n_sampling_outputs_max", params.n_rows_max, MAX_ROWS)?;
         check_readback(layout.readback)?;
         let bans = LogitBias::new(params.suppressed.iter().map(|&token| (token, f32::NEG_INFINITY)));
@@ -189,10 +191,10 @@ impl Shared {
         let (mut inputs, mut fields) = (Inputs::new(header, blocks, n_tokens), Vec::new());
         for stage in self.suppress.iter().chain(&self.layout.stages) {
             let mut stage = stage.clone();
-            if stage.is::<Penalties>() || stage.is::<Dry>() {
+            if stage.is_penalty() {
                 stage.capacity = stage.capacity.min(self.params.n_ctx);
             }
-            candidates = stage.build(&mut inputs, candidates);
+            candidates = graph.sealed(|| stage.build(&mut inputs, candidates));
             fields.push(std::mem::take(&mut inputs.fields));
         }
         (graph.scope("draw", || candidates.draw(&self.tables)), fields)

@@ -15,7 +15,6 @@ mod survivors;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use softmax::LogNormalizer;
 pub(crate) use survivors::{Survivors, Workspace};
 
 pub(crate) use crate::noise::BLOCK;

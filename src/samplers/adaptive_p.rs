@@ -44,11 +44,12 @@ impl Sampler for AdaptiveP {
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
         let aim = inputs.per_row("aim", -1.0);
         candidates.observe().fuse(Step::Adaptive(aim.column), |row| {
-            let logprobs = row.logprobs();
-            let distance = (logprobs.exp() - *aim).abs() / WIDTH;
+            let gaps = row.gaps();
+            let weights = gaps.exp();
+            let distance = (weights / weights.sum() - *aim).abs() / WIDTH;
             let reshaped = distance * distance / distance.affine(-SHARPNESS.recip(), -SHARPNESS.recip());
             let off = (-*aim).step();
-            row.replace(reshaped * (1.0 - off) + logprobs * off);
+            row.replace(reshaped * (1.0 - off) + gaps * off);
         })
     }
 

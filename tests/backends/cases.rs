@@ -119,7 +119,8 @@ fn padding_is_never_drawn() {
     let vocabulary =
         Vocabulary::from_pieces(["a", "b", "c", "d", "e", "f"].map(|piece| (piece, TokenKind::Text)));
     for (device, form) in [(Device::cpu(), Form::Auto), (device(), Form::Portable)] {
-        let (model, chain) = (Logits::new(&device, 8).vocabulary(vocabulary.clone()), Chain::new().greedy());
+        let (model, chain) =
+            (Logits::new(&device, 8).with_vocabulary(vocabulary.clone()), Chain::new().greedy());
         let mut ctx = Context::with_forward(model, &chain, ContextParams::default().form(form)).unwrap();
         ctx.load_logits(&[0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 9.0, 9.0]).unwrap();
         assert_eq!(

@@ -5,7 +5,7 @@ use ggml_sampler::constraint::{
 };
 use ggml_sampler::generate::{FinishReason, Generator, Request};
 use ggml_sampler::{
-    Batch, Chain, Context, ContextParams, Device, Error, Form, Logits, Model, SamplingParams, Token,
+    Batch, Chain, Context, ContextParams, Device, Error, Form, Logits, Model, Role, SamplingParams, Token,
     TokenKind, decode_sample,
 };
 use serde_json::Value;
@@ -20,7 +20,9 @@ fn with_context(toy: &Toy, logits: &'static [f32], chain: &Chain, test: impl Fn(
             row.copy_from_slice(logits);
         });
         let params = ContextParams::default().n_seq_max(2).n_sampling_outputs_max(4).threads(1).form(form);
-        test(&mut Context::with_forward(model.vocabulary(toy.vocabulary.clone()), chain, params).unwrap());
+        test(
+            &mut Context::with_forward(model.with_vocabulary(toy.vocabulary.clone()), chain, params).unwrap(),
+        );
     }
 }
 
@@ -59,6 +61,17 @@ fn no_mask_outlives_its_row() {
         assert_eq!(rows(ctx, Batch::new().push(1, 0).push(0, 1), &chain), [Some(2), Some(1)]);
         assert_eq!(ctx.begin(0, &[1]).unwrap(), 0);
         assert_eq!(rows(ctx, Batch::new().push(1, 0).prompt(0, &[1]), &chain), [Some(2), Some(2)]);
+    });
+}
+
+#[test]
+fn a_shared_token_must_suit_every_sequence() {
+    let (toy, chain) = (Toy::new(&["a", "b"]), Chain::new().bitmask().greedy());
+    with_context(&toy, &[0.0, 1.0, 5.0], &chain, |ctx| {
+        constrain(ctx, 1, toy.matcher(Grammar::regex("b+")));
+        let error = decode_sample(ctx, Batch::new().add(0, &[0, 1], Role::Output, true), &chain).unwrap_err();
+        assert!(matches!(error, Error::Constraint(ConstraintError::Rejected(0))), "{error}");
+        assert_eq!([0, 1].map(|seq| ctx.history(seq).unwrap().len()), [0, 0]);
     });
 }
 

@@ -53,7 +53,7 @@ pub fn context_with(
     layout: impl Into<Layout>,
     params: ContextParams,
 ) -> Context {
-    let model = Logits::scripted(&Device::cpu(), vocabulary.n_tokens(), script).vocabulary(vocabulary);
+    let model = Logits::scripted(&Device::cpu(), vocabulary.n_tokens(), script).with_vocabulary(vocabulary);
     Context::with_forward(model, layout, params.threads(1)).unwrap()
 }
 

@@ -60,7 +60,7 @@ impl Forward for Speech {
         &self.device
     }
 
-    fn n_vocab(&self) -> usize {
+    fn n_logits(&self) -> usize {
         SIZES[0]
     }
 
@@ -157,8 +157,8 @@ fn a_head_that_was_never_staged_gives_tokens_in_range() {
             self.0.device()
         }
 
-        fn n_vocab(&self) -> usize {
-            self.0.n_vocab()
+        fn n_logits(&self) -> usize {
+            self.0.n_logits()
         }
 
         fn n_nodes(&self) -> usize {

@@ -92,7 +92,7 @@ impl Forward for Sketch {
         &self.device
     }
 
-    fn n_vocab(&self) -> usize {
+    fn n_logits(&self) -> usize {
         Self::N_VOCAB
     }
 

@@ -13,6 +13,7 @@ const WRONG_SHAPE: u8 = 2;
 const WRONG_INPUTS: u8 = 3;
 const FOLLOWS_ROWS: u8 = 4;
 const WILD_INDEX: u8 = 5;
+const OWN_WEIGHTS: u8 = 6;
 
 impl<const FAULT: u8> Sampler for Double<FAULT> {
     fn name(&self) -> &'static str {
@@ -30,6 +31,10 @@ impl<const FAULT: u8> Sampler for Double<FAULT> {
                     + logits.gather(
                         ((-logits.abs()).ln().row_max() * 1e30 / logits.sum()).to_index(logits.width()),
                     )
+            }
+            OWN_WEIGHTS => {
+                let graph = inputs.graph();
+                logits + graph.constant(&graph::Weights::new(graph.device(), "freed", 1, &[0.0]).unwrap())
             }
             _ => logits,
         })
@@ -61,6 +66,8 @@ fn faults_are_errors_and_not_aborts() {
         matches!(check_sampler(Double::<WRONG_INPUTS>, &cpu), Err(Error::Invalid { name, .. }) if name == "double")
     );
     assert!(matches!(check_sampler(Double::<FOLLOWS_ROWS>, &cpu), Err(Error::Graph(_))));
+    let error = check_sampler(Double::<OWN_WEIGHTS>, &cpu).unwrap_err().to_string();
+    assert!(error.contains("not from buffers or weights"), "{error}");
     let wild = Chain::new().then(Double::<WILD_INDEX>).greedy();
     let mut ctx = crate::scripted(&wild, 10, ContextParams::default());
     assert!(decode_sample(&mut ctx, Batch::new().push(0, 1), &wild).unwrap().token(0).unwrap() < 10);

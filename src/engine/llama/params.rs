@@ -145,6 +145,10 @@ impl ModelParams {
             let rule = format!("must be a share for each of the {n} devices, none negative and not all 0");
             return Err(Error::invalid("tensor_split", format!("{shares:?}"), rule));
         }
+        if !shares.is_empty() && self.split_mode == SplitMode::None {
+            let rule = "split mode none puts the whole model on main_gpu";
+            return Err(Error::invalid("tensor_split", format!("{shares:?}"), rule));
+        }
         if self.main_gpu >= n.max(1) {
             return Err(Error::invalid("main_gpu", self.main_gpu, format!("must index the {n} devices")));
         }
