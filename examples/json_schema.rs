@@ -46,7 +46,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let chain = Chain::new().greedy().constrained();
     let mut generator = Generator::new(Context::new(&model, &chain, ContextParams::default())?);
-    let request = Request::new(model.chat(&[Message::user(PROMPT)])?, chain).constraint(Box::new(matcher));
+    let request = Request::new(model.chat(&[Message::user(PROMPT)])?, chain).constraint(matcher);
     let answer = generator.complete(request.max_tokens(256))?.remove(0);
     if answer.finish.reason != FinishReason::Stop {
         return Err("the answer was cut off".into());

@@ -36,7 +36,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut arrivals = vec![
         ask("What is the capital of France?", &exact)?,
         ask("Suggest a name for a sailing boat.", &varied)?.n(2).stop(["\n"]),
-        ask("Is the sea salty?", &exact)?.constraint(Box::new(yes_or_no)),
+        ask("Is the sea salty?", &exact)?.constraint(yes_or_no),
         ask("List some fruits.", &fresh)?,
     ]
     .into_iter();

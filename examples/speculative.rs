@@ -26,7 +26,7 @@ fn main() -> Result<()> {
     // Fixed, so that there are drafts to count even on a machine where they do not pay.
     let speculation = Speculation::default().max_tokens(3).fixed(true);
     let draft =
-        Context::new(&draft, &speculation.draft_chain(&chain), speculation.draft_params(params.clone(), 1))?;
+        Context::new(&draft, speculation.draft_layout(&chain), speculation.draft_params(params.clone(), 1))?;
     let target = Context::new(&target, &chain, speculation.target_params(params, 1))?;
     let drafted =
         Generator::speculative(target, ModelDrafter::new(draft), speculation)?.complete(request())?.remove(0);

@@ -31,7 +31,7 @@ fn main() -> Result<()> {
 
     let speculation = Speculation::default().max_tokens(8).branches(4).fixed(true);
     let draft =
-        Context::new(&draft, &speculation.draft_chain(&chain), speculation.draft_params(params.clone(), 1))?;
+        Context::new(&draft, speculation.draft_layout(&chain), speculation.draft_params(params.clone(), 1))?;
     let ctx = Context::new(&target, &chain, speculation.target_params(params, 1))?;
     let mut generator = Generator::speculative(ctx, ModelDrafter::new(draft), speculation)?;
 

@@ -94,6 +94,14 @@ impl Layout {
         Subgraph::new(device, self, params)?.cost()
     }
 
+    /// Whether the two give the same graph.
+    pub(crate) fn same_as(&self, other: &Self) -> bool {
+        let same = |(a, b): (&Stage, &Stage)| a.same_type(b) && a.capacity == b.capacity;
+        (self.stages.len(), self.readback, self.min_keep)
+            == (other.stages.len(), other.readback, other.min_keep)
+            && self.stages.iter().zip(&other.stages).all(same)
+    }
+
     pub(crate) fn fit(&self, chain: &Chain) -> Result<Places> {
         let places = self.places(chain)?;
         let mut own = places.iter().zip(&chain.stages).peekable();

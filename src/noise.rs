@@ -7,8 +7,6 @@
 //!
 //! The map from seed to token is a public promise: nothing here may ever change its values.
 
-use std::sync::LazyLock;
-
 /// Consecutive token ids that share a shift and a table row.
 pub(crate) const BLOCK: usize = 256;
 /// Rows of the table, each of [`BLOCK`] values.
@@ -67,7 +65,7 @@ impl Key {
     pub(crate) fn high_bits(self, id: u32) -> u32 {
         let (b, j) = (id as usize / BLOCK, id as usize % BLOCK);
         let (shift, row) = self.block(b);
-        (table()[row as usize * BLOCK + j] + self.lane(j).0 + shift) % MODULUS
+        (table_value(row as usize * BLOCK + j) + self.lane(j).0 + shift) % MODULUS
     }
 
     /// The noise of a token. The draw is the largest `logit + gumbel`, ties to the lowest id.
@@ -85,12 +83,14 @@ pub(crate) fn gumbel(high: u32, low: u32) -> f64 {
 }
 
 /// `TABLE_ROWS * BLOCK` fixed 23-bit values, row by row.
-pub(crate) fn table() -> &'static [u32] {
-    static TABLE: LazyLock<Vec<u32>> = LazyLock::new(|| {
-        let key = Key(u64::from_be_bytes(*b"gumbel23"));
-        (0..TABLE_ROWS * BLOCK).map(|i| (key.word(i) >> 41) as u32).collect()
-    });
-    &TABLE
+pub(crate) fn table() -> Vec<u32> {
+    (0..TABLE_ROWS * BLOCK).map(table_value).collect()
+}
+
+/// One value of the [`table`]. Computing it takes less time than a cache miss.
+#[inline(always)]
+fn table_value(index: usize) -> u32 {
+    (Key(u64::from_be_bytes(*b"gumbel23")).word(index) >> 41) as u32
 }
 
 #[cfg(test)]

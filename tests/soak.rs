@@ -49,7 +49,7 @@ fn memory_stays_flat() {
             Request::new(prompt, chain(i)).max_tokens(44 + i % 20).n(1 + usize::from(i % 9 == 0));
         if i % 4 == 0 {
             let grammar = Grammar::regex(&format!("([a-d]{{1,{}}}: yes, )+", 2 + i / 100 % 9)).unwrap();
-            request = request.constraint(Box::new(grammars.checkout(&grammar).unwrap()));
+            request = request.constraint(grammars.checkout(&grammar).unwrap());
         }
         let id = generator.submit(request.stop([format!("stop {i}")])).unwrap();
         while generator.n_queued() > 0 {

@@ -65,7 +65,7 @@ pub fn run() -> Result {
         let constrained = |jump| -> Result<_> {
             let request =
                 Request::new(&prompt[0][..], masked(seed)).max_tokens(MAX_TOKENS).jump_forward(jump);
-            Ok([request.constraint(Box::new(grammars.checkout(&grammar)?))])
+            Ok([request.constraint(grammars.checkout(&grammar)?)])
         };
         let unconstrained = Request::new(&prompt[0][..], free(seed)).max_tokens(UNCONSTRAINED_TOKENS);
         let [a, b, c] = &mut generators;
@@ -78,7 +78,6 @@ pub fn run() -> Result {
                 &mut Peer::new(&model, &prompt, MAX_TOKENS, seed as u32, Some(&gbnf()))?,
             ],
             &mut scores,
-            24,
         )?;
     }
 

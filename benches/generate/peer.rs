@@ -48,7 +48,8 @@ impl Peer {
             (params.n_ctx, params.n_seq_max, params.kv_unified) = (N_CTX as u32, prompts.len() as u32, true);
             (params.n_threads, params.n_threads_batch) = (threads() as i32, threads() as i32);
             let ctx = sys::llama_init_from_model(model.as_raw(), params);
-            let pool = sys::ggml_threadpool_new(&mut sys::ggml_threadpool_params_default(threads() as i32));
+            let pool = sys::ggml_threadpool_params_default(threads() as i32);
+            let pool = sys::ggml_threadpool_new(&mut sys::ggml_threadpool_params { poll: 0, ..pool });
             let vocab = sys::llama_model_get_vocab(model.as_raw());
             let grammar =
                 gbnf.map(|text| sys::llama_sampler_init_grammar(vocab, text.as_ptr(), c"root".as_ptr()));

@@ -23,7 +23,7 @@ pub fn run() -> Result {
             let requests =
                 prompts.iter().map(|prompt| Request::new(&prompt[..], chain(round)).max_tokens(n_tokens));
             let mut peer = Peer::new(&model, &prompts, n_tokens, round as u32, None)?;
-            race(&mut [&mut Ours::new(&mut generator, requests)?, &mut peer], &mut scores, 16 * n_seq)?;
+            race(&mut [&mut Ours::new(&mut generator, requests)?, &mut peer], &mut scores)?;
         }
         let [ours, theirs] = scores.map(|score| score.rate());
         println!("| {n_seq} | {ours:.1} | {theirs:.1} | {:.3} |", ours / theirs);

@@ -1,14 +1,10 @@
 //! Generations that take turns, so that whatever slows the machine slows them all.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ggml_sampler::generate::{Generator, Request, RequestStats};
 
 use crate::Result;
-
-/// A turn's length. After it, the runner's idle threads are left to stop spinning.
-const TURN: Duration = Duration::from_millis(1500);
-const REST: Duration = Duration::from_millis(250);
 
 pub trait Runner {
     /// Runs one pass, and returns how many tokens it gave. `None` at the end.
@@ -81,26 +77,18 @@ impl Score {
     }
 }
 
-/// Runs all to their ends, and adds to their scores. Whoever has the fewest tokens goes next, for
-/// `turn_tokens` or one turn's time.
-pub fn race(runners: &mut [&mut dyn Runner], scores: &mut [Score], turn_tokens: usize) -> Result {
+/// Runs all to their ends, and adds to their scores. Whoever has the fewest tokens takes the next step.
+pub fn race(runners: &mut [&mut dyn Runner], scores: &mut [Score]) -> Result {
     let mut progress = vec![Some(0); runners.len()];
     let mut started = vec![false; runners.len()];
-    while let Some((before, i)) = progress.iter().enumerate().filter_map(|(i, n)| Some(((*n)?, i))).min() {
-        std::thread::sleep(REST);
-        let turn = Instant::now();
-        while let Some(n) = progress[i].filter(|n| n - before < turn_tokens && turn.elapsed() < TURN) {
-            let start = Instant::now();
-            let tokens = runners[i].step()?;
-            let lap = if std::mem::replace(&mut started[i], true) {
-                &mut scores[i].rest
-            } else {
-                &mut scores[i].first
-            };
-            lap.seconds += start.elapsed().as_secs_f64();
-            lap.tokens += tokens.unwrap_or(0);
-            progress[i] = tokens.map(|tokens| n + tokens);
-        }
+    while let Some((n, i)) = progress.iter().enumerate().filter_map(|(i, n)| Some(((*n)?, i))).min() {
+        let start = Instant::now();
+        let tokens = runners[i].step()?;
+        let Score { first, rest } = &mut scores[i];
+        let lap = if std::mem::replace(&mut started[i], true) { rest } else { first };
+        lap.seconds += start.elapsed().as_secs_f64();
+        lap.tokens += tokens.unwrap_or(0);
+        progress[i] = tokens.map(|tokens| n + tokens);
     }
     Ok(())
 }

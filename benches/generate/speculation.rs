@@ -83,11 +83,7 @@ fn compare(
     let (names, generators): (Vec<_>, Vec<_>) =
         ways.iter_mut().map(|(name, generator)| (*name, generator)).unzip();
     let mut runners = generators.into_iter().map(|g| Ours::new(g, request())).collect::<Result<Vec<_>>>()?;
-    race(
-        &mut runners.iter_mut().map(|runner| runner as &mut dyn Runner).collect::<Vec<_>>(),
-        &mut scores,
-        16,
-    )?;
+    race(&mut runners.iter_mut().map(|runner| runner as &mut dyn Runner).collect::<Vec<_>>(), &mut scores)?;
     for ((name, runner), score) in names.iter().zip(&runners).zip(&scores) {
         let stats = runner.stats();
         println!(

@@ -12,8 +12,9 @@ pub fn threads() -> usize {
     std::thread::available_parallelism().map_or(1, |n| n.get().min(8))
 }
 
+/// Polling is off, because contenders take turns on the same processors.
 pub fn params() -> ContextParams {
-    ContextParams::default().n_ctx(N_CTX).threads(threads())
+    ContextParams::default().n_ctx(N_CTX).threads(threads()).poll(false)
 }
 
 pub fn load(size: Size, quant: Quant) -> Result<Model> {
@@ -46,7 +47,7 @@ pub fn speculative(
 
 pub fn drafter(model: &Model, chain: &Chain, speculation: Speculation) -> Result<ModelDrafter> {
     let params = speculation.draft_params(params(), 1);
-    Ok(ModelDrafter::new(Context::new(model, &speculation.draft_chain(chain), params)?))
+    Ok(ModelDrafter::new(Context::new(model, speculation.draft_layout(chain), params)?))
 }
 
 /// A user's message, and the start of the answer.

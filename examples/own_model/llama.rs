@@ -50,7 +50,10 @@ impl Llama {
             return Err(Error::invalid("architecture", architecture, "must be llama"));
         }
         let scaling = file.get::<String>("llama.rope.scaling.type")?;
-        if scaling.is_some_and(|scaling| scaling != "none") || file.has_tensor("blk.0.attn_q.bias") {
+        let factor = file.get::<f32>("llama.rope.scaling.factor")?.or(file.get("llama.rope.scale_linear")?);
+        let is_scaled =
+            scaling.map_or(factor.is_some_and(|factor| factor != 1.0), |scaling| scaling != "none");
+        if is_scaled || file.has_tensor("blk.0.attn_q.bias") {
             return Err(Error::Unsupported("this decoder has no biases, and no linear or YaRN scaling"));
         }
         let weights = |name: &str| file.weights(device, &format!("{name}.weight"));

@@ -11,10 +11,10 @@ impl<'g> Candidates<'g> {
     /// Draws, fills the tables, and returns a column of tokens, where -1 is a row with none.
     pub(crate) fn draw(mut self, tables: &Tables) -> Tensor<'g> {
         let env = self.env;
-        if let Some((kernels, source, raw)) = env.kernels {
+        if let Some((kernels, source)) = env.kernels {
             self.resume_kernels();
             let State::Kernel { from, steps } = &self.state else { unreachable!("the kernels were resumed") };
-            return kernels.draw(*from, raw, source, steps, tables);
+            return kernels.draw(*from, env.logits, source, steps, tables);
         }
         let (graph, noise, observed) = (env.header.graph(), self.noise, self.observed);
         let row = self.portable();

@@ -15,7 +15,7 @@ pub(crate) use values::Staging;
 pub use values::{Edit, Edits, Values};
 
 use crate::graph::{Index, Tensor, Weights};
-use crate::kernels::op::{Kernels, Scanned, Source};
+use crate::kernels::op::{Kernels, Source};
 use crate::kernels::program::{Step, column};
 
 /// What every sampler of one subgraph shares.
@@ -29,14 +29,14 @@ pub(crate) struct Env<'g> {
     /// Whether a row may have a `min_keep` above 1, which makes a threshold need a sort.
     pub min_keep: bool,
     pub noise_table: Option<&'g Weights>,
-    /// On the local CPU: the kernels, their inputs, and the scan of the model's logits.
-    pub kernels: Option<(&'g Kernels, Source<'g, 'g>, Scanned<'g>)>,
+    /// On the local CPU: the kernels, and their inputs.
+    pub kernels: Option<(&'g Kernels, Source<'g, 'g>)>,
 }
 
 enum State<'g> {
     /// Steps that a kernel will run on `from`.
     Kernel {
-        from: Scanned<'g>,
+        from: Tensor<'g>,
         steps: Vec<Step>,
     },
     Portable(Portable<'g>),
@@ -62,7 +62,7 @@ pub struct Candidates<'g> {
 impl<'g> Candidates<'g> {
     pub(crate) fn new(env: Env<'g>) -> Self {
         let state = match env.kernels {
-            Some((.., from)) => State::Kernel { from, steps: Vec::new() },
+            Some(_) => State::Kernel { from: env.logits, steps: Vec::new() },
             None => State::Portable(Portable::new(env.logits, env.n_tokens)),
         };
         Self { env, state, noise: None, observed: None }
@@ -172,13 +172,13 @@ impl<'g> Candidates<'g> {
 
     /// Goes back to the kernels after stock ops, where there are kernels.
     fn resume_kernels(&mut self) {
-        if let (Some((kernels, ..)), State::Portable(row)) = (self.env.kernels, &self.state) {
-            self.state = State::Kernel { from: kernels.scan(row.with_infinities()), steps: Vec::new() };
+        if let (Some(_), State::Portable(row)) = (self.env.kernels, &self.state) {
+            self.state = State::Kernel { from: row.with_infinities(), steps: Vec::new() };
         }
     }
 
     fn portable(&mut self) -> &mut Portable<'g> {
-        if let (Some((kernels, source, _)), State::Kernel { from, steps }) = (self.env.kernels, &self.state) {
+        if let (Some((kernels, source)), State::Kernel { from, steps }) = (self.env.kernels, &self.state) {
             self.state =
                 State::Portable(Portable::new(kernels.logits(*from, source, steps), self.env.n_tokens));
         }

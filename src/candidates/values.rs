@@ -153,16 +153,14 @@ impl<'a> Values<'a> {
                 .fail(format_args!("{n_edits} edits"), format_args!("the layout has room for {capacity}"));
         }
         let start = data.len();
-        data.extend(edits.list.iter().flat_map(|&(token, Edit { shrink, add })| {
+        data.resize(start + (4 * n_edits).next_multiple_of(LIST_BLOCK), 0.0);
+        for (i, values) in data[start..].as_chunks_mut().0.iter_mut().enumerate() {
+            // Writing one edit twice is harmless, so the last fills its block.
+            let (token, Edit { shrink, add }) = edits.list[i.min(n_edits - 1)];
             let ban = add == f32::NEG_INFINITY;
-            [token as f32, shrink, if ban { 0.0 } else { add.min(f32::MAX) }, f32::from(ban)]
-        }));
-        let len = data.len() - start;
-        // Writing one edit twice is harmless, so the last fills its block.
-        while !data.len().is_multiple_of(LIST_BLOCK) {
-            data.extend_from_within(data.len() - 4..);
+            *values = [token as f32, shrink, if ban { 0.0 } else { add.min(f32::MAX) }, f32::from(ban)];
         }
-        self.end_list(start, len, self.staging.zero_block + 1);
+        self.end_list(start, 4 * n_edits, self.staging.zero_block + 1);
     }
 
     /// Writes a mask: bit `id % 32` of word `id / 32`, where 1 is allowed. `None` allows everything.

@@ -99,6 +99,38 @@ pub trait Constraint: Send {
     }
 }
 
+impl<C: Constraint + ?Sized> Constraint for Box<C> {
+    fn begin(&mut self, prompt: &[Token]) -> Result<(), ConstraintError> {
+        (**self).begin(prompt)
+    }
+
+    fn fill_mask(&mut self, mask: &mut [u32]) -> Result<MaskState, ConstraintError> {
+        (**self).fill_mask(mask)
+    }
+
+    fn advance(&mut self, token: Token) -> Result<(), ConstraintError> {
+        (**self).advance(token)
+    }
+
+    fn rollback(&mut self, n_tokens: usize) -> Result<(), ConstraintError> {
+        (**self).rollback(n_tokens)
+    }
+
+    fn fork(&self) -> Box<dyn Constraint> {
+        (**self).fork()
+    }
+
+    fn forced_bytes(&mut self) -> Result<Vec<u8>, ConstraintError> {
+        (**self).forced_bytes()
+    }
+}
+
+impl Clone for Box<dyn Constraint> {
+    fn clone(&self) -> Self {
+        self.fork()
+    }
+}
+
 /// How many of `taken` tokens remain after rolling back `asked`.
 fn remaining(taken: usize, asked: usize) -> Result<usize, ConstraintError> {
     taken.checked_sub(asked).ok_or(ConstraintError::Rollback { asked, taken })

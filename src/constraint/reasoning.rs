@@ -1,6 +1,7 @@
 //! A budget for a model's reasoning, and a constraint on the answer after it.
 
 use std::fmt;
+use std::sync::Arc;
 
 use super::{Constraint, ConstraintError, MaskState, marker, mask, remaining};
 use crate::{Error, Result, Token, Vocabulary};
@@ -30,10 +31,12 @@ use crate::{Error, Result, Token, Vocabulary};
 /// assert_eq!(mask, [0b100]);
 /// # Ok::<(), ggml_sampler::Error>(())
 /// ```
+#[derive(Clone)]
 pub struct Reasoning {
     vocabulary: Vocabulary,
     open: Vec<Token>,
     close: Vec<Token>,
+    spelling: Arc<Spelling>,
     budget: usize,
     answer: Option<Box<dyn Constraint>>,
     start: State,
@@ -46,6 +49,8 @@ struct State {
     phase: Phase,
     /// How much of the next marker the output ends in.
     matched: usize,
+    /// The same in bytes, for the closing marker's [`Spelling`].
+    spelt: usize,
     /// Tokens of reasoning so far.
     spent: usize,
     /// Tokens that the answer's constraint has taken.
@@ -64,8 +69,46 @@ enum Phase {
 
 impl State {
     fn at(phase: Phase) -> Self {
-        Self { phase, matched: 0, spent: 0, answered: 0 }
+        Self { phase, matched: 0, spelt: 0, spent: 0, answered: 0 }
     }
+}
+
+/// A closing marker of several tokens as text, since the model may split it in another way.
+#[derive(Default)]
+struct Spelling {
+    bytes: Vec<u8>,
+    /// The tokens that hold its last byte with more after it.
+    straddlers: Vec<Token>,
+}
+
+impl Spelling {
+    fn new(vocabulary: &Vocabulary, close: &[Token]) -> Self {
+        let bytes: Vec<_> =
+            close.iter().flat_map(|&token| vocabulary.bytes(token)).flatten().copied().collect();
+        let Some(last) = bytes.last().filter(|_| close.len() > 1) else { return Self::default() };
+        let straddles = |piece: &[u8]| piece.split_last().is_some_and(|(_, rest)| rest.contains(last));
+        let straddlers = vocabulary.iter().filter(|token| straddles(token.1)).map(|token| token.0).collect();
+        Self { bytes, straddlers }
+    }
+
+    /// Reads a token's bytes after `spelt` of the marker's.
+    fn read(&self, mut spelt: usize, piece: &[u8]) -> Progress {
+        for (i, &byte) in piece.iter().enumerate().filter(|_| !self.bytes.is_empty()) {
+            spelt = extend_match(&self.bytes, spelt, byte);
+            if spelt == self.bytes.len() {
+                return if i + 1 == piece.len() { Progress::Closed } else { Progress::Overrun };
+            }
+        }
+        Progress::Open(spelt)
+    }
+}
+
+#[derive(PartialEq)]
+enum Progress {
+    Open(usize),
+    Closed,
+    /// Closed in the middle of the token, whose rest would escape the answer's constraint.
+    Overrun,
 }
 
 impl Reasoning {
@@ -85,6 +128,7 @@ impl Reasoning {
             vocabulary: vocabulary.clone(),
             open: open.to_vec(),
             close: close.to_vec(),
+            spelling: Arc::new(Spelling::new(vocabulary, close)),
             budget: usize::MAX,
             answer: None,
             start: State::at(if open.is_empty() { Phase::Inside } else { Phase::Outside }),
@@ -114,6 +158,10 @@ impl Reasoning {
         if self.answer.is_some() { Phase::Answer } else { Phase::Outside }
     }
 
+    fn progress(&self, state: State, token: Token) -> Progress {
+        self.spelling.read(state.spelt, self.vocabulary.bytes(token).unwrap_or_default())
+    }
+
     /// The one token that may come next, if a marker is being forced.
     fn forced(&self, state: State) -> Option<Token> {
         match state.phase {
@@ -129,6 +177,7 @@ impl Reasoning {
         if state.phase == Phase::Ended {
             return Err(ConstraintError::Terminated);
         }
+        let is_forced = self.forced(state).is_some();
         if self.forced(state).is_some_and(|forced| forced != token)
             || state.phase == Phase::Inside && is_end && self.answer.is_some()
         {
@@ -137,8 +186,12 @@ impl Reasoning {
         if state.phase == Phase::Inside {
             state.spent += 1;
             state.matched = extend_match(&self.close, state.matched, token);
-            if state.matched == self.close.len() {
-                (state.phase, state.matched) = (self.after_reasoning(), 0);
+            match self.progress(state, token) {
+                Progress::Overrun if self.answer.is_some() && !is_forced => {
+                    return Err(ConstraintError::Rejected(token));
+                }
+                Progress::Open(spelt) if state.matched < self.close.len() => state.spelt = spelt,
+                _ => (state.phase, state.matched, state.spelt) = (self.after_reasoning(), 0, 0),
             }
         } else if !opens && let Some(answer) = &mut self.answer {
             answer.advance(token)?;
@@ -153,9 +206,9 @@ impl Reasoning {
     }
 }
 
-/// The longest beginning of `marker` that ends its first `matched` tokens followed by `token`.
-fn extend_match(marker: &[Token], matched: usize, token: Token) -> usize {
-    let fits = |&len: &usize| marker[len] == token && marker[..matched].ends_with(&marker[..len]);
+/// The longest beginning of `marker` that ends its first `matched` items followed by `next`.
+fn extend_match<T: PartialEq>(marker: &[T], matched: usize, next: T) -> usize {
+    let fits = |&len: &usize| marker[len] == next && marker[..matched].ends_with(&marker[..len]);
     (0..=matched).rev().find(fits).map_or(0, |len| len + 1)
 }
 
@@ -198,6 +251,11 @@ impl Constraint for Reasoning {
             }
             (Phase::Inside, Some(_)) => {
                 mask::allow_all_but(mask, &self.vocabulary, self.vocabulary.end_tokens());
+                for &token in &self.spelling.straddlers {
+                    if self.progress(state, token) == Progress::Overrun {
+                        mask::set(mask, token, false);
+                    }
+                }
                 Ok(MaskState::Constrained)
             }
         }
@@ -220,14 +278,7 @@ impl Constraint for Reasoning {
     }
 
     fn fork(&self) -> Box<dyn Constraint> {
-        Box::new(Self {
-            vocabulary: self.vocabulary.clone(),
-            open: self.open.clone(),
-            close: self.close.clone(),
-            answer: self.answer.as_ref().map(|answer| answer.fork()),
-            states: self.states.clone(),
-            ..*self
-        })
+        Box::new(self.clone())
     }
 
     fn forced_bytes(&mut self) -> Result<Vec<u8>, ConstraintError> {

@@ -27,6 +27,7 @@ impl From<&str> for Trigger {
 ///
 /// This is how a tool call is kept valid in an otherwise free answer. Where a token runs past the end
 /// of a trigger, its remainder must already fit the constraint.
+#[derive(Clone)]
 pub struct Triggered {
     triggers: Arc<Triggers>,
     repeat: bool,
@@ -260,14 +261,7 @@ impl Constraint for Triggered {
     }
 
     fn fork(&self) -> Box<dyn Constraint> {
-        Box::new(Self {
-            triggers: self.triggers.clone(),
-            repeat: self.repeat,
-            template: self.template.fork(),
-            runs: self.runs.iter().map(|run| run.fork()).collect(),
-            phases: self.phases.clone(),
-            banned: self.banned.clone(),
-        })
+        Box::new(self.clone())
     }
 
     fn forced_bytes(&mut self) -> Result<Vec<u8>, ConstraintError> {

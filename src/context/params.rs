@@ -87,7 +87,7 @@ impl ContextParams {
         Self { n_sampling_outputs_max: Some(n), ..self }
     }
 
-    /// CPU threads. Default: one for each processor, up to 8.
+    /// The most CPU threads. Default: one for each processor, up to 8.
     pub fn threads(self, n: usize) -> Self {
         Self { threads: Some(n), ..self }
     }
@@ -169,8 +169,9 @@ impl ContextParams {
         within("threads", self.threads.unwrap_or_else(default), 512)
     }
 
-    pub(crate) fn start_threads(&self) -> Result<Threads> {
-        Threads::new(self.n_threads()?, self.poll)
+    /// Starts as many threads as were asked for and can be of use.
+    pub(crate) fn start_threads(&self, n_useful: usize) -> Result<Threads> {
+        Threads::new(self.n_threads()?.min(n_useful), self.poll)
     }
 
     /// Refuses the options that only llama.cpp has.

@@ -47,6 +47,7 @@ impl Sequence {
 }
 
 /// A constraint that catches up with a history when it is needed.
+#[derive(Clone)]
 pub(super) struct Follower {
     pub constraint: Box<dyn Constraint>,
     /// The length of the prompt that it began after.
@@ -54,12 +55,6 @@ pub(super) struct Follower {
     /// How much of a history it has seen, and how much of that the sequence still has.
     seen: usize,
     agreed: usize,
-}
-
-impl Clone for Follower {
-    fn clone(&self) -> Self {
-        Self { constraint: self.constraint.fork(), ..*self }
-    }
 }
 
 impl Follower {

@@ -46,6 +46,11 @@ pub(crate) trait Engine: Send + Any {
     /// Drops a sequence's tokens from `len` on, and returns how many are really left.
     fn truncate(&mut self, seq: usize, len: usize) -> usize;
 
+    /// Whether the memory holds a state, which rewinds only within the last batch.
+    fn is_recurrent(&self) -> bool {
+        false
+    }
+
     /// Makes the empty sequence `to` a copy of `from`.
     fn fork(&mut self, from: usize, to: usize) -> Result<()>;
 

@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use super::forward::{Input, PASS_TENSORS, Shape};
-use super::{Engine, Forward, Pass, Step};
+use super::{Engine, Forward, Logits, Pass, Step};
 use crate::context::within;
 use crate::graph::{Buffer, DumpFormat, Graph, Runner, try_build};
 use crate::{ContextParams, Head, HeadParams, Layout, Limits, Result, Vocabulary};
@@ -52,7 +52,11 @@ impl OwnGraph {
         let n_nodes = within("n_nodes", forward.n_nodes(), MAX_NODES)?;
         let [tokens, positions, outputs] =
             Input::ALL.map(|input| Buffer::new(forward.device(), input.name(), [1, limits.n_batch]));
-        let runner = Runner::new(forward.device(), params.start_threads()?, params.allow_cpu_fallback)?;
+        // Logits from the host are sampled a row to a thread, and a thread with no row only adds barriers.
+        let from_host = (&*forward as &dyn Any).is::<Logits>();
+        let threads =
+            params.start_threads(if from_host { limits.n_sampling_outputs_max } else { usize::MAX })?;
+        let runner = Runner::new(forward.device(), threads, params.allow_cpu_fallback)?;
         let model = Model { forward, head, limits, inputs: [tokens?, positions?, outputs?], n_nodes };
         let mut engine = Self { runner, model, params: params.clone(), loaded: None, scratch: Vec::new() };
         engine.reserve()?;

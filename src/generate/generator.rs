@@ -48,7 +48,7 @@ impl Generator {
         speculation: Speculation,
     ) -> Result<Self> {
         let speculator = Speculator::new(&ctx, Box::new(drafter), speculation)?;
-        let branches = speculation.n_branches();
+        let branches = speculation.get_branches();
         let n_seq = ctx.limits().n_seq_max;
         let holds_history = |seq: usize| seq.is_multiple_of(branches) && seq + branches <= n_seq;
         slots::clear(&mut ctx, (0..n_seq).filter(|&seq| !holds_history(seq)));
@@ -88,14 +88,16 @@ impl Generator {
         self.ctx
     }
 
-    /// Changes the target's layout, for requests that the present one does not cover.
+    /// Changes the layout, a draft model's too, for requests that the present one does not cover.
     ///
     /// # Errors
     /// If it does not cover a request that has not finished, or [`Context::set_layout`] fails.
     pub fn set_layout(&mut self, layout: impl Into<Layout>) -> Result<()> {
         let layout = layout.into();
         self.jobs().try_for_each(|job| layout.covers(&job.chain))?;
-        self.ctx.set_layout(layout)
+        let Some(speculator) = &mut self.speculator else { return self.ctx.set_layout(layout) };
+        speculator.set_layout(&layout)?;
+        self.ctx.set_layout(layout).or_else(|error| speculator.set_layout(self.ctx.layout()).and(Err(error)))
     }
 
     /// Queues a request. [`step`](Self::step) does the work.

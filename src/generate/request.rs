@@ -19,6 +19,7 @@ impl fmt::Display for RequestId {
 ///
 /// Whatever changes the distribution belongs to the [`Chain`]: `min_tokens`, banning end tokens, and
 /// which log-probabilities come back.
+#[derive(Clone)]
 #[must_use]
 pub struct Request {
     pub(super) prompt: Vec<Token>,
@@ -76,8 +77,8 @@ impl Request {
     }
 
     /// Constrains every sample. The context's layout must cover [`Chain::constrained`].
-    pub fn constraint(mut self, constraint: Box<dyn Constraint>) -> Self {
-        self.constraint = Some(constraint);
+    pub fn constraint(mut self, constraint: impl Constraint + 'static) -> Self {
+        self.constraint = Some(Box::new(constraint));
         self.chain = self.chain.constrained();
         self
     }

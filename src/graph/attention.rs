@@ -64,6 +64,9 @@ impl KvCache {
     /// Writes each token's keys and values, both `[head_size, n_heads, n_tokens]`, to its cell. Call
     /// it before [`attend`](Self::attend). If a cell comes twice, it gets a mix of the values.
     ///
+    /// The values must be finite in F16, which ends at 65,504. In a wide batch, one that is not can turn
+    /// the results of other tokens into NaN, even where its cell is masked.
+    ///
     /// # Panics
     /// If the shapes differ, the cells may be out of bounds, or the cache is on another device or
     /// belongs to another context.

@@ -9,6 +9,7 @@ use ggml_sys as sys;
 
 use super::memory::Allocation;
 use super::stream::Stream;
+use super::tensor::dims;
 use super::{Buffer, Device, Index, Tensor, Weights};
 
 pub(super) type Raw = *mut sys::ggml_tensor;
@@ -129,6 +130,11 @@ impl Graph {
         result
     }
 
+    /// Counts a buffer among those that the graph uses.
+    pub(crate) fn admit(&self, buffer: &Buffer) {
+        self.import(buffer);
+    }
+
     /// `0, 1, … n - 1`, as one row.
     ///
     /// # Panics
@@ -141,10 +147,13 @@ impl Graph {
 
     /// A buffer's first values, in the given shape.
     ///
+    /// The result is a view: a node that runs after a store to the buffer sees the new values. To keep
+    /// the old ones, compute what is stored from a [`slice`](Tensor::slice) of them, which is a copy.
+    ///
     /// # Panics
     /// If the buffer is too small, is on another device or belongs to another context.
     pub fn load<const N: usize>(&self, buffer: &Buffer, shape: [usize; N]) -> Tensor<'_> {
-        let ([width, n_rows], ne) = (buffer.shape(), super::tensor::dims(shape));
+        let ([width, n_rows], ne) = (buffer.shape(), dims(shape));
         assert!(
             ne.iter().product::<i64>() as usize <= width * n_rows,
             "load: {shape:?} from [{width}, {n_rows}]"
@@ -162,7 +171,7 @@ impl Graph {
     /// # Panics
     /// As [`load`](Self::load).
     pub fn store<'g>(&'g self, buffer: &Buffer, values: Tensor<'g>) {
-        let (from, to) = (self.own(values), self.load(buffer, values.shape()).raw);
+        let (from, to) = (self.apart_from(buffer, values), self.load(buffer, values.shape()).raw);
         // SAFETY: both are F32 and have one shape.
         self.expand(self.node(|context| unsafe { sys::ggml_cpy(context, from, to) }));
     }
@@ -179,7 +188,7 @@ impl Graph {
             "store_rows: {:?} by {rows:?} into [{width}, {n_rows}]",
             values.shape()
         );
-        let (to, from, rows) = (self.import(buffer), self.own(values), rows.flat(self));
+        let (to, from, rows) = (self.import(buffer), self.apart_from(buffer, values), rows.flat(self));
         // SAFETY: the shapes agree, and the indices are in bounds.
         self.expand(self.node(|context| unsafe { sys::ggml_set_rows(context, to, from, rows) }));
     }
@@ -190,6 +199,7 @@ impl Graph {
     /// If the indices may be out of bounds, or the matrix is on another device.
     pub fn lookup<'g>(&'g self, table: &Weights, rows: Index<'g>) -> Tensor<'g> {
         assert!(rows.bound() <= table.shape()[1], "lookup: {rows:?} in {:?}", table.shape());
+        dims([table.shape()[0], rows.len()]);
         let (table, rows) = (self.leaf(&table.0), rows.flat(self));
         // SAFETY: the indices are one row, and in bounds.
         self.tensor(|context| unsafe { sys::ggml_get_rows(context, table, rows) })
@@ -201,6 +211,7 @@ impl Graph {
     /// If they have another type, or are on another device.
     pub fn constant(&self, weights: &Weights) -> Tensor<'_> {
         assert!(weights.0.kind() == sys::GGML_TYPE_F32, "constant: the weights are not F32");
+        dims(weights.shape());
         Tensor { graph: self, raw: self.leaf(&weights.0) }
     }
 
@@ -254,6 +265,14 @@ impl Graph {
     pub(super) fn own(&self, tensor: Tensor<'_>) -> Raw {
         assert!(ptr::eq(self, tensor.graph), "the tensor belongs to another graph");
         tensor.raw
+    }
+
+    /// `values`, or a copy if they are a view of the buffer that they are to be written to.
+    fn apart_from(&self, buffer: &Buffer, values: Tensor<'_>) -> Raw {
+        let raw = self.own(values);
+        // SAFETY: the tensor is live.
+        let overlaps = unsafe { (*raw).view_src } == buffer.allocation.tensor;
+        if overlaps { values.unary(sys::ggml_cont).raw } else { raw }
     }
 
     /// Adds a node after its sources, in ggml's order. ggml itself would recurse, and a long chain of

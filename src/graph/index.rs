@@ -117,6 +117,7 @@ impl<'g> Tensor<'g> {
     pub fn select_rows(self, rows: Index<'g>) -> Self {
         let [width, n_rows] = self.matrix("select_rows");
         assert!(rows.bound <= n_rows, "select_rows: {rows:?} from [{width}, {n_rows}]");
+        super::tensor::dims([width, rows.len()]);
         let rows = rows.flat(self.graph);
         // SAFETY: the indices are one row, and in bounds.
         self.graph.tensor(|context| unsafe { sys::ggml_get_rows(context, self.raw, rows) })

@@ -147,6 +147,10 @@ impl Graph {
                 plan.topology.push(*numbers.entry(source).or_insert(next));
             }
             plan.sizes.push(if node.view_src.is_null() { n_values(node) } else { 0 });
+            let is_binary =
+                [sys::GGML_OP_ADD, sys::GGML_OP_SUB, sys::GGML_OP_MUL, sys::GGML_OP_DIV].contains(&node.op);
+            plan.broadcasts
+                .push(is_binary && n_values(node) > 0 && sources(node).any(|source| source.ne != node.ne));
         }
         plan
     }
@@ -158,11 +162,14 @@ impl Graph {
 pub(crate) struct Plan {
     topology: Vec<usize>,
     sizes: Vec<usize>,
+    /// Whether each node repeats an operand. One that does not may be planned to overwrite it.
+    broadcasts: Vec<bool>,
 }
 
 impl Plan {
     pub(crate) fn holds(&self, other: &Self) -> bool {
         self.topology == other.topology
             && self.sizes.iter().zip(&other.sizes).all(|(ours, theirs)| theirs <= ours)
+            && self.broadcasts.iter().zip(&other.broadcasts).all(|(ours, theirs)| theirs <= ours)
     }
 }

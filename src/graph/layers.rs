@@ -104,14 +104,16 @@ impl<'g> Tensor<'g> {
     /// Turns `[head_size, n_heads, n_tokens]` by each token's position.
     ///
     /// # Panics
-    /// Unless there is one position for each token, `n_dims` is even and fits a head, the base and
+    /// Unless there is one position for each token, `n_dims` is even and fits an even head, the base and
     /// the scale are finite and above 0, and any divisors are F32, one for each pair.
     pub fn rope(self, positions: Index<'g>, rope: &Rope) -> Self {
         let (shape, &Rope { pairs, n_dims, base, scale, .. }) = (self.shape(), rope);
         assert!(shape[2..] == [positions.len(), 1], "rope: {shape:?} by {positions:?}");
         assert!(
-            (2..=shape[0].min(1 << 24)).contains(&n_dims) && n_dims.is_multiple_of(2),
-            "rope: {n_dims} is not an even number of values in a head of {}",
+            (2..=shape[0].min(1 << 24)).contains(&n_dims)
+                && n_dims.is_multiple_of(2)
+                && shape[0].is_multiple_of(2),
+            "rope: {n_dims} is not an even number of values in an even head of {}",
             shape[0]
         );
         assert!(
@@ -119,9 +121,10 @@ impl<'g> Tensor<'g> {
             "rope: the base {base} and the scale {scale} must be finite and above 0"
         );
         let divisors = rope.divisors.as_ref().map_or(ptr::null_mut(), |divisors| {
-            let shape = divisors.shape();
-            assert!(shape == [n_dims / 2, 1], "rope: {shape:?} divisors for {} pairs", n_dims / 2);
-            self.graph.constant(divisors).raw
+            let found = divisors.shape();
+            assert!(found == [n_dims / 2, 1], "rope: {found:?} divisors for {} pairs", n_dims / 2);
+            // The CPU reads one for each pair of the head, turned or not.
+            self.graph.constant(divisors).pad(shape[0] / 2).raw
         });
         let mode = match pairs {
             RopePairs::Adjacent => sys::GGML_ROPE_TYPE_NORMAL,

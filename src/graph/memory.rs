@@ -35,6 +35,8 @@ impl Allocation {
                 "must hold 1 to 2^36 values",
             ));
         }
+        // ggml would write a name of its own to a nameless leaf, which graphs on other threads may share.
+        let name = if name.is_empty() || name.starts_with('\0') { "unnamed" } else { name };
         let _remote = lock_remote(device);
         // SAFETY: the context has room for exactly the one tensor, whose size was checked.
         let mut allocation = unsafe {
@@ -97,9 +99,7 @@ impl Drop for Allocation {
             sys::ggml_backend_buffer_free(self.buffer);
             sys::ggml_free(self.context.as_ptr());
         }
-        if self.device.is_remote() {
-            rpc::forget_graphs();
-        }
+        rpc::forget_graphs([&self.device]);
     }
 }
 

@@ -49,14 +49,19 @@ pub(crate) fn lock() -> Guard {
     Guard(EVER_CONNECTED.load(Ordering::Acquire).then(|| CONNECTIONS.lock()))
 }
 
-/// Makes the client send its next graph in full. Call it under the lock that covered freeing a
-/// remote buffer.
+/// Makes the client send its next graph in full to the servers of `devices`. Call it under the lock
+/// that covered freeing a buffer there.
 ///
 /// That drops the server's stored graphs, but the client would still ask for its last one to be run
 /// again, and abort when the server hangs up.
-pub(crate) fn forget_graphs() {
-    if let Guard(Some(connections)) = lock() {
-        connections.borrow().iter().flat_map(|connection| &connection.links).for_each(Link::forget_graph);
+pub(crate) fn forget_graphs<'a>(devices: impl IntoIterator<Item = &'a Device>) {
+    let remote: Vec<_> = devices.into_iter().filter(|device| device.is_remote()).map(Device::raw).collect();
+    if !remote.is_empty()
+        && let Guard(Some(connections)) = lock()
+    {
+        let connections = connections.borrow();
+        let affected = connections.iter().filter(|it| it.devices().any(|device| remote.contains(&device)));
+        affected.flat_map(|connection| &connection.links).for_each(Link::forget_graph);
     }
 }
 

@@ -81,9 +81,7 @@ impl Runner {
         // SAFETY: the graph fits the scheduler, and each node has a backend that runs it.
         let reserved =
             backend_call(|| unsafe { sys::ggml_backend_sched_reserve(self.scheduler, graph.cgraph) });
-        if self.device.is_remote() {
-            rpc::forget_graphs();
-        }
+        rpc::forget_graphs([&self.device]);
         self.check_memory(reserved?)?;
         self.plan = plan;
         Ok(())
@@ -117,9 +115,8 @@ impl Runner {
         let graph = self.graph.as_ref().expect("a graph is loaded before it runs");
         let _remote = lock_remote(&self.device);
         // SAFETY: the scheduler holds this graph, and the stream keeps others from its buffers.
-        match self.streams[0]
-            .launch(|| unsafe { sys::ggml_backend_sched_graph_compute_async(self.scheduler, graph.cgraph) })?
-        {
+        let compute = || unsafe { sys::ggml_backend_sched_graph_compute_async(self.scheduler, graph.cgraph) };
+        match self.streams[0].launch(compute)? {
             sys::GGML_STATUS_SUCCESS => Ok(()),
             status => {
                 Err(Error::Backend(format!("{} failed to compute, with status {status}", self.device.name())))
@@ -146,9 +143,7 @@ impl Runner {
     fn replace_scheduler(&mut self, new: sys::ggml_backend_sched_t) {
         // SAFETY: nothing is running, the backends are still alive, and null is allowed.
         unsafe { sys::ggml_backend_sched_free(std::mem::replace(&mut self.scheduler, new)) };
-        if self.device.is_remote() {
-            rpc::forget_graphs();
-        }
+        rpc::forget_graphs([&self.device]);
     }
 
     fn check_memory(&self, allocated: bool) -> Result<()> {

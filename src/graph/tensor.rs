@@ -23,11 +23,13 @@ type Unary = unsafe extern "C-unwind" fn(*mut sys::ggml_context, Raw) -> Raw;
 type Binary = unsafe extern "C-unwind" fn(*mut sys::ggml_context, Raw, Raw) -> Raw;
 
 /// A shape as ggml's four dimensions. Only rows may be missing: a row is never empty.
+///
+/// Some of the CPU's kernels count values in an `int`.
 pub(super) fn dims<const N: usize>(shape: [usize; N]) -> [i64; 4] {
     let size = shape.iter().try_fold(1usize, |size, &n| size.checked_mul(n.max(1)));
     assert!(
-        (1..=4).contains(&N) && shape[0] > 0 && size.is_some_and(|size| size < 1 << 36),
-        "{shape:?} is not a shape: it needs 1 to 4 dimensions, a width above 0 and under 2^36 values"
+        (1..=4).contains(&N) && shape[0] > 0 && size.is_some_and(|size| size < 1 << 31),
+        "{shape:?} is not a shape: it needs 1 to 4 dimensions, a width above 0 and under 2^31 values"
     );
     std::array::from_fn(|i| shape.get(i).map_or(1, |&n| n as i64))
 }
@@ -216,6 +218,7 @@ impl<'g> Tensor<'g> {
             self.shape(),
             other.shape()
         );
+        dims([self.width() + other.width(), self.n_rows()]);
         let other = self.graph.own(other);
         // SAFETY: the shapes differ only in dimension 0.
         self.graph.tensor(|context| unsafe { sys::ggml_concat(context, self.raw, other, 0) })
@@ -226,6 +229,7 @@ impl<'g> Tensor<'g> {
         let [own, n_rows] = self.matrix("pad");
         // CUDA puts the rows on a grid axis of 65,535.
         assert!((own..=1 << 24).contains(&width) && n_rows <= 65_535, "pad: [{own}, {n_rows}] to {width}");
+        dims([width, n_rows]);
         // SAFETY: the padding is not negative.
         self.graph
             .tensor(|context| unsafe { sys::ggml_pad(context, self.raw, (width - own) as i32, 0, 0, 0) })

@@ -17,7 +17,7 @@ const MAX_LOGITS: usize = 1 << 20;
 const MAX_TENSORS: usize = 16_384;
 /// Header columns that samplers may declare.
 const MAX_COLUMNS: usize = 1024;
-/// The inputs, the noise table, three result tables and the row indices.
+/// The inputs, the noise table or the kernels' maxima, three result tables and the row indices.
 pub(crate) const N_LEAFS: usize = 6;
 
 /// The graph side of a [`Head`](super::Head), for a host that builds its graph in a callback.
@@ -71,7 +71,7 @@ impl Subgraph {
             noise_table: (!on_cpu && layout.stages.iter().any(Stage::is::<Dist>))
                 .then(|| gumbel::table(device))
                 .transpose()?,
-            kernels: on_cpu.then(|| Kernels::new(n_tokens)),
+            kernels: on_cpu.then(|| Kernels::new(device, n_tokens, n_rows)).transpose()?,
             n_nodes: 0,
             n_created: 0,
         };
@@ -135,10 +135,11 @@ impl Subgraph {
     }
 
     pub(crate) fn cost(&self) -> Result<Cost> {
-        let Shared { params, inputs, tables, noise_table, .. } = &*self.0;
+        let Shared { params, inputs, tables, noise_table, kernels, .. } = &*self.0;
         let graph = self.rehearse(params.n_rows_max)?;
         let buffers =
             [inputs, &tables.tokens].into_iter().chain(&tables.logprobs).chain(&tables.distribution);
+        let buffers = buffers.chain(kernels.as_ref().map(|kernels| &kernels.maxima));
         let shapes = buffers.map(Buffer::shape).chain(noise_table.as_ref().map(Weights::shape));
         let kept: usize = shapes.map(|[width, n_rows]| width * n_rows * size_of::<f32>()).sum();
         let n_wide_passes = graph.n_passes_over(params.n_tokens * params.n_rows_max);
@@ -183,11 +184,13 @@ impl Shared {
         });
         let blocks = graph.load(&self.inputs, self.inputs.shape()).named("lists");
         let source = Source { inputs: &self.inputs, header_width, rows };
-        let kernels = self.kernels.as_ref().map(|kernels| (kernels, source, kernels.scan(logits)));
+        let kernels = self.kernels.as_ref().map(|kernels| (kernels, source));
         let (min_keep, noise_table) = (self.layout.min_keep, self.noise_table.as_ref());
         let mut candidates =
             Candidates::new(Env { logits, n_tokens, header, rows, min_keep, noise_table, kernels });
 
+        // A custom sampler can make a kernel run, while the graph is sealed.
+        self.kernels.iter().for_each(|kernels| graph.admit(&kernels.maxima));
         let (mut inputs, mut fields) = (Inputs::new(header, blocks, n_tokens), Vec::new());
         for stage in self.suppress.iter().chain(&self.layout.stages) {
             let mut stage = stage.clone();

@@ -4,6 +4,7 @@
 //! step pass over the blocks that cannot matter, so most chains never read the row again.
 
 mod block;
+mod deferred;
 pub(crate) mod op;
 pub(crate) mod program;
 mod race;

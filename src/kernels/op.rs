@@ -1,11 +1,11 @@
-//! The kernels as ggml custom ops. A whole chain is two nodes: one finds each block's maximum with
-//! all threads, and one runs the steps and the draw, a row to a thread.
+//! The kernels as a ggml custom op. A whole chain is one node.
 
 #![allow(unsafe_code)]
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ggml_sys::ggml_tensor;
 use parking_lot::Mutex;
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::program::{self, RowInputs, Step, WANTS_DISTRIBUTION, column};
 use super::{BLOCK, Survivors, Workspace, scan};
 use crate::graph::{Argument, Buffer, CustomOp, Index, Tensor};
-use crate::{Ranking, Readback};
+use crate::{Device, Ranking, Readback, Result};
 
 /// The tables that a draw fills.
 pub(crate) struct Tables {
@@ -28,16 +28,11 @@ pub(crate) struct Tables {
 
 /// What the ops of one head share. It outlives every graph that points to them.
 pub(crate) struct Kernels {
-    scan: Arc<Scan>,
+    n_tokens: usize,
+    /// For each row, the maxima of its blocks; and then those of the model's logits, if they differ.
+    pub maxima: Buffer,
     programs: Mutex<Vec<Arc<Program>>>,
     workspaces: Arc<Mutex<Vec<Workspace>>>,
-}
-
-/// Logits with the maxima of their blocks.
-#[derive(Clone, Copy)]
-pub(crate) struct Scanned<'g> {
-    logits: Tensor<'g>,
-    maxima: Tensor<'g>,
 }
 
 /// Where a kernel finds its rows' values.
@@ -49,64 +44,78 @@ pub(crate) struct Source<'a, 'g> {
     pub rows: Option<Index<'g>>,
 }
 
-impl Kernels {
-    pub(crate) fn new(n_tokens: usize) -> Self {
-        Self { scan: Arc::new(Scan { n_tokens }), programs: Mutex::default(), workspaces: Arc::default() }
-    }
+/// The sources of a node. Only a draw has those from `RAW` on.
+mod source {
+    pub const LOGITS: usize = 0;
+    pub const MAXIMA: usize = 1;
+    pub const INPUTS: usize = 2;
+    pub const ROWS: usize = 3;
+    pub const RAW: usize = 4;
+    pub const TOKENS: usize = 5;
+    pub const LOGPROBS: usize = 6;
+    pub const DISTRIBUTION: usize = 7;
+}
 
-    pub(crate) fn scan<'g>(&self, logits: Tensor<'g>) -> Scanned<'g> {
-        assert!(logits.width() >= self.scan.n_tokens);
-        let shape = [self.scan.n_tokens.div_ceil(BLOCK), logits.n_rows()];
-        let maxima = logits.graph().custom(&self.scan, shape, &[Argument::Tensor(logits)]).named("scan");
-        Scanned { logits, maxima }
+impl Kernels {
+    pub(crate) fn new(device: &Device, n_tokens: usize, n_rows_max: usize) -> Result<Self> {
+        let maxima = Buffer::new(device, "maxima", [2 * n_tokens.div_ceil(BLOCK), n_rows_max])?;
+        Ok(Self { n_tokens, maxima, programs: Mutex::default(), workspaces: Arc::default() })
     }
 
     /// The logits after `steps`, with -inf for tokens that are gone.
-    pub(crate) fn logits<'g>(&self, from: Scanned<'g>, source: Source<'_, 'g>, steps: &[Step]) -> Tensor<'g> {
-        let (program, shape) =
-            (self.program(source, steps, None), [self.scan.n_tokens, from.logits.n_rows()]);
-        from.logits.graph().custom(&program, shape, &arguments(from, source)).named("logits")
+    pub(crate) fn logits<'g>(&self, from: Tensor<'g>, source: Source<'_, 'g>, steps: &[Step]) -> Tensor<'g> {
+        self.node(from, source, steps, None, &[]).named("logits")
     }
 
     /// Runs `steps`, draws, and fills the tables. The result is a column of tokens.
     pub(crate) fn draw<'g>(
         &self,
-        from: Scanned<'g>,
-        raw: Scanned<'g>,
+        from: Tensor<'g>,
+        raw: Tensor<'g>,
         source: Source<'_, 'g>,
         steps: &[Step],
         tables: &Tables,
     ) -> Tensor<'g> {
-        let mut arguments = arguments(from, source).to_vec();
-        arguments.extend([raw.logits, raw.maxima].map(Argument::Tensor));
         // A table that the layout lacks is never touched, so any other can stand in its place.
-        let others =
-            [&tables.logprobs, &tables.distribution].map(|table| table.as_ref().unwrap_or(&tables.tokens));
-        arguments.extend([&tables.tokens, others[0], others[1]].map(Argument::Buffer));
-        let program = self.program(source, steps, Some(tables.readback));
-        from.logits.graph().custom(&program, [1, from.logits.n_rows()], &arguments).named("draw")
+        let [logprobs, distribution] = [&tables.logprobs, &tables.distribution]
+            .map(|table| Argument::Buffer(table.as_ref().unwrap_or(&tables.tokens)));
+        let more = [Argument::Tensor(raw), Argument::Buffer(&tables.tokens), logprobs, distribution];
+        self.node(from, source, steps, Some(tables.readback), &more).named("draw")
     }
 
-    fn program(&self, source: Source<'_, '_>, steps: &[Step], draw: Option<Readback>) -> Arc<Program> {
-        let (n_tokens, header_width, indexed) =
-            (self.scan.n_tokens, source.header_width, source.rows.is_some());
-        let spec = Spec { n_tokens, header_width, indexed, steps: steps.to_vec(), draw };
+    fn node<'g>(
+        &self,
+        from: Tensor<'g>,
+        Source { inputs, header_width, rows }: Source<'_, 'g>,
+        steps: &[Step],
+        draw: Option<Readback>,
+        more: &[Argument<'_, 'g>],
+    ) -> Tensor<'g> {
+        let (n_tokens, n_rows) = (self.n_tokens, from.n_rows());
+        assert!(from.width() >= n_tokens && n_rows <= self.maxima.shape()[1]);
+        let program = self.program(Spec {
+            n_tokens,
+            header_width,
+            indexed: rows.is_some(),
+            steps: steps.to_vec(),
+            draw,
+        });
+        let inputs = Argument::Buffer(inputs);
+        let rows = rows.map_or(inputs, Argument::Index);
+        let arguments =
+            [&[Argument::Tensor(from), Argument::Buffer(&self.maxima), inputs, rows], more].concat();
+        let width = if draw.is_some() { 1 } else { n_tokens };
+        from.graph().custom(&program, [width, n_rows], &arguments)
+    }
+
+    fn program(&self, spec: Spec) -> Arc<Program> {
         let mut programs = self.programs.lock();
         programs.iter().find(|program| program.spec == spec).cloned().unwrap_or_else(|| {
-            programs.push(Arc::new(Program { spec, workspaces: self.workspaces.clone() }));
+            let scanned = (0..self.maxima.shape()[1]).map(|_| AtomicUsize::new(0)).collect();
+            programs.push(Arc::new(Program { spec, scanned, workspaces: self.workspaces.clone() }));
             programs[programs.len() - 1].clone()
         })
     }
-}
-
-fn arguments<'a, 'g>(from: Scanned<'g>, source: Source<'a, 'g>) -> [Argument<'a, 'g>; 4] {
-    let inputs = Argument::Buffer(source.inputs);
-    [
-        Argument::Tensor(from.logits),
-        Argument::Tensor(from.maxima),
-        inputs,
-        source.rows.map_or(inputs, Argument::Index),
-    ]
 }
 
 /// A contiguous matrix of four-byte values in host memory.
@@ -167,31 +176,6 @@ impl<'a> Matrix<'a> {
     }
 }
 
-struct Scan {
-    n_tokens: usize,
-}
-
-impl CustomOp for Scan {
-    unsafe fn run(&self, node: &ggml_tensor, thread: usize, n_threads: usize) {
-        let [n_blocks, n_rows] = Matrix(node).shape();
-        // SAFETY: the logits are the node's first source.
-        let logits = unsafe { Matrix::source(node, 0) };
-        // A lone row that the host has just written is in the first thread's cache, and reading it
-        // there takes less time than moving a share of it to another core.
-        let sharers = if n_rows == 1 && !logits.is_computed() { 1 } else { n_threads };
-        let share = |thread: usize| n_blocks * n_rows * thread.min(sharers) / sharers;
-        let (mut next, end) = (share(thread), share(thread + 1));
-        while next < end {
-            let (row, first) = (next / n_blocks, next % n_blocks);
-            let last = n_blocks.min(first + end - next);
-            // SAFETY: the logits are only read, and the threads' shares of the blocks are disjoint.
-            let (logits, maxima) = unsafe { (logits.row(row), Matrix(node).part_mut(row, first..last)) };
-            scan(&logits[first * BLOCK..self.n_tokens.min(last * BLOCK)], maxima);
-            next += last - first;
-        }
-    }
-}
-
 #[derive(PartialEq)]
 struct Spec {
     n_tokens: usize,
@@ -204,56 +188,98 @@ struct Spec {
 
 struct Program {
     spec: Spec,
+    /// For each row that threads share, the blocks scanned so far. Between runs it is 0.
+    scanned: Box<[AtomicUsize]>,
     workspaces: Arc<Mutex<Vec<Workspace>>>,
 }
 
 impl CustomOp for Program {
+    /// The threads share the blocks of all rows evenly. Whichever scans the last of a row's blocks goes
+    /// on to run its steps, so no thread waits, and a row is still in the cache when it is read again.
     unsafe fn run(&self, node: &ggml_tensor, thread: usize, n_threads: usize) {
-        let share = |thread: usize| (Matrix(node).shape()[1] * thread).div_ceil(n_threads);
-        let rows = share(thread)..share(thread + 1);
-        if rows.is_empty() {
-            return;
-        }
-        let spare = self.workspaces.lock().pop();
-        let mut workspace = spare.unwrap_or_else(|| Workspace::new(self.spec.n_tokens));
-        for row in rows {
-            // SAFETY: the node is ours, and no other thread has this row.
-            let run = || unsafe { self.spec.run_row(node, row, &mut workspace) };
+        let (n_tokens, n_rows) = (self.spec.n_tokens, Matrix(node).shape()[1]);
+        let n_blocks = n_tokens.div_ceil(BLOCK);
+        // SAFETY: the logits are a source of the node.
+        let logits = unsafe { Matrix::source(node, source::LOGITS) };
+        // A lone row that the host has just written is in the first thread's cache, and reading it
+        // there takes less time than moving a share of it to another core.
+        let sharers = if n_rows == 1 && !logits.is_computed() { 1 } else { n_threads };
+        let [mut next, end] =
+            [thread, thread + 1].map(|thread| n_blocks * n_rows * thread.min(sharers) / sharers);
+        let mut workspace = None;
+        while next < end {
+            let (row, first) = (next / n_blocks, next % n_blocks);
+            let last = n_blocks.min(first + end - next);
+            next += last - first;
+            // SAFETY: the logits are only read, and the threads' shares of the blocks are disjoint.
+            unsafe {
+                let logits = &logits.row(row)[..n_tokens.min(last * BLOCK)];
+                scan(
+                    &logits[first * BLOCK..],
+                    Matrix::source(node, source::MAXIMA).part_mut(row, first..last),
+                );
+            }
+            if last - first < n_blocks {
+                if self.scanned[row].fetch_add(last - first, Ordering::AcqRel) + last - first < n_blocks {
+                    continue;
+                }
+                self.scanned[row].store(0, Ordering::Relaxed);
+            }
+            let workspace = workspace.get_or_insert_with(|| {
+                let spare = self.workspaces.lock().pop();
+                spare.unwrap_or_else(|| Workspace::new(n_tokens))
+            });
+            // SAFETY: the node is ours, and every other thread is done with this row.
+            let run = || unsafe { self.spec.run_row(node, row, workspace) };
             // A panic must not unwind into ggml. The row's token stays -1, so the row fails.
             drop(catch_unwind(AssertUnwindSafe(run)));
         }
-        self.workspaces.lock().push(workspace);
+        if let Some(workspace) = workspace {
+            self.workspaces.lock().push(workspace);
+        }
     }
 }
 
 impl Spec {
     /// # Safety
-    /// `node` is running with the sources that [`Kernels`] gave it, and `row` is this thread's.
+    /// `node` is running with the sources that [`Kernels`] gave it, and `row` is scanned and is this
+    /// thread's.
     unsafe fn run_row(&self, node: &ggml_tensor, row: usize, workspace: &mut Workspace) {
-        // SAFETY: sources 0 to 5 are only read. Rows of logits have distinct rows of inputs, so each
-        // has its own row of the result and of each table.
+        // SAFETY: logits, inputs and row indices are only read. Rows of logits have distinct rows of
+        // inputs, so each has its own row of the result, of the maxima and of each table.
         unsafe {
-            let source = |index| Matrix::source(node, index);
-            let scanned = |index| (&source(index).row(row)[..self.n_tokens], source(index + 1).row(row));
+            let matrix = |index| Matrix::source(node, index);
+            let logits = &matrix(source::LOGITS).row(row)[..self.n_tokens];
+            let (maxima, spare) =
+                matrix(source::MAXIMA).row_mut(row).split_at_mut(logits.len().div_ceil(BLOCK));
             let out = Matrix(node).row_mut(row);
             out[0] = -1.0;
-            let input_row = if self.indexed { source(3).values::<i32>()[row] as usize } else { row };
-            let all: &[f32] = source(2).values();
+            let input_row =
+                if self.indexed { matrix(source::ROWS).values::<i32>()[row] as usize } else { row };
+            let all: &[f32] = matrix(source::INPUTS).values();
             let inputs =
                 RowInputs { header: &all[input_row * self.header_width..][..self.header_width], all };
             let Some(readback) = self.draw else {
-                let (logits, maxima) = scanned(0);
                 let mut survivors = workspace.row(logits, maxima);
                 program::run(&self.steps, inputs, &mut survivors, self.n_tokens);
                 return survivors.logits(out);
             };
+            let raw = &matrix(source::RAW).row(row)[..self.n_tokens];
+            let raw_maxima = if readback.get_top(Ranking::Raw).is_some() && !std::ptr::eq(raw, logits) {
+                scan(raw, spare);
+                spare
+            } else {
+                &*maxima
+            };
             let slot = all[column::SLOT] as usize + input_row;
             let report = Report {
-                token: source(6).row_mut(slot),
-                logprobs: if readback.has_tops() { source(7).row_mut(slot) } else { &mut [] },
-                distribution: readback.get_distribution().then(|| source(8).row_mut(input_row)),
+                token: matrix(source::TOKENS).row_mut(slot),
+                logprobs: if readback.has_tops() { matrix(source::LOGPROBS).row_mut(slot) } else { &mut [] },
+                distribution: readback
+                    .get_distribution()
+                    .then(|| matrix(source::DISTRIBUTION).row_mut(input_row)),
             };
-            out[0] = self.draw(readback, inputs, [scanned(0), scanned(4)], workspace, report);
+            out[0] = self.draw(readback, inputs, [(logits, maxima), (raw, raw_maxima)], workspace, report);
         }
     }
 

@@ -21,6 +21,8 @@ const DROPPED_BITS: u32 = 7;
 const CARRY: u16 = 2;
 /// Blocks whose shifts and bounds are computed together.
 const GROUP: usize = 64;
+/// Up to this many tokens, computing the noise of each is cheaper than testing their blocks.
+const FEW: usize = 64;
 
 /// The top 16 bits of a block's terms.
 #[repr(align(64))]
@@ -34,14 +36,11 @@ fn coarse(term: u32) -> u16 {
 static COARSE_TABLE: LazyLock<Vec<Coarse>> =
     LazyLock::new(|| noise::table().as_chunks().0.iter().map(|row| Coarse(row.map(coarse))).collect());
 
-/// Calls `enter` with the id, logit and score of each token that reaches `score_to_beat`, by rising
-/// id. It returns the score to beat from then on.
-pub(super) fn race(row: &Row, softmax: Softmax, key: Key, score_to_beat: f64, enter: Enter) {
-    let mut race = Race { row, softmax, key, enter, score_to_beat };
-    match row.list() {
-        Some(ids) => race.run_list(ids),
-        None => race.run_wide(),
-    }
+/// Calls `enter` with the id, logit and score of each live token of at least `floor` that reaches
+/// `score_to_beat`, by rising id. It returns the score to beat from then on.
+pub(super) fn race(row: &Row, floor: f32, softmax: Softmax, key: Key, score_to_beat: f64, enter: Enter) {
+    let mut race = Race { row, floor: floor.max(row.floor), softmax, key, enter, score_to_beat };
+    if row.list().is_some() || row.count_until(floor, FEW) <= FEW { race.run_each() } else { race.run_wide() }
 }
 
 type Enter<'a> = &'a mut dyn FnMut(u32, f32, f64) -> f64;
@@ -56,6 +55,7 @@ fn log2_uniform(high: u32) -> f32 {
 
 struct Race<'a, 'e> {
     row: &'a Row<'a>,
+    floor: f32,
     softmax: Softmax,
     key: Key,
     enter: Enter<'e>,
@@ -69,10 +69,10 @@ impl Race<'_, '_> {
         (self.score_to_beat * LOG2_E - 1e-3 - 1e-5 * self.score_to_beat.abs()) as f32
     }
 
-    /// Enters a token whose uniform has the high bits `high`, if it reaches the score to beat.
+    /// Enters a token if it reaches the score to beat.
     #[inline]
-    fn run(&mut self, id: u32, logit: f32, high: u32) {
-        let nats = self.softmax.nats(logit);
+    fn run(&mut self, id: u32, logit: f32) {
+        let (nats, high) = (self.softmax.nats(logit), self.key.high_bits(id));
         if (nats * LOG2_E) as f32 >= self.bar() + log2_uniform(high) {
             let score = nats + self.key.gumbel(id);
             if score >= self.score_to_beat {
@@ -81,26 +81,25 @@ impl Race<'_, '_> {
         }
     }
 
-    fn run_list(&mut self, ids: &[u32]) {
-        let row = self.row;
-        row.each_block(DEAD, |b, block| {
-            let (live, ids) = (at_least(row.isa, block, row.floor), &ids[b * BLOCK..]);
-            // Each lookup is likely to miss the cache. In a loop of their own, the misses overlap.
-            let mut highs = [0; BLOCK];
-            live.for_each(|j| highs[j] = self.key.high_bits(ids[j]));
-            live.for_each(|j| self.run(ids[j], block[j], highs[j]));
+    fn run_each(&mut self) {
+        let (row, floor) = (self.row, self.floor);
+        row.each_block(floor, |b, block| {
+            for j in at_least(row.isa, block, floor) {
+                self.run(row.id(b * BLOCK + j), block[j]);
+            }
         });
     }
 
     fn run_wide(&mut self) {
-        let (row, key, softmax, table) = (self.row, self.key, self.softmax, COARSE_TABLE.as_slice());
+        let Self { row, floor, key, softmax, .. } = *self;
+        let table = COARSE_TABLE.as_slice();
         vectorize!(row.isa, |s| {
             let mut lanes = Coarse([0; BLOCK]);
             for j in 0..BLOCK {
                 lanes.0[j] = coarse(key.lane(j).0);
             }
             for (group, maxima) in row.maxima().chunks(GROUP).enumerate() {
-                let (mut live, bounds) = bounds(s, softmax, maxima, row.floor, self.bar());
+                let (mut live, bounds) = bounds(s, softmax, maxima, floor, self.bar());
                 if live == 0 {
                     continue;
                 }
@@ -125,11 +124,10 @@ impl Race<'_, '_> {
                     let block = row.block(b);
                     let contenders = bitmap!(s, block, |logits, at| {
                         let lead = softmax.exponent(s, logits) - s.load(&needed, at);
-                        s.and_m32s(logits.ge(row.floor), s.not_m32s(lead.lt(0.0)))
+                        s.and_m32s(logits.ge(floor), s.not_m32s(lead.lt(0.0)))
                     });
                     for j in contenders {
-                        let id = (b * BLOCK + j) as u32;
-                        self.run(id, block[j], key.high_bits(id));
+                        self.run((b * BLOCK + j) as u32, block[j]);
                     }
                 }
             }

@@ -154,6 +154,11 @@ impl<'a> Row<'a> {
 
     /// How many live logits are at least `floor`.
     pub(super) fn count(&self, floor: f32) -> usize {
+        self.count_until(floor, usize::MAX)
+    }
+
+    /// As [`Row::count`], but it may stop once it has passed `limit`.
+    pub(super) fn count_until(&self, floor: f32, limit: usize) -> usize {
         let floor = floor.max(self.floor);
         vectorize!(self.isa, |s| {
             let mut count = 0;
@@ -161,6 +166,9 @@ impl<'a> Row<'a> {
                 for_vectors!(s, at in BLOCK, {
                     count += s.bits(s.load(block, at).ge(floor)).count_ones() as usize;
                 });
+                if count > limit {
+                    break;
+                }
             }
             count
         })

@@ -29,10 +29,14 @@ pub(super) struct Softmax {
 impl Softmax {
     /// `None` if nothing is alive.
     pub(super) fn new(row: &Row, temperature: f64) -> Option<Self> {
-        let best = row.best()?;
-        let floor = round_up(f64::from(best) - UNDERFLOW * temperature).max(row.floor);
+        Some(Self::above(row.floor, row.best()?, temperature))
+    }
+
+    /// Logits below `floor` count as dead.
+    pub(super) fn above(floor: f32, best: f32, temperature: f64) -> Self {
+        let floor = round_up(f64::from(best) - UNDERFLOW * temperature).max(floor);
         let factor = ((2.0 * LOG2_E / temperature) as f32).min(f32::MAX);
-        Some(Self { best, temperature, floor, factor })
+        Self { best, temperature, floor, factor }
     }
 
     /// A logit's scaled distance from the best, in nats: never positive.
@@ -62,11 +66,14 @@ impl Softmax {
         vectorize!(row.isa, |s| {
             let mut total = 0.0;
             for (_, block) in row.blocks(s, self.floor) {
-                let mut sum = s.splat(0.0);
-                for_vectors!(s, at in BLOCK, {
-                    sum = sum + self.weight(s, s.load(block, at));
-                });
-                total += f64::from(sum.sum());
+                // No lane adds more than 16 weights in `f32`, so narrow vectors are as accurate as wide.
+                for run in block.chunks_exact(16 * s.lanes()) {
+                    let mut sum = s.splat(0.0);
+                    for_vectors!(s, at in 16 * s.lanes(), {
+                        sum = sum + self.weight(s, s.load(run, at));
+                    });
+                    total += f64::from(sum.sum());
+                }
             }
             total
         })

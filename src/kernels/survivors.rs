@@ -3,6 +3,7 @@
 use std::f64::consts::LN_2;
 
 use super::block::{Block, DEAD, at_least};
+use super::deferred::{Deferred, Nucleus, Patch};
 use super::race::race;
 use super::row::{Row, Store};
 use super::select::{Goal, Order, Pool, Prefix};
@@ -17,6 +18,7 @@ const MIROSTAT_TOKENS: usize = 100;
 pub(crate) struct Workspace {
     isa: Isa,
     store: Store,
+    patches: Vec<Patch>,
     buffers: Buffers,
 }
 
@@ -48,7 +50,8 @@ impl Workspace {
     }
 
     pub(super) fn with_isa(isa: Isa, n_tokens: usize) -> Self {
-        let mut workspace = Self { isa, store: Store::default(), buffers: Buffers::default() };
+        let mut workspace =
+            Self { isa, store: Store::default(), patches: Vec::new(), buffers: Buffers::default() };
         workspace.store.reserve(n_tokens);
         workspace.buffers.pool.reserve(n_tokens);
         workspace
@@ -63,7 +66,7 @@ impl Workspace {
             n_tokens: logits.len(),
             temperature: 1.0,
             total: None,
-            nucleus: None,
+            deferred: Deferred::new(&mut self.patches),
             before_adaptive: None,
         }
     }
@@ -81,41 +84,35 @@ pub(crate) struct Survivors<'a> {
     temperature: f64,
     /// The sum of the weights, until they change.
     total: Option<f64>,
-    nucleus: Option<Nucleus>,
+    deferred: Deferred<'a>,
     before_adaptive: Option<LogNormalizer>,
 }
 
-/// A top-p cut that has yet to be made. It takes an exponential of every logit, which a draw can
-/// mostly do without: if the winner of the whole row is in the nucleus, it wins the nucleus too.
-#[derive(Clone, Copy)]
-struct Nucleus {
-    softmax: Softmax,
-    total: Option<f64>,
-    p: f64,
-    min_keep: usize,
-}
-
-impl Nucleus {
-    fn total(&mut self, row: &Row) -> f64 {
-        *self.total.get_or_insert_with(|| self.softmax.total(row))
-    }
-
-    /// Whether tokens with this logit are inside, by more than any rounding.
-    fn surely_holds(&mut self, row: &Row, logit: f32) -> bool {
-        let (through, behind) = self.softmax.total_through(row, logit);
-        let needed = (through * (1.0 + 1e-5) - self.softmax.nats(logit).exp()) / self.p;
-        needed < through + behind || needed < self.total(row)
-    }
-}
-
 impl<'a> Survivors<'a> {
-    /// The row, with every cut made.
+    /// The row, with every step applied.
     fn row(&mut self) -> &Row<'a> {
-        if let Some(mut nucleus) = self.nucleus.take() {
-            let goal = Goal::Mass(nucleus.p * nucleus.total(&self.row));
-            self.keep_prefix(nucleus.softmax, Order::BestFirst, goal, nucleus.min_keep);
+        self.apply_top_k();
+        let floor = std::mem::replace(&mut self.deferred.floor, DEAD);
+        if let Some(Nucleus { temperature, total, p, min_keep }) = self.deferred.nucleus.take()
+            && let Some(softmax) = Softmax::new(&self.row, temperature)
+        {
+            let goal = Goal::Mass(p * total.unwrap_or_else(|| softmax.total(&self.row)));
+            self.keep_prefix(softmax, Order::BestFirst, goal, min_keep);
         }
+        self.row.floor = self.row.floor.max(floor);
         &self.row
+    }
+
+    /// Applies the deferred steps that come before top-p.
+    fn apply_top_k(&mut self) {
+        self.deferred.patch(&mut self.row, DEAD);
+        if let Some(k) = self.deferred.top_k.take()
+            && let Some(softmax) = Softmax::new(&self.row, self.temperature)
+            && let Some(prefix) =
+                self.buffers.pool.prefix(&self.row, softmax, Order::BestFirst, Goal::Count(k))
+        {
+            prefix.keep(&mut self.row);
+        }
     }
 
     fn row_mut(&mut self) -> &mut Row<'a> {
@@ -152,15 +149,15 @@ impl<'a> Survivors<'a> {
 
     /// Keeps the logits of at least `floor`, the best among them, or else the best `min_keep`.
     fn keep_above(&mut self, floor: f64, best: f32, min_keep: usize) {
-        let floor = round_up(floor).min(best).max(self.row.floor);
-        if min_keep > 1 && self.row.count(floor) < min_keep {
+        let floor = round_up(floor).min(best);
+        if min_keep > 1 && self.row().count_until(floor, min_keep) < min_keep {
             self.keep_best(min_keep);
         } else {
-            self.row_mut().floor = floor;
+            (self.deferred.floor, self.total) = (self.deferred.floor.max(floor), None);
         }
     }
 
-    /// Applies edits `[id, shrink, add, ban]` to live tokens: a logit moves towards -inf by the
+    /// Applies edits `[id, shrink, add, ban]`, at most one for each id, to live tokens: a logit moves towards -inf by the
     /// factor `shrink`, then by `-add`, and stays finite unless `ban` is non-zero.
     pub(crate) fn edit(&mut self, edits: &[[f32; 4]]) {
         if !edits.is_empty() && (self.row().floor > f32::MIN || self.temperature != 1.0) {
@@ -176,7 +173,8 @@ impl<'a> Survivors<'a> {
                 _ => logit * shrink,
             };
             let edited = saturate(saturate(shrunk) + add);
-            self.row_mut().set(position, if ban != 0.0 { DEAD } else { edited });
+            self.deferred.edit(position, logit, if ban != 0.0 { DEAD } else { edited });
+            self.total = None;
         }
     }
 
@@ -200,26 +198,35 @@ impl<'a> Survivors<'a> {
 
     /// Top-k.
     pub(crate) fn keep_best(&mut self, k: usize) {
-        if k < self.row.list().map_or(self.n_tokens, <[u32]>::len)
-            && let Some(prefix) = self.best_prefix(k)
+        if k == 1 {
+            // The best token survives every deferred cut.
+            (self.deferred.nucleus, self.deferred.floor) = (None, DEAD);
+        } else if self.deferred.top_k.is_some()
+            || self.deferred.nucleus.is_some()
+            || self.deferred.floor > DEAD
         {
-            prefix.keep(self.row_mut());
+            self.row();
+        }
+        if k < self.row.list().map_or(self.n_tokens, <[u32]>::len) {
+            (self.deferred.top_k, self.total) = (Some(k), None);
         }
     }
 
     /// Top-p: the shortest best-first prefix whose mass reaches `p`.
     pub(crate) fn keep_mass(&mut self, p: f32, min_keep: usize) {
-        if p < 1.0
-            && let Some(softmax) = self.softmax()
-        {
-            self.nucleus = Some(Nucleus { softmax, total: self.total, p: f64::from(p).max(0.0), min_keep });
+        if p < 1.0 {
+            if self.deferred.nucleus.is_some() || self.deferred.floor > DEAD {
+                self.row();
+            }
+            let (temperature, total) = (self.temperature, self.total.take());
+            self.deferred.nucleus = Some(Nucleus { temperature, total, p: f64::from(p).max(0.0), min_keep });
         }
     }
 
     /// Min-p: the tokens at most `gap` nats below the best.
     pub(crate) fn keep_within(&mut self, gap: f32, min_keep: usize) {
-        if let Some(softmax) = self.softmax() {
-            self.keep_above(softmax.logit(-f64::from(gap)), softmax.best, min_keep);
+        if let Some(best) = self.deferred.best(&mut self.row) {
+            self.keep_above(f64::from(best) - f64::from(gap) * self.temperature, best, min_keep);
         }
     }
 
@@ -330,18 +337,20 @@ impl<'a> Survivors<'a> {
 
     /// The winner under the noise of `key`, or the best token without one.
     pub(crate) fn draw(&mut self, key: Option<Key>) -> Option<u32> {
-        let softmax = Softmax::new(&self.row, self.temperature)?;
+        let softmax = Softmax::above(self.row.floor, self.deferred.best(&mut self.row)?, self.temperature);
         let best = self.row.first(softmax.best)?;
-        let Some(key) = key else { return Some(best) };
+        let Some(key) = key.filter(|_| self.deferred.top_k != Some(1)) else { return Some(best) };
+        let floor = self.deferred.floor;
+        self.deferred.patch(&mut self.row, floor);
+        if self.deferred.top_k.is_some_and(|k| self.row.count_until(floor, k) > k) {
+            self.apply_top_k();
+        }
         let mut winner = Ranked { score: key.gumbel(best), id: best, logit: softmax.best };
-        race(&self.row, softmax, key, winner.score, &mut |id, logit, score| {
+        race(&self.row, floor, softmax, key, winner.score, &mut |id, logit, score| {
             winner = std::cmp::min_by(winner, Ranked { score, id, logit }, Ranked::best_first);
             winner.score
         });
-        if winner.id != best
-            && let Some(nucleus) = &mut self.nucleus
-            && !nucleus.surely_holds(&self.row, winner.logit)
-        {
+        if winner.id != best && !self.deferred.nucleus_holds(&self.row, softmax.best, winner.logit) {
             self.row();
             return self.draw(Some(key));
         }
@@ -382,7 +391,7 @@ impl<'a> Survivors<'a> {
         let n = ranked.len();
         let scores = ranked.drain(..).map(|token| softmax.nats(token.logit) + key.gumbel(token.id));
         let mut score_to_beat = scores.fold(f64::INFINITY, f64::min);
-        race(&self.row, softmax, key, score_to_beat, &mut |id, logit, score| {
+        race(&self.row, DEAD, softmax, key, score_to_beat, &mut |id, logit, score| {
             ranked.push(Ranked { score, id, logit });
             if ranked.len() == 2 * n {
                 score_to_beat = ranked.select_nth_unstable_by(n - 1, Ranked::best_first).1.score;

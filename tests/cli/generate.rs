@@ -61,6 +61,7 @@ fn has_llama_cpps_defaults_and_flags() {
     assert_eq!(tokens("--max-top-k 64 --portable", &[]), default);
     assert_ne!(tokens("--top-k -1 --min-p 0 --top-p 1", &[]), default);
     assert_ne!(tokens("--raw", &[]), default);
+    assert_eq!(tokens("-sys", &[r"a\nb"]), tokens("--no-escape -sys", &["a\nb"]));
     assert_ne!(tokens("--presence-penalty -9 --repeat-last-n -1", &[]), default);
     assert_ne!(tokens("--mirostat 2 --mirostat-lr 0.2 -ctk q8_0 -fa off", &[]), default);
     assert_eq!(tokens("-l 99+100", &[]), json!(vec![99; 24]));
@@ -129,6 +130,7 @@ fn constrains_the_output() {
     let text = |flags| sample(&format!("-n 6 -l 36+100 {flags}"), &[])["text"].take();
     assert_eq!(text("--grammar-trigger !! --regex 7"), "!!7!!7");
     assert_eq!(text("--reasoning-start= --reasoning-end . --reasoning-budget 2 --regex 7"), "!!.7");
+    assert_eq!(text("--reasoning-start= --reasoning-end !! --reasoning-budget -1 --regex 7"), "!!7");
     assert_eq!(text("-r !!!"), "");
 }
 

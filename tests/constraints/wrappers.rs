@@ -73,6 +73,19 @@ fn the_prompts_last_turn_says_where_the_answer_starts() {
 }
 
 #[test]
+fn a_closing_marker_counts_however_it_is_split() {
+    let toy = Toy::new(&["x", "[/", "x[/", "t", "]", "t]", "]x", "7"]);
+    let reasoning = Reasoning::new(&toy.vocabulary, &[], &toy.ids(&["[/", "t", "]"])).unwrap();
+    let mut reasoning = reasoning.then(toy.matcher(Grammar::regex("7")));
+    toy.take(&mut reasoning, &["]x", "x[/", "t"]);
+    assert_eq!(toy.allowed(&mut reasoning), ["x", "[/", "x[/", "t", "]", "t]", "7"]);
+    assert_eq!(reasoning.advance(toy.id("]x")), Err(ConstraintError::Rejected(toy.id("]x"))));
+    reasoning.rollback(1).unwrap();
+    toy.take(&mut reasoning, &["t]"]);
+    assert_eq!(toy.allowed(&mut reasoning), ["7"]);
+}
+
+#[test]
 fn a_budget_finishes_a_marker_of_several_tokens() {
     let (toy, reasoning) = thinker(&[], &["}", "}", "</think>"]);
     let mut reasoning = reasoning.budget(4);

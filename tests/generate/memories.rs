@@ -56,8 +56,7 @@ fn a_full_cache_delays_requests_and_changes_nothing() {
     let request = |i| Request::new(prompt(i, 30), chain(i)).max_tokens(100);
     let speculation = Speculation::default().max_tokens(4).branches(2).fixed(true);
     let wide = context(Arch::Dense, &chain(0), speculation.target_params(params(), 4));
-    let draft =
-        context(Arch::Dense, &speculation.draft_chain(&chain(0)), speculation.draft_params(params(), 4));
+    let draft = context(Arch::Dense, &chain(0), speculation.draft_params(params(), 4));
     for mut generator in [
         Generator::new(context(Arch::Dense, &chain(0), params().n_seq_max(4))),
         Generator::speculative(wide, ModelDrafter::new(draft), speculation).unwrap(),
@@ -96,7 +95,7 @@ fn trees_run_on_every_attention_cache() {
         let model = Model::load(Tiny::new(arch).seed(1).path()).unwrap();
         let hot = Chain::new().min_tokens(usize::MAX, [0, 2]).temperature(3.0).dist(4);
         let draft =
-            Context::new(&model, &speculation.draft_chain(&hot), speculation.draft_params(params(), 1));
+            Context::new(&model, speculation.draft_layout(&hot), speculation.draft_params(params(), 1));
         let mut generator =
             Generator::speculative(target, ModelDrafter::new(draft.unwrap()), speculation).unwrap();
         assert_eq!(complete(&mut generator, request()).tokens, alone(arch, request()), "{arch:?}");
@@ -124,4 +123,10 @@ fn a_memory_that_cannot_rewind_or_branch_is_refused() {
         assert!(refusal(arch, tree, params()).contains("cannot branch"));
     }
     assert!(refusal(Arch::Dense, tree, params().kv_unified(false)).contains("cannot branch"));
+
+    let speculation = Speculation::default().max_tokens(0);
+    let target = context(Arch::Dense, &chain(0), speculation.target_params(params(), 1));
+    let draft = context(Arch::Hybrid, &chain(0), speculation.draft_params(params(), 1));
+    let error = Generator::speculative(target, ModelDrafter::new(draft), speculation).unwrap_err();
+    assert!(error.to_string().contains("draft model (recurrent)"), "{error}");
 }

@@ -23,7 +23,7 @@ fn target_params(speculation: Speculation) -> ContextParams {
 }
 
 fn draft_model(error: f32, chain: &Chain, speculation: Speculation, params: ContextParams) -> ModelDrafter {
-    ModelDrafter::new(context(error, &speculation.draft_chain(chain), speculation.draft_params(params, 1)))
+    ModelDrafter::new(context(error, speculation.draft_layout(chain), speculation.draft_params(params, 1)))
 }
 
 fn speculate(chain: &Chain, drafter: impl Drafter + 'static, speculation: Speculation) -> Generator {
@@ -77,7 +77,7 @@ proptest! {
             1 => Box::new(NgramDrafter::default().min_match(1)),
             blur => {
                 let params = speculation.draft_params(params.clone().n_ctx(if blur == 2 { 48 } else { 24 }), n_slots);
-                Box::new(ModelDrafter::new(context(blur as f32, &speculation.draft_chain(&chain), params)))
+                Box::new(ModelDrafter::new(context(blur as f32, speculation.draft_layout(&chain), params)))
             }
         };
         let wide = speculation.target_params(params.clone(), n_slots).n_sampling_outputs_max(n_tokens + 1 + spare_rows);
@@ -225,8 +225,7 @@ fn vocabularies_are_compared_by_their_bytes() {
     };
     let attach = |pieces: &[&str]| {
         let target = model(&["a", "b", "c", "d", "$", "", "", ""], &chain, target_params(fixed(3, 1)));
-        let drafter =
-            ModelDrafter::new(model(pieces, &fixed(3, 1).draft_chain(&chain), ContextParams::default()));
+        let drafter = ModelDrafter::new(model(pieces, &chain, ContextParams::default()));
         Generator::speculative(target, drafter, fixed(3, 1))
     };
     let mut generator = attach(&["a", "b", "c", "d", "$", ""]).unwrap();
@@ -238,6 +237,37 @@ fn vocabularies_are_compared_by_their_bytes() {
 
     let error = attach(&["a", "b", "x", "d", "$", ""]).unwrap_err().to_string();
     assert!(error.contains(r#"token 2 is "x""#) && error.contains(r#""c""#), "{error}");
+}
+
+#[test]
+fn a_narrower_draft_model_takes_grammars_and_sits_out_what_it_cannot_name() {
+    let vocabulary = |n| {
+        let pieces = [("a", Text), ("b", Text), ("c", Text), ("d", Text), ("$", End)];
+        Vocabulary::from_pieces(pieces.into_iter().chain([("z", Text); 95]).take(n))
+    };
+    let (speculation, script) = (fixed(3, 1), || recite(&[1, 2, 3, 4]));
+    let chain = |token| Chain::new().bitmask().logit_bias([(token, -1.0)]).greedy();
+    let target = context_with(vocabulary(100), script(), &chain(0), target_params(speculation));
+    let draft =
+        context_with(vocabulary(6), script(), speculation.draft_layout(&chain(0)), Default::default());
+    let mut generator = Generator::speculative(target, ModelDrafter::new(draft), speculation).unwrap();
+    for (token, accepted) in [(0, 3), (99, 0), (5, 3)] {
+        let request = Request::new([0], chain(token)).constraint(lark(&vocabulary(100), "start: /[a-z]+/"));
+        let done = complete(&mut generator, request);
+        assert_eq!((&*done.text, done.finish.stats.accepted), ("bcd", accepted));
+    }
+}
+
+#[test]
+fn a_draft_model_follows_the_targets_layout() {
+    let (speculation, greedy) = (fixed(3, 1), Chain::new().greedy());
+    let drafter = ModelDrafter::new(context(0.0, &greedy, speculation.draft_params(Default::default(), 1)));
+    let mut generator = speculate(&endless(0), drafter, speculation);
+    for chain in [endless(0), any_chain(1, 0)] {
+        let stats = complete(&mut generator, Request::new([0], chain).max_tokens(9)).finish.stats;
+        assert!(stats.accepted > 0 && stats.accepted == stats.drafted, "{stats:?}");
+        generator.set_layout(&any_chain(1, 0)).unwrap();
+    }
 }
 
 #[test]

@@ -129,7 +129,7 @@ fn a_grammar_constrains_it() {
     let ctx = Context::with_forward(with_vocabulary(), &chain.clone().constrained(), params()).unwrap();
     let grammars = GrammarCache::new(ctx.vocabulary().unwrap(), 1).unwrap();
     let matcher = grammars.checkout(&Grammar::regex("id=[0-9]{6};").unwrap()).unwrap();
-    let request = Request::new([300, 301], chain).constraint(Box::new(matcher)).max_tokens(32);
+    let request = Request::new([300, 301], chain).constraint(matcher).max_tokens(32);
     let text = Generator::new(ctx).complete(request).unwrap().remove(0).text;
     let digits = text.strip_prefix("id=").and_then(|text| text.strip_suffix(';'));
     assert!(digits.is_some_and(|digits| digits.len() == 6 && digits.parse::<u32>().is_ok()), "{text}");
@@ -144,7 +144,7 @@ fn speculation_leaves_its_tokens_as_they_are() {
         let speculation = Speculation::default().max_tokens(5).branches(branches).fixed(true);
         let target = tiny(&Device::cpu(), &chain, speculation.target_params(params(), 1));
         let draft =
-            tiny(&Device::cpu(), &speculation.draft_chain(&chain), speculation.draft_params(params(), 1));
+            tiny(&Device::cpu(), speculation.draft_layout(&chain), speculation.draft_params(params(), 1));
         let mut generator = Generator::speculative(target, ModelDrafter::new(draft), speculation).unwrap();
         let completion = generator.complete(request()).unwrap().remove(0);
         assert_eq!(completion.tokens, plain.tokens);

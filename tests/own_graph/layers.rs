@@ -132,6 +132,17 @@ fn bad_arguments_never_reach_ggml() {
         });
     }
 
+    assert_refused("rope", move |graph| {
+        block(graph, [3, 2, 1]).rope(graph.arange(1).to_index(1), &rope(2, 10.0))
+    });
+    assert_refused("[1073741824, 1073741824] is not a shape", |graph| {
+        let wide = graph.arange(1).repeat([1 << 30]);
+        wide.select_rows(wide.to_index(1))
+    });
+    assert_refused("[1073741824, 2] is not a shape", |graph| {
+        (0..61).fold(block(graph, [2, 2]), |x, _| x.concat(x))
+    });
+
     let cache = || KvCache::new(&cpu, "cache", [4, 2, 8]).unwrap();
     for (shape, bound) in [([4, 2, 3], 9), ([4, 2, 2], 8), ([2, 4, 3], 8)] {
         let cache = cache();

@@ -100,6 +100,23 @@ fn a_graph_with_other_nodes_runs_and_is_counted() {
 }
 
 #[test]
+fn an_operand_that_only_a_smaller_step_repeats_is_not_overwritten() {
+    let sums = std::sync::Arc::new(ggml_sampler::graph::Buffer::new(&Device::cpu(), "sums", [2, 8]).unwrap());
+    let target = sums.clone();
+    let model = Sketch::new(&Device::cpu(), move |pass, zeros| {
+        let x = pass.tokens().to_tensor().repeat([2, pass.n_tokens()]);
+        pass.graph().store(&target, (x + x.select_rows(pass.outputs())) * x);
+        pass.sample(zeros);
+    });
+    let (chain, params) = (Chain::new().greedy(), params().n_batch(3).n_sampling_outputs_max(3).threads(1));
+    let mut ctx = ggml_sampler::Context::with_forward(model, &chain, params).unwrap();
+    decode_sample(&mut ctx, Batch::new().prompt(0, &[1, 2, 3]), &chain).unwrap();
+    let mut values = [0.0; 6];
+    sums.read(0, &mut values).unwrap();
+    assert_eq!(values, [4.0, 4.0, 10.0, 10.0, 18.0, 18.0]);
+}
+
+#[test]
 fn a_new_layout_keeps_the_cache_and_is_no_replan() {
     let (greedy, other) = (Chain::new().greedy(), Chain::new().top_k(1).dist(0));
     let mut tokens = Vec::new();

@@ -76,10 +76,8 @@ impl Host {
 
     fn run(&self) {
         // SAFETY: the graph is allocated, and this call waits for it.
-        assert_eq!(
-            unsafe { sys::ggml_backend_graph_compute(self.backend, self.graph) },
-            sys::GGML_STATUS_SUCCESS
-        );
+        let status = unsafe { sys::ggml_backend_graph_compute(self.backend, self.graph) };
+        assert_eq!(status, sys::GGML_STATUS_SUCCESS);
     }
 }
 

@@ -196,7 +196,7 @@ fn speculation_with_trees_penalties_and_a_grammar() {
         let target_ctx =
             Context::new(&target, &chain(0), speculation.target_params(params.clone(), 2)).unwrap();
         let draft_ctx =
-            Context::new(&draft, &speculation.draft_chain(&chain(0)), speculation.draft_params(params, 2));
+            Context::new(&draft, speculation.draft_layout(&chain(0)), speculation.draft_params(params, 2));
         let drafter = ModelDrafter::new(draft_ctx.unwrap());
         let mut generator = Generator::speculative(target_ctx, drafter, speculation).unwrap();
 
@@ -205,7 +205,7 @@ fn speculation_with_trees_penalties_and_a_grammar() {
         let mut n_trees = 0;
         for index in 0..12 {
             let request = Request::new(prompt(index), chain(index as u64)).max_tokens(30);
-            generator.submit(request.constraint(Box::new(grammars.checkout(&grammar).unwrap()))).unwrap();
+            generator.submit(request.constraint(grammars.checkout(&grammar).unwrap())).unwrap();
         }
         let (mut drafted, mut accepted) = (0, 0);
         while !generator.is_idle() {

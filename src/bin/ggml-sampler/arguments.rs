@@ -39,6 +39,27 @@ pub fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -
     }
 }
 
+/// Expands `\n`, `\r`, `\t`, `\\` and escaped quotes, as llama.cpp does. Any other backslash stays.
+pub fn unescape(text: &str) -> String {
+    let mut characters = text.chars().peekable();
+    let next = || {
+        let character = characters.next()?;
+        Some(match characters.next_if(|&next| character == '\\' && r#"nrt\"'"#.contains(next)) {
+            Some('n') => '\n',
+            Some('r') => '\r',
+            Some('t') => '\t',
+            Some(itself) => itself,
+            None => character,
+        })
+    };
+    std::iter::from_fn(next).collect()
+}
+
+#[test]
+fn known_escapes_are_expanded() {
+    assert_eq!(unescape(r#"a\n\\n\"\d\"#), "a\n\\n\"\\d\\");
+}
+
 #[test]
 fn only_flags_are_rewritten() {
     let rewrite = |line: &str| {

@@ -94,7 +94,13 @@ pub struct Shape {
 
 impl Shape {
     pub fn layout(&self) -> Result<(Layout, HeadParams)> {
-        let chain = self.sampling.params(false)?.chain(None)?;
+        let params = self.sampling.params(false)?;
+        let unused =
+            [("threads", self.devices.threads.flatten()), ("max_tokens", params.max_tokens), ("n", params.n)];
+        if let Some((name, value)) = unused.into_iter().find_map(|(name, value)| Some((name, value?))) {
+            return Err(ggml_sampler::Error::invalid(name, value, "has no effect where no graph runs").into());
+        }
+        let chain = params.chain(None)?;
         let chain = if self.constrained { chain.constrained() } else { chain };
         chain.check(self.n_vocab)?;
         let params = HeadParams::new(self.n_vocab, self.n_sampling_outputs_max).form(self.devices.form());

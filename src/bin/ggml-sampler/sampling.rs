@@ -79,7 +79,7 @@ pub struct Flags {
     dry_penalty_last_n: Option<i64>,
     /// A string that a repetition cannot span, or `none`; may be repeated [default: line feed : " *]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    dry_sequence_breaker: Option<Vec<String>>,
+    pub dry_sequence_breaker: Option<Vec<String>>,
     /// Mirostat 1 or 2, which drops the defaults of top-k, top-p and min-p
     #[arg(long, value_name = "VERSION")]
     mirostat: Option<u8>,

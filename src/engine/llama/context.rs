@@ -66,7 +66,7 @@ impl LlamaEngine {
         let _span = tracing::info_span!("new_context").entered();
         let options = Options::new(model, &params)?;
         let n_seq_max = options.limits.n_seq_max;
-        let threads = params.start_threads()?;
+        let threads = params.start_threads(usize::MAX)?;
         let _lock = model.lock();
 
         let hook =
@@ -80,7 +80,7 @@ impl LlamaEngine {
         // SAFETY: the model and the options are valid. The samplers and threads outlive the context.
         let (raw, errors) = capture_errors(|| unsafe { sys::llama_init_from_model(model.raw(), raw) });
         let context = NonNull::new(raw).map(|raw| Handle { raw, model: model.clone() });
-        forget_graphs(model);
+        rpc::forget_graphs(model.devices());
         hook.take_error()?;
         let context = context.ok_or_else(|| Error::Backend(reason(&errors)))?;
 
@@ -120,7 +120,7 @@ impl LlamaEngine {
         // SAFETY: the batch was checked against the limits, and its arrays are alive.
         let (status, errors) = capture_errors(|| sys::catch(|| unsafe { sys::llama_decode(context, batch) }));
         if std::mem::take(&mut self.will_reserve) {
-            forget_graphs(&self.context.model);
+            rpc::forget_graphs(self.context.model.devices());
         }
         self.hook.take_error()?;
         match status.map_err(thrown)? {
@@ -178,7 +178,7 @@ impl Engine for LlamaEngine {
         }
         let head = hook.take_head().expect("llama.cpp initialises a sampler when it is set").0;
         (self.hook, self.head, self.will_reserve) = (hook, head, true);
-        forget_graphs(model);
+        rpc::forget_graphs(model.devices());
         Ok(())
     }
 
@@ -195,6 +195,10 @@ impl Engine for LlamaEngine {
     fn truncate(&mut self, seq: usize, len: usize) -> usize {
         let _lock = self.context.model.lock();
         self.memory.truncate(seq, len)
+    }
+
+    fn is_recurrent(&self) -> bool {
+        self.options.kind.recurrent
     }
 
     fn fork(&mut self, from: usize, to: usize) -> Result<()> {
@@ -230,12 +234,6 @@ fn head_maker(
     move |device| Head::new(device, &layout, head.form(form))
 }
 
-fn forget_graphs(model: &Model) {
-    if let Some(_lock) = model.lock() {
-        rpc::forget_graphs();
-    }
-}
-
 /// Owns a `llama_context`, and keeps its model alive.
 struct Handle {
     raw: NonNull<sys::llama_context>,
@@ -253,6 +251,6 @@ impl Drop for Handle {
         let _lock = self.model.lock();
         // SAFETY: the context is ours.
         unsafe { sys::llama_free(self.raw()) };
-        forget_graphs(&self.model);
+        rpc::forget_graphs(self.model.devices());
     }
 }

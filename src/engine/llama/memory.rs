@@ -33,7 +33,7 @@ pub(super) struct Kind {
     pub swa_full: bool,
     /// The earlier states that a recurrent layer keeps: `n_rs_seq`.
     pub n_snapshots: usize,
-    recurrent: bool,
+    pub recurrent: bool,
     window: Option<Window>,
 }
 

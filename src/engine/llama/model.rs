@@ -67,9 +67,7 @@ impl Model {
             let (raw, errors) =
                 capture_errors(|| unsafe { sys::llama_model_load_from_file(name.as_ptr(), params) });
             // Loading frees buffers too, whether or not it succeeds.
-            if remote {
-                rpc::forget_graphs();
-            }
+            rpc::forget_graphs(&devices);
             (NonNull::new(raw).map(|raw| Arc::new(Weights { raw, devices: devices.clone() })), errors)
         })?;
         let weights = weights.filter(|_| !cancelled).ok_or_else(|| {
@@ -236,12 +234,10 @@ impl Weights {
 
 impl Drop for Weights {
     fn drop(&mut self) {
-        let lock = self.lock();
+        let _lock = self.lock();
         // SAFETY: the model is ours, and every context holds a reference to it.
         unsafe { sys::llama_model_free(self.raw()) };
-        if lock.is_some() {
-            rpc::forget_graphs();
-        }
+        rpc::forget_graphs(&self.devices);
     }
 }
 

@@ -3,7 +3,7 @@
 use super::acceptance::Acceptance;
 use super::{Speculation, Tree};
 use crate::constraint::Constraint;
-use crate::{Chain, Context, Result, Token};
+use crate::{Chain, Context, Layout, Result, Token};
 
 /// Guesses the tokens that the target will sample. A wrong guess costs time, and never changes the
 /// output.
@@ -37,6 +37,15 @@ pub trait Drafter: Send {
         Ok(())
     }
 
+    /// The target is about to change to `layout`, which covers every sample that has begun.
+    ///
+    /// # Errors
+    /// If the drafter cannot follow. The target then keeps its layout.
+    fn set_layout(&mut self, layout: &Layout) -> Result<()> {
+        let _ = layout;
+        Ok(())
+    }
+
     /// A sample starts in `slot`. Until it ends, its history only grows.
     ///
     /// # Errors
@@ -67,6 +76,10 @@ pub trait Drafter: Send {
 impl<D: Drafter + ?Sized> Drafter for Box<D> {
     fn attach(&mut self, target: &Context, speculation: &Speculation, n_slots: usize) -> Result<()> {
         (**self).attach(target, speculation, n_slots)
+    }
+
+    fn set_layout(&mut self, layout: &Layout) -> Result<()> {
+        (**self).set_layout(layout)
     }
 
     fn begin(

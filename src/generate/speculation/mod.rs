@@ -5,6 +5,7 @@ mod costs;
 mod draft;
 mod frontier;
 mod model;
+mod narrowed;
 mod ngram;
 mod pacer;
 mod speculator;
@@ -17,7 +18,7 @@ pub(super) use speculator::Speculator;
 pub use tree::DraftNode;
 pub(super) use tree::Tree;
 
-use crate::{Chain, ContextParams, Error, Limits, Ranking, Readback, Result};
+use crate::{Chain, ContextParams, Error, Layout, Limits, Ranking, Readback, Result};
 
 /// The size and shape of drafts, and what contexts need for them.
 ///
@@ -59,12 +60,12 @@ impl Speculation {
     }
 
     /// See [`max_tokens`](Self::max_tokens).
-    pub fn n_tokens(&self) -> usize {
+    pub fn get_max_tokens(&self) -> usize {
         self.max_tokens
     }
 
     /// See [`branches`](Self::branches).
-    pub fn n_branches(&self) -> usize {
+    pub fn get_branches(&self) -> usize {
         self.branches
     }
 
@@ -83,12 +84,21 @@ impl Speculation {
         params.n_seq_max(n_slots.saturating_mul(self.branches)).n_sampling_outputs_max(n_slots).poll(false)
     }
 
-    /// What a [`ModelDrafter`] samples with when the target samples with `chain`: the same samplers
-    /// and noise, reading back each row's best few tokens. The draft's layout must cover it.
-    pub fn draft_chain(&self, chain: &Chain) -> Chain {
+    /// The layout of a [`ModelDrafter`] whose target has `layout`: the same samplers, reading back each
+    /// row's best few tokens. A draft context that was made with another is given this one.
+    pub fn draft_layout(&self, layout: impl Into<Layout>) -> Layout {
+        Layout { readback: self.draft_readback(), ..layout.into() }
+    }
+
+    /// What a [`ModelDrafter`] samples with when the target samples with `chain`.
+    fn draft_chain(&self, chain: &Chain) -> Chain {
+        chain.clone().readback(self.draft_readback())
+    }
+
+    fn draft_readback(&self) -> Readback {
         // A second token tells a draw from a certainty, even where only one child is wanted.
         let n = self.branches.max(2);
-        chain.clone().readback(Readback::default().top(Ranking::Drawn, n).top(Ranking::Raw, n))
+        Readback::default().top(Ranking::Drawn, n).top(Ranking::Raw, n)
     }
 
     /// Refuses a model that cannot hold these drafts for `n_slots` samples, and take them back.

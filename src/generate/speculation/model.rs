@@ -1,22 +1,25 @@
 //! Drafts from a smaller model, which samples with the target's chain, noise and constraint.
 
 use super::frontier::{Frontier, Guess};
+use super::narrowed::Narrowed;
 use super::{Draft, Drafter, Speculation};
 use crate::constraint::Constraint;
 use crate::generate::slots::{self, common_prefix};
-use crate::{Batch, Chain, Context, Error, Outputs, Ranking, Result, Role, Sample, Token, decode_sample};
+use crate::{
+    Batch, Chain, Context, Error, Layout, Outputs, Ranking, Result, Role, Sample, Token, decode_sample,
+};
 
 /// Drafts with a smaller model of the same vocabulary.
 ///
 /// It draws under the target's noise, so the two agree almost as often as their distributions allow.
-/// Make its context with [`Speculation::draft_params`], and a layout that covers
-/// [`Speculation::draft_chain`] of every request's chain (with [`Chain::constrained`] if the request
-/// has a constraint). Where that context ends or is full, drafts shrink to nothing.
+/// Make its context with [`Speculation::draft_layout`] and [`Speculation::draft_params`]. Where that
+/// context ends or is full, or a request names a token that only the target has, drafts shrink to nothing.
 pub struct ModelDrafter {
     ctx: Context,
     p_min: f32,
     p_split: f32,
     speculation: Speculation,
+    n_vocab_target: usize,
     slots: Vec<Option<Slot>>,
     batch: Batch,
 }
@@ -32,7 +35,7 @@ impl ModelDrafter {
     /// A drafter that runs in `ctx`.
     pub fn new(ctx: Context) -> Self {
         let (speculation, slots) = Default::default();
-        Self { ctx, p_min: 0.0, p_split: 0.0, speculation, slots, batch: Batch::new() }
+        Self { ctx, p_min: 0.0, p_split: 0.0, speculation, n_vocab_target: 0, slots, batch: Batch::new() }
     }
 
     /// Stops a branch where the draft model gives the token that it drew less than this (0).
@@ -50,7 +53,7 @@ impl ModelDrafter {
     }
 
     fn seq(&self, slot: usize) -> usize {
-        slot * self.speculation.n_branches()
+        slot * self.speculation.get_branches()
     }
 
     fn slot(&mut self, slot: usize) -> &mut Slot {
@@ -154,7 +157,7 @@ impl ModelDrafter {
 
         let (mut mass_left, mut chance_left) = (1.0f32, 1.0f32);
         let mut guesses = Vec::new();
-        for (rank, entry) in ranked.iter().take(self.speculation.n_branches()).enumerate() {
+        for (rank, entry) in ranked.iter().take(self.speculation.get_branches()).enumerate() {
             let p = entry.logprob.exp();
             if rank == 0 && p < self.p_min {
                 break;
@@ -175,7 +178,8 @@ impl ModelDrafter {
     /// Whether the draft model can read `draft`'s history. The target's vocabulary may be wider.
     fn can_read(&self, draft: &Draft<'_>) -> bool {
         let (limits, history) = (self.ctx.limits(), draft.history());
-        history.len() <= limits.n_ctx
+        self.slots[draft.slot()].is_some()
+            && history.len() <= limits.n_ctx
             && (limits.n_vocab >= draft.budget.n_vocab
                 || history.iter().all(|&t| (t as usize) < limits.n_vocab))
     }
@@ -188,8 +192,15 @@ impl Drafter for ModelDrafter {
                 return Err(Error::invalid(name, p, "must be from 0 to 1"));
             }
         }
+        if self.p_split > 0.0 && speculation.get_branches() == 1 {
+            return Err(Error::invalid("p_split", self.p_split, "has no effect on a draft of one branch"));
+        }
         let limits = self.ctx.limits();
         speculation.check("draft", limits, n_slots)?;
+        if self.ctx.engine.is_recurrent() {
+            let rule = "a draft takes a batch for each token, and a state rewinds only within the last";
+            return Err(Error::invalid("draft model", "recurrent", rule));
+        }
         for (name, n) in
             [("n_sampling_outputs_max", limits.n_sampling_outputs_max), ("n_batch", limits.n_batch)]
         {
@@ -203,9 +214,14 @@ impl Drafter for ModelDrafter {
         }
         compare_vocabularies(&self.ctx, target)?;
         slots::clear(&mut self.ctx, 0..limits.n_seq_max);
-        self.speculation = *speculation;
+        (self.speculation, self.n_vocab_target) = (*speculation, target.limits().n_vocab);
         self.slots.resize_with(n_slots, || None);
-        Ok(())
+        self.set_layout(target.layout())
+    }
+
+    fn set_layout(&mut self, layout: &Layout) -> Result<()> {
+        let layout = self.speculation.draft_layout(layout);
+        if self.ctx.layout().same_as(&layout) { Ok(()) } else { self.ctx.set_layout(layout) }
     }
 
     fn begin(
@@ -217,13 +233,21 @@ impl Drafter for ModelDrafter {
     ) -> Result<()> {
         let (seq, limits) = (self.seq(slot), self.ctx.limits());
         let chain = self.speculation.draft_chain(chain);
+        let is_narrower = limits.n_vocab < self.n_vocab_target;
+        if is_narrower && chain.check(limits.n_vocab).is_err() {
+            tracing::debug!("the request names a token that the draft model lacks");
+            return Ok(());
+        }
         if prompt.len() < limits.n_ctx && prompt.iter().all(|&token| (token as usize) < limits.n_vocab) {
             self.ctx.begin(seq, prompt)?;
         } else {
             self.ctx.clear(seq)?;
         }
         self.ctx.set_chain(seq, Some(chain.clone()))?;
-        self.ctx.set_constraint(seq, constraint.map(Constraint::fork))?;
+        let constraint = constraint.map(Constraint::fork).map(|constraint| {
+            if is_narrower { Box::new(Narrowed::new(constraint, self.n_vocab_target)) } else { constraint }
+        });
+        self.ctx.set_constraint(seq, constraint)?;
         self.slots[slot] = Some(Slot { chain, n_prompt: prompt.len(), n_branches: 1 });
         Ok(())
     }
@@ -246,7 +270,7 @@ impl Drafter for ModelDrafter {
         let seq = self.seq(slot);
         let n_branches = self.slots[slot].take().map_or(1, |slot| slot.n_branches);
         // The first branch stays for the next turn's prompt.
-        let keeps_cache = self.ctx.set_constraint(seq, None).is_ok();
+        let keeps_cache = self.ctx.set_constraint(seq, None).and(self.ctx.set_chain(seq, None)).is_ok();
         slots::clear(&mut self.ctx, seq + usize::from(keeps_cache)..seq + n_branches);
     }
 }

@@ -9,7 +9,7 @@ use super::{Draft, Drafter, Speculation, Tree};
 use crate::generate::job::Job;
 use crate::generate::pass::Entry;
 use crate::generate::slots::Slots;
-use crate::{Batch, Context, Error, Limits, Result, Token};
+use crate::{Batch, Context, Error, Layout, Limits, Result, Token};
 
 pub(in crate::generate) struct Speculator {
     drafter: Box<dyn Drafter>,
@@ -39,6 +39,10 @@ impl Speculator {
         drafter.attach(target, &speculation, n_slots)?;
         let (acceptance, pacer) = Default::default();
         Ok(Self { drafter, speculation, acceptance, pacer, n_seen: vec![0; n_slots] })
+    }
+
+    pub fn set_layout(&mut self, layout: &Layout) -> Result<()> {
+        self.drafter.set_layout(layout)
     }
 
     pub fn begin(&mut self, slot: usize, job: &Job) -> Result<()> {

@@ -57,9 +57,14 @@ impl Random {
     }
 
     fn step(&mut self, reference: &Reference, n: usize) -> Step {
+        let kind = self.below(15);
+        self.step_of(kind, reference, n)
+    }
+
+    fn step_of(&mut self, kind: usize, reference: &Reference, n: usize) -> Step {
         let min_keep = self.pick(&[0, 1, 1, 1, 5, 1500]);
         let p = [self.uniform(), 0.0, 0.9, 0.95, 0.999, 1.0][self.below(6)];
-        match self.below(15) {
+        match kind {
             0 | 1 => {
                 let mut ids: BTreeSet<u32> = reference.alive.iter().take(3).map(|token| token.0).collect();
                 ids.extend((0..self.below(200)).map(|_| self.below(n) as u32));
@@ -236,22 +241,31 @@ fn wide_rows_follow_the_reference() {
     check_random_chains(20_000..20_008, &[151_936, 262_144]);
 }
 
-/// The reference checks read the row after each step, which makes every cut at once.
+/// The reference checks read the row after each step, which leaves none deferred.
 #[test]
-fn a_deferred_cut_gives_what_an_immediate_one_gives() {
-    for seed in 0..1000 {
+fn a_deferred_step_gives_what_an_immediate_one_gives() {
+    for seed in 0..4000 {
         let random = &mut Random(seed, 0);
         let n = random.pick(&[3, 40, 1500, 5000]);
         let logits = random.logits(n);
-        let [before, after] = [(); 2].map(|()| random.step(&Reference::new(&logits), n));
-        let top_p = Step::Mass(random.uniform(), random.pick(&[1, 1, 9]));
-        let steps = [before, top_p, Step::Temperature(random.pick(&[0.8, 3.0])), after];
-        let steps = &steps[random.below(2)..random.pick(&[2, 3, 3, 4])];
+        let reference = Reference::new(&logits);
+        // Most of llama.cpp's order, and sometimes any other step somewhere in it.
+        let mut steps = vec![
+            random.step_of(0, &reference, n),
+            Step::Best(random.pick(&[2, 7, 40, 300])),
+            Step::Mass(random.uniform().sqrt(), random.pick(&[1, 1, 9])),
+            Step::Within(random.pick(&[0.7, 1.5, 3.1, 12.3]), random.pick(&[1, 1, 1, 5])),
+            Step::Temperature(random.pick(&[0.0, 0.8, 3.0, 3.0])),
+        ];
+        steps.retain(|_| random.below(5) > 0);
+        if random.below(2) == 0 {
+            steps.insert(random.below(steps.len() + 1), random.step(&reference, n));
+        }
         for isa in Isa::available() {
             let [deferred, immediate] = [false, true].map(|read| {
                 let mut workspace = Workspace::with_isa(isa, n);
                 let mut survivors = workspace.row(&logits, &maxima(isa, &logits));
-                for step in steps {
+                for step in &steps {
                     apply(&mut survivors, step);
                     read.then(|| logits_of(&mut survivors, n));
                 }

@@ -113,7 +113,7 @@ impl Flags {
 
     fn reasoning(&self, model: &Model) -> Result<Option<Reasoning>> {
         let budget = self.reasoning_budget.and_then(|n| usize::try_from(n).ok());
-        if budget.is_none() && !self.grammar_after_reasoning {
+        if self.reasoning_budget.is_none() && !self.grammar_after_reasoning {
             return Ok(None);
         }
         let marker = |given: &Option<String>, default| {

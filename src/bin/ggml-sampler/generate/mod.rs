@@ -13,6 +13,7 @@ use ggml_sampler::generate::Request;
 use ggml_sampler::{Model, SamplingParams, Token, TokenizeFlags};
 
 use self::report::Report;
+use crate::arguments::unescape;
 use crate::{Error, Result, input, sampling};
 
 /// The widest top-k that every backend narrows to in one step.
@@ -54,6 +55,9 @@ pub struct Args {
     /// Draw N samples, which share the prompt's cache [default: 1]
     #[arg(long, visible_alias = "np", value_name = "N")]
     parallel: Option<usize>,
+    /// Leave \n, \r, \t, \\ and escaped quotes as they are in -p, -sys, -r and DRY's breakers
+    #[arg(long)]
+    no_escape: bool,
     /// Print the names of control tokens
     #[arg(long, visible_alias = "sp")]
     special: bool,
@@ -70,7 +74,8 @@ pub struct Args {
     speculation: speculation::Flags,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    args.expand_escapes();
     // Whatever can be refused without a model is, before one is downloaded.
     let mut params = args.params()?;
     let grammar = args.constraint.source()?;
@@ -84,7 +89,7 @@ pub fn run(args: Args) -> Result<()> {
         narrow(&mut params);
     }
     let n_samples = params.n.unwrap_or(1);
-    let needed = params.max_tokens.unwrap_or(1024).saturating_mul(n_samples).saturating_add(prompt.len());
+    let context = args.model.context(&model, prompt.len(), params.max_tokens.unwrap_or(1024), n_samples);
 
     let mut chain = params.chain(Some(model.vocabulary()))?;
     let mut request = Request::from_params(prompt, &params, Some(model.vocabulary()))?
@@ -93,7 +98,6 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(constraint) = args.constraint.constraint(grammar, &model)? {
         (request, chain) = (request.constraint(constraint), chain.constrained());
     }
-    let context = args.model.context(&model, needed);
     let mut generator = args.speculation.generator(&model, draft.as_ref(), &chain, context, n_samples)?;
 
     let mut report = Report::new(&params, args.json);
@@ -112,6 +116,16 @@ fn narrow(params: &mut SamplingParams) {
 }
 
 impl Args {
+    fn expand_escapes(&mut self) {
+        if !self.no_escape {
+            let lists = self.stop.iter_mut().chain(&mut self.sampling.dry_sequence_breaker).flatten();
+            lists
+                .chain(&mut self.prompt)
+                .chain(&mut self.system_prompt)
+                .for_each(|text| *text = unescape(text));
+        }
+    }
+
     fn params(&self) -> Result<SamplingParams> {
         let mut params = self.sampling.params(true)?;
         if let Some(n) = self.n_predict {

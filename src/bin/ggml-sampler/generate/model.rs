@@ -159,10 +159,22 @@ impl Flags {
         !model.devices().is_empty() && self.n_gpu_layers != Some(0)
     }
 
-    /// The context's options. Without `-c` it grows to `needed` tokens, as far as the model was trained.
-    pub fn context(&self, model: &Model, needed: usize) -> ContextParams {
+    /// The context's options. Without `-c` it grows to what the samples need, each as far as the model
+    /// was trained.
+    pub fn context(
+        &self,
+        model: &Model,
+        n_prompt: usize,
+        n_output: usize,
+        n_samples: usize,
+    ) -> ContextParams {
+        let kv_unified = self.kv_unified || !self.no_kv_unified;
         let n_ctx = match self.ctx_size {
-            None => needed.min(model.n_ctx_train()).max(4096),
+            None if kv_unified => {
+                n_output.saturating_mul(n_samples).saturating_add(n_prompt).min(model.n_ctx_train()).max(4096)
+            }
+            // Each sequence then has an equal share, with a prompt of its own.
+            None => (n_output.saturating_add(n_prompt).min(model.n_ctx_train()) * n_samples).max(4096),
             Some(0) => model.n_ctx_train(),
             Some(n) => n,
         };
@@ -173,6 +185,6 @@ impl Flags {
         let params = set(params, self.cache_type_v, ContextParams::cache_type_v);
         let params = set(params, self.flash_attn.flatten(), ContextParams::flash_attention);
         let params = set(params, self.n_rs_seq, ContextParams::n_rs_seq);
-        params.swa_full(self.swa_full || !self.no_swa_full).kv_unified(self.kv_unified || !self.no_kv_unified)
+        params.swa_full(self.swa_full || !self.no_swa_full).kv_unified(kv_unified)
     }
 }

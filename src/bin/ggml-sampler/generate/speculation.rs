@@ -85,17 +85,17 @@ impl Flags {
             set(speculation, if self.is_on() { self.draft } else { Some(0) }, Speculation::max_tokens);
         let speculation = set(speculation, self.draft_branches, Speculation::branches);
         let n_slots = n_samples
-            .min(MAX_SEQUENCES / speculation.n_branches().max(1))
-            .min(MAX_OUTPUTS / speculation.n_tokens().saturating_add(1))
+            .min(MAX_SEQUENCES / speculation.get_branches().max(1))
+            .min(MAX_OUTPUTS / speculation.get_max_tokens().saturating_add(1))
             .max(1);
-        let target_params = speculation.target_params(params.clone(), n_slots);
+        let target_params = speculation.target_params(params.clone(), n_slots).poll(draft.is_none());
         let target_params =
             set(target_params, self.n_sampling_outputs_max, ContextParams::n_sampling_outputs_max);
         let ctx = Context::new(target, chain, target_params)?;
         Ok(if let Some(draft) = draft {
             let draft = Context::new(
                 draft,
-                &speculation.draft_chain(chain),
+                speculation.draft_layout(chain),
                 speculation.draft_params(params, n_slots),
             )?;
             let drafter = set(ModelDrafter::new(draft), self.draft_p_min, ModelDrafter::p_min);

@@ -1,0 +1,102 @@
+//! Steps that have yet to be applied to a row, because a draw can mostly do without them.
+//!
+//! Top-k, top-p and min-p each keep a best-first prefix, and the noise does not depend on which
+//! tokens are alive. So the winner among the tokens above min-p's floor is the chain's winner too,
+//! provided that it is inside the other prefixes, which is cheap to confirm for nearly every draw.
+//! An edit of a token below that floor makes no difference either.
+
+use super::block::DEAD;
+use super::row::Row;
+use super::softmax::Softmax;
+
+/// The steps, in the order in which they apply.
+pub(super) struct Deferred<'a> {
+    patches: &'a mut Vec<Patch>,
+    /// The largest [`Patch::reach`].
+    reach: f32,
+    pub(super) top_k: Option<usize>,
+    pub(super) nucleus: Option<Nucleus>,
+    /// The lowest logit that stays.
+    pub(super) floor: f32,
+}
+
+/// An edit of one live logit.
+#[derive(Clone, Copy)]
+pub(super) struct Patch {
+    position: u32,
+    logit: f32,
+    /// The larger of the old logit and the new one.
+    reach: f32,
+}
+
+/// A top-p cut, which takes an exponential of every logit to make.
+#[derive(Clone, Copy)]
+pub(super) struct Nucleus {
+    pub(super) temperature: f64,
+    /// The sum of the weights before the cut, once it is known.
+    pub(super) total: Option<f64>,
+    pub(super) p: f64,
+    pub(super) min_keep: usize,
+}
+
+impl<'a> Deferred<'a> {
+    pub(super) fn new(patches: &'a mut Vec<Patch>) -> Self {
+        patches.clear();
+        Self { patches, reach: DEAD, top_k: None, nucleus: None, floor: DEAD }
+    }
+
+    /// Replaces the live logit `old`, which has no patch yet. No cut may be deferred.
+    pub(super) fn edit(&mut self, position: usize, old: f32, logit: f32) {
+        let reach = old.max(logit);
+        self.patches.push(Patch { position: position as u32, logit, reach });
+        self.reach = self.reach.max(reach);
+    }
+
+    /// Makes the logits of at least `floor` right, and says whether that changed any.
+    pub(super) fn patch(&mut self, row: &mut Row, floor: f32) -> bool {
+        if self.patches.is_empty() || self.reach < floor {
+            return false;
+        }
+        self.reach = DEAD;
+        self.patches.retain(|patch| {
+            if patch.reach >= floor {
+                row.set(patch.position as usize, patch.logit);
+            } else {
+                self.reach = self.reach.max(patch.reach);
+            }
+            patch.reach < floor
+        });
+        true
+    }
+
+    /// The largest live logit, which no cut removes.
+    pub(super) fn best(&mut self, row: &mut Row) -> Option<f32> {
+        // Each round costs a pass over the patches, so a row whose best tokens are all edited gets few.
+        for _ in 0..3 {
+            let best = row.best()?;
+            if !self.patch(row, best) {
+                return Some(best);
+            }
+        }
+        self.patch(row, DEAD);
+        row.best()
+    }
+
+    /// Whether the tokens with this logit are in the nucleus, by more than any rounding. Those above
+    /// the floor must be patched, and inside the top-k.
+    pub(super) fn nucleus_holds(&mut self, row: &Row, best: f32, logit: f32) -> bool {
+        let Some(nucleus) = &mut self.nucleus else { return true };
+        let is_first = self.top_k.is_none() && self.patches.is_empty();
+        // After other steps, only the tokens above the floor are sure to count towards the total.
+        let counted = if is_first { row.floor } else { row.floor.max(self.floor) };
+        let softmax = Softmax::above(counted, best, nucleus.temperature);
+        let (through, behind) = softmax.total_through(row, logit);
+        let needed = (through * (1.0 + 1e-5) - softmax.nats(logit).exp()) / nucleus.p;
+        if needed < through + behind {
+            return true;
+        }
+        let total = nucleus.total.unwrap_or_else(|| softmax.total(row));
+        nucleus.total = is_first.then_some(total);
+        needed < total
+    }
+}
