@@ -58,14 +58,16 @@ impl<'a> Deferred<'a> {
             return false;
         }
         self.reach = DEAD;
-        self.patches.retain(|patch| {
-            if patch.reach >= floor {
-                row.set(patch.position as usize, patch.logit);
-            } else {
-                self.reach = self.reach.max(patch.reach);
+        // Few patches are due, so swapping them out moves less than keeping the order would.
+        for i in (0..self.patches.len()).rev() {
+            let Patch { position, logit, reach } = self.patches[i];
+            if reach >= floor {
+                row.set(position as usize, logit);
+                self.patches.swap_remove(i);
+            } else if reach > self.reach {
+                self.reach = reach;
             }
-            patch.reach < floor
-        });
+        }
         true
     }
 

@@ -127,6 +127,7 @@ impl<'a> Row<'a> {
     }
 
     /// A live token's position and logit.
+    #[inline]
     pub(super) fn get(&self, id: u32) -> Option<(usize, f32)> {
         let position = if self.is_list { self.store.ids.binary_search(&id).ok()? } else { id as usize };
         let b = position / BLOCK;

@@ -1,6 +1,7 @@
 //! The steps of a chain, on one row.
 
 use std::f64::consts::LN_2;
+use std::hint::select_unpredictable;
 
 use super::block::{Block, DEAD, at_least};
 use super::deferred::{Deferred, Nucleus, Patch};
@@ -167,15 +168,13 @@ impl<'a> Survivors<'a> {
         }
         for &[id, shrink, add, ban] in edits {
             let Some((position, logit)) = self.row.get(id as u32) else { continue };
-            let shrunk = match logit {
-                0.0 => logit,
-                _ if logit > 0.0 => logit / shrink,
-                _ => logit * shrink,
-            };
+            // A logit's sign is as good as random, so a branch on it would often be mispredicted.
+            let shrunk = select_unpredictable(logit > 0.0, logit / shrink, logit * shrink);
+            let shrunk = select_unpredictable(logit == 0.0, logit, shrunk);
             let edited = saturate(saturate(shrunk) + add);
             self.deferred.edit(position, logit, if ban != 0.0 { DEAD } else { edited });
-            self.total = None;
         }
+        self.total = None;
     }
 
     /// Applies the pending temperature and floor to a block.

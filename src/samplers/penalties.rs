@@ -61,15 +61,18 @@ impl Sampler for Penalties {
 
     fn write(&self, row: &Row<'_>, values: &mut Values<'_>) {
         values.edits(|edits| {
-            if self.presence != 0.0 || self.frequency != 0.0 {
-                // Count in place, then turn each count into its penalty.
-                self.counted(row).iter().for_each(|&token| edits.entry(token).add += 1.0);
-                edits
-                    .iter_mut()
-                    .for_each(|edit| edit.add = -(edit.add * self.frequency + self.presence).min(f32::MAX));
+            let is_counting = self.presence != 0.0 || self.frequency != 0.0;
+            let counted = if is_counting { self.counted(row) } else { &[] };
+            // Count in place, then turn each count into its penalty.
+            counted.iter().for_each(|&token| edits.entry(token).add += 1.0);
+            for edit in edits.iter_mut() {
+                edit.add = -(edit.add * self.frequency + self.presence).min(f32::MAX);
+                edit.shrink = self.repetition;
             }
             if self.repetition != 1.0 {
-                row.last(self.last_n).iter().for_each(|&token| edits.entry(token).shrink = self.repetition);
+                let window = row.last(self.last_n);
+                let uncounted = &window[..window.len() - counted.len()];
+                uncounted.iter().for_each(|&token| edits.entry(token).shrink = self.repetition);
             }
         });
     }
