@@ -9,7 +9,8 @@ use crate::common::{Quant, Size};
 use crate::race::{Ours, Runner, Score, race};
 use crate::workload::*;
 
-const N_TOKENS: usize = 96;
+/// Shorter than the class and the file that the prompts ask for.
+const N_TOKENS: usize = 224;
 
 /// Costs what a draft model does, and is never right: it draws from a flat distribution.
 struct Useless(ModelDrafter);

@@ -78,6 +78,20 @@ def revenue(orders, tax_rate=0.2):
     for order in orders:
         total += float(order["price"]) * int(order["quantity"])
     return round(total * (1 + tax_rate), 2)
+
+def best_customers(orders, limit=5):
+    spent = {}
+    for order in orders:
+        total = spent.get(order["customer"], 0.0)
+        spent[order["customer"]] = total + float(order["price"])
+    return sorted(spent, key=spent.get, reverse=True)[:limit]
+
+def report(path):
+    orders = read_orders(path)
+    total = revenue(orders)
+    print(f"{len(orders)} orders brought in {total:.2f}")
+    for rank, name in enumerate(best_customers(orders), start=1):
+        print(f"{rank}. {name}")
 ```"#,
     "```python\n",
 );

@@ -30,12 +30,14 @@ pub(super) struct Costs {
     widths: BTreeMap<usize, Width>,
     /// What slows all widths alike: a growing cache, a busy machine.
     pace: f64,
+    /// The most that a token adds, from one measured width to the next, before the pace.
+    steepest: f64,
     clock: u64,
 }
 
 impl Default for Costs {
     fn default() -> Self {
-        Self { widths: BTreeMap::new(), pace: 1.0, clock: 0 }
+        Self { widths: BTreeMap::new(), pace: 1.0, steepest: 0.0, clock: 0 }
     }
 }
 
@@ -51,6 +53,9 @@ impl Costs {
         entry.times.push(seconds / self.pace);
         entry.last_used = self.clock;
         self.widths.retain(|_, width| self.clock - width.last_used < LIFETIME);
+        let measured = || self.widths.keys().filter_map(|&width| Some((width as f64, self.measured(width)?)));
+        let slopes = measured().zip(measured().skip(1)).map(|(a, b)| (b.1 - a.1) / (b.0 - a.0));
+        self.steepest = slopes.fold(0.0, f64::max) / self.pace;
     }
 
     /// Seconds at `width`, once it has been measured twice.
@@ -58,11 +63,16 @@ impl Costs {
         self.widths.get(&width).filter(|width| width.times.len() >= 2).map(|width| self.pace * width.time())
     }
 
-    /// Seconds at `width`, or a hopeful guess from a narrower one. There is none beyond twice the
-    /// width that has been measured, which bounds what a trial can lose.
+    /// Seconds at `width`, or a guess from a narrower one. There is none beyond twice the width that
+    /// has been measured, which bounds what a trial can lose.
+    ///
+    /// The guess is hopeful at a power of two, which fills whole tiles. Elsewhere each token is taken to
+    /// add the most that one has been seen to, since a partial tile can take a whole pass over the weights.
     pub(super) fn estimate(&self, width: usize) -> Option<f64> {
         let (below, seconds) =
             self.widths.range(..=width).rev().find_map(|(&w, _)| Some((w, self.measured(w)?)))?;
-        (width <= 2 * below).then(|| seconds * (1.0 + UNTRIED_SLOPE * (width - below) as f64 / below as f64))
+        let hopeful = seconds * UNTRIED_SLOPE / below as f64;
+        let slope = if width.is_power_of_two() { hopeful } else { hopeful.max(self.pace * self.steepest) };
+        (width <= 2 * below).then_some(seconds + slope * (width - below) as f64)
     }
 }

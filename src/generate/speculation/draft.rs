@@ -103,13 +103,13 @@ impl<D: Drafter + ?Sized> Drafter for Box<D> {
 
 /// What a draft may hold.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Budget {
+pub(super) struct Budget<'a> {
     pub(super) nodes: usize,
     pub(super) depth: usize,
     pub(super) branches: usize,
     pub(super) n_vocab: usize,
-    /// Below this chance of acceptance, a node would not repay its making.
-    pub(super) min_chance: f32,
+    /// For each node, the chance of acceptance below which it would not repay its making.
+    pub(super) min_chances: &'a [f32],
 }
 
 /// The tree of guesses for one sample. Nodes are numbered from 0 as they are added, and a parent of
@@ -118,7 +118,7 @@ pub(super) struct Budget {
 pub struct Draft<'a> {
     pub(super) slot: usize,
     pub(super) history: &'a [Token],
-    pub(super) budget: Budget,
+    pub(super) budget: Budget<'a>,
     pub(super) acceptance: &'a Acceptance,
     pub(super) tree: &'a mut Tree,
 }
@@ -138,9 +138,10 @@ impl<'a> Draft<'a> {
     pub fn can_extend(&self, parent: Option<usize>) -> bool {
         let Self { tree, budget, .. } = self;
         // The child is not known yet, so judge by one that the drafter would be confident of.
-        let is_promising = || tree.chance(parent) * self.acceptance.chance(0.9) >= budget.min_chance;
-        parent.is_none_or(|node| node < tree.len() && is_promising())
-            && tree.len() < budget.nodes
+        let is_promising =
+            || tree.chance(parent) * self.acceptance.chance(0.9) >= budget.min_chances[tree.len()];
+        tree.len() < budget.nodes
+            && parent.is_none_or(|node| node < tree.len() && is_promising())
             && tree.depth(parent) < budget.depth
             && tree.next_branch(parent) < budget.branches
     }

@@ -8,13 +8,22 @@ use super::costs::Costs;
 /// What a drafter may lose on trial before it is paused, and the most that it can save up.
 const TRIAL_CREDIT: f64 = 1.0;
 const MAX_CREDIT: f64 = 16.0;
+/// What a drafter may lose beyond that while its confident guesses are accepted at this rate.
+const OVERDRAFT: f64 = 2.0;
+const TRUSTED: f32 = 0.75;
+/// The most that a drafter is charged for a pass, beyond what was expected.
+const MAX_OVERRUN: f64 = 2.0;
 /// The share of time that may go to a drafter that does not pay.
 const TRIAL_SHARE: f64 = 0.015;
+/// The least that a row must promise for its cost. Rows are picked for their estimates, so those run high.
+const MIN_PRICE: f64 = 1.2;
+/// How many more nodes of each tree are considered, in pricing the next.
+const LOOK_AHEAD: usize = 8;
 
 #[derive(Debug)]
 pub(super) struct Pacer {
-    pub(super) costs: Costs,
-    /// Recent tokens per unit of time, against plain decoding. It is the price of time, in tokens.
+    costs: Costs,
+    /// Recent tokens per unit of time, against plain decoding.
     speedup: f64,
     /// The drafter's recent time for each node.
     node_seconds: f64,
@@ -23,6 +32,17 @@ pub(super) struct Pacer {
     /// Time that drafts have saved, less the time spent on making them, plus the trial share.
     credit: f64,
     paused: bool,
+    bet: Option<Bet>,
+}
+
+/// A pass that verifies drafts.
+#[derive(Debug, Clone, Copy)]
+struct Bet {
+    /// Its tokens without them, and the seconds that those would take.
+    width: usize,
+    plain: f64,
+    /// What the drafts are expected to add.
+    cost: f64,
 }
 
 impl Default for Pacer {
@@ -35,6 +55,7 @@ impl Default for Pacer {
             catch_up: (0.0, 0.0),
             credit: TRIAL_CREDIT,
             paused: false,
+            bet: None,
         }
     }
 }
@@ -46,14 +67,29 @@ pub(super) struct Step {
     pub(super) width: usize,
     /// Tokens that the drafter must read first: prompts, and the output of steps that it sat out.
     pub(super) missed: usize,
+    /// The chance that a guess which the drafter is confident of is accepted.
+    pub(super) trust: f32,
 }
 
 impl Pacer {
-    /// Whether to draft, and the least chance of acceptance at which a node repays its making.
-    pub(super) fn begin_step(&mut self, Step { width, missed }: Step) -> Option<f32> {
-        self.credit += TRIAL_SHARE;
+    /// The tokens that one unit of time must bring.
+    fn price(&self) -> f64 {
+        self.speedup.max(MIN_PRICE)
+    }
+
+    /// Whether to draft; and for a tree of each size below `max_nodes`, the least chance of acceptance at
+    /// which one more node repays its making.
+    pub(super) fn begin_step(&mut self, step: Step, max_nodes: usize) -> Option<Vec<f32>> {
+        let Step { width, missed, trust } = step;
+        (self.credit, self.bet) = (self.credit.min(MAX_CREDIT) + TRIAL_SHARE, None);
+        if !self.paused && self.credit < if trust >= TRUSTED { -OVERDRAFT } else { 0.0 } {
+            self.paused = true;
+            tracing::debug!("drafting does not pay, and is paused");
+        }
         // Until a plain pass has been timed nothing is verified, and first tokens are enough to score.
-        let Some(plain) = self.costs.measured(width) else { return (!self.paused).then_some(f32::INFINITY) };
+        let Some(plain) = self.costs.measured(width) else {
+            return (!self.paused).then(|| vec![f32::INFINITY; max_nodes]);
+        };
         if self.paused {
             let token_seconds = (self.catch_up.0 - self.catch_up.1 * self.node_seconds).max(0.0);
             if self.credit < TRIAL_CREDIT + missed as f64 * token_seconds / plain {
@@ -61,13 +97,26 @@ impl Pacer {
             }
             (self.credit, self.paused) = (TRIAL_CREDIT, false);
         }
-        let per_row = |extra: usize| Some((self.costs.estimate(width + extra)? - plain) / extra as f64);
-        let row_seconds = (1..=8 * width).filter_map(per_row).fold(plain, f64::min).max(0.0);
-        Some(((row_seconds + self.node_seconds) / plain * self.speedup * width as f64) as f32)
+        let min_chance = |n_nodes: usize| {
+            // The cheapest way to go on may be to fill the tile, whose next row alone would not pay.
+            let from = width * (1 + n_nodes);
+            let per_row = |extra| {
+                Some((self.costs.estimate(from + extra)? - self.costs.estimate(from)?) / extra as f64)
+            };
+            let extras = 1..=width * LOOK_AHEAD.min(max_nodes - n_nodes);
+            let row_seconds = extras.filter_map(per_row).fold(plain, f64::min).max(0.0);
+            ((row_seconds + self.node_seconds) / plain * self.price() * width as f64) as f32
+        };
+        Some((0..max_nodes).map(min_chance).collect())
     }
 
     /// Cuts `trees`, which took `seconds` to make, to the nodes that are worth the wider pass.
-    pub(super) fn cut(&mut self, Step { width, missed }: Step, trees: &mut [&mut Tree], mut seconds: f64) {
+    pub(super) fn cut(
+        &mut self,
+        Step { width, missed, .. }: Step,
+        trees: &mut [&mut Tree],
+        mut seconds: f64,
+    ) {
         let n_nodes: usize = trees.iter().map(|tree| tree.len()).sum();
         if missed > 0 {
             // Catching up is paid once, and says nothing about whether going on will pay.
@@ -80,7 +129,7 @@ impl Pacer {
         let Some(plain) = self.costs.measured(width) else { return };
 
         // Merge the trees, likeliest node first, and find the best place to stop.
-        let mut lens = vec![0; trees.len()];
+        let (mut lens, price) = (vec![0; trees.len()], self.price());
         let (mut gain, mut best_gain, mut best_cost) = (0.0, 0.0, 0.0);
         for extra in 1..=n_nodes {
             let next = (0..trees.len())
@@ -91,7 +140,7 @@ impl Pacer {
             gain += f64::from(chance) / width as f64;
             let Some(seconds) = self.costs.estimate(width + extra) else { continue };
             let cost = (seconds / plain - 1.0).max(0.0);
-            if gain - self.speedup * cost > best_gain - self.speedup * best_cost {
+            if gain - price * cost > best_gain - price * best_cost {
                 (best_gain, best_cost) = (gain, cost);
                 trees.iter_mut().zip(&lens).for_each(|(tree, &len)| tree.cut(len));
             }
@@ -99,11 +148,23 @@ impl Pacer {
 
         let cost = best_cost + seconds / plain;
         self.speedup = (self.speedup + 0.1 * ((1.0 + best_gain) / (1.0 + cost) - self.speedup)).max(1.0);
-        self.credit = (self.credit + best_gain - cost).min(MAX_CREDIT);
-        if self.credit < 0.0 {
-            self.paused = true;
-            tracing::debug!("drafting does not pay, and is paused");
+        self.credit -= seconds / plain;
+        let is_wider = trees.iter().any(|tree| tree.n_verified() > 0);
+        self.bet = is_wider.then_some(Bet { width, plain, cost: best_cost });
+    }
+
+    /// Learns the cost of a width, and charges the drafter for what its rows added.
+    pub(super) fn record_pass(&mut self, width: usize, seconds: f64) {
+        if let Some(Bet { plain, cost, .. }) = self.bet {
+            // A pass that stalled is not the drafter's fault.
+            self.credit -= (seconds / plain - 1.0).clamp(0.0, cost + MAX_OVERRUN);
         }
+        self.costs.record(width, seconds);
+    }
+
+    /// Pays the drafter for a token that was accepted.
+    pub(super) fn record_accepted(&mut self) {
+        self.credit += self.bet.map_or(0.0, |bet| 1.0 / bet.width as f64);
     }
 }
 
@@ -114,6 +175,8 @@ mod tests {
 
     /// A pass on two CPU cores, and on a GPU, in passes of one token.
     const CPU: fn(usize) -> f64 = |width| 0.65 + 0.35 * width as f64;
+    /// As measured for Q8_0 weights with AVX2, where only whole tiles of four tokens pay.
+    const TILED: fn(usize) -> f64 = |width| [1.0, 2.0, 3.5, 2.4, 3.7, 3.0, 4.2, 3.6, 5.0][width - 1];
     const GPU: fn(usize) -> f64 = |width| 0.98 + 0.02 * width as f64;
 
     /// The speed-up over `n_tokens`, on a simulated clock with 10% of jitter. The drafter always
@@ -133,11 +196,12 @@ mod tests {
         let (mut position, mut missed, mut time) = (0, 20, 0.0);
         while position < n_tokens {
             let mut tree = Tree::default();
-            let step = Step { width: 1, missed };
-            if let Some(min_chance) = pacer.begin_step(step) {
+            let step = Step { width: 1, missed, trust: acceptance.chance(0.9) };
+            if let Some(min_chances) = pacer.begin_step(step, 8) {
                 let mut node = None;
                 while node.is_none()
-                    || (tree.len() < 8 && tree.chance(node) * acceptance.chance(0.9) >= min_chance)
+                    || (tree.len() < 8
+                        && tree.chance(node) * acceptance.chance(0.9) >= min_chances[tree.len()])
                 {
                     node = Some(tree.push(node, 0, 0.9, acceptance.chance(0.9)));
                 }
@@ -148,7 +212,7 @@ mod tests {
                 missed += 1;
             }
             let seconds = pass(1 + tree.n_verified()) * (0.95 + 0.1 * random());
-            pacer.costs.record(1 + tree.n_verified(), seconds);
+            pacer.record_pass(1 + tree.n_verified(), seconds);
             time += seconds;
             position += 1;
             for node in 0..tree.len() {
@@ -158,6 +222,7 @@ mod tests {
                     break;
                 }
                 position += 1;
+                pacer.record_accepted();
             }
         }
         position as f64 / time
@@ -169,7 +234,8 @@ mod tests {
             for (node_time, accepted) in
                 [(0.0, 0.0), (0.1, 0.0), (0.1, 0.2), (0.0, 0.35), (0.1, 0.45), (0.3, 0.0)]
             {
-                let speedup = simulate(n_tokens, CPU, node_time, |_| accepted);
+                let speedup = [CPU, TILED].map(|pass| simulate(n_tokens, pass, node_time, |_| accepted));
+                let speedup = speedup[0].min(speedup[1]);
                 assert!(speedup > 0.97, "{speedup} over {n_tokens} tokens at {node_time}, {accepted}");
             }
         }
@@ -177,9 +243,14 @@ mod tests {
 
     #[test]
     fn a_good_drafter_comes_close_to_the_best_fixed_length() {
-        for (pass, node_time, accepted) in
-            [(CPU, 0.1, 0.8f64), (CPU, 0.0, 0.95), (GPU, 0.1, 0.7), (GPU, 0.0, 0.5)]
-        {
+        for (pass, node_time, accepted) in [
+            (CPU, 0.1, 0.8f64),
+            (CPU, 0.0, 0.95),
+            (GPU, 0.1, 0.7),
+            (GPU, 0.0, 0.5),
+            (TILED, 0.1, 0.92),
+            (TILED, 0.0, 0.99),
+        ] {
             let fixed = |n: i32| {
                 (0..=n).map(|i| accepted.powi(i)).sum::<f64>()
                     / (pass(1 + n as usize) + node_time * f64::from(n))

@@ -64,12 +64,14 @@ impl Speculator {
             return Ok(());
         }
         let n_new = |entry: &Entry| entry.tokens.end.saturating_sub(self.n_seen[entry.slot]);
-        let step = Step { width, missed: entries.iter().map(n_new).filter(|&n| n > max_tokens + 1).sum() };
-        let Some(min_chance) = (if fixed { Some(0.0) } else { self.pacer.begin_step(step) }) else {
-            return Ok(());
-        };
-
+        let missed = entries.iter().map(n_new).filter(|&n| n > max_tokens + 1).sum();
+        let step = Step { width, missed, trust: self.acceptance.chance(0.9) };
         let spare = (limits.n_sampling_outputs_max - n_rows).min(limits.n_batch - width);
+        let max_nodes = max_tokens.min(spare.div_ceil(n_rows));
+        let min_chances =
+            if fixed { Some(vec![0.0; max_nodes]) } else { self.pacer.begin_step(step, max_nodes) };
+        let Some(min_chances) = min_chances.as_deref() else { return Ok(()) };
+
         let mut drafts = Vec::with_capacity(n_rows);
         for (i, entry) in entries.iter_mut().filter(|entry| entry.samples(slots.job(entry.slot))).enumerate()
         {
@@ -77,7 +79,7 @@ impl Speculator {
             let nodes = max_tokens.min(spare / n_rows + usize::from(i < spare % n_rows));
             // The last row's sample is output too, so it needs a place.
             let budget =
-                Budget { nodes, depth: job.room() - 1, branches, n_vocab: limits.n_vocab, min_chance };
+                Budget { nodes, depth: job.room() - 1, branches, n_vocab: limits.n_vocab, min_chances };
             if budget.nodes > 0 && budget.depth > 0 {
                 let history = job.tokens();
                 self.n_seen[slot] = history.len();
@@ -107,15 +109,18 @@ impl Speculator {
     /// Learns the cost of a width. Tokens without a row cost less, so such batches do not count.
     pub fn record_pass(&mut self, batch: &Batch, time: Duration) {
         if batch.len() == batch.n_outputs() {
-            self.pacer.costs.record(batch.len(), time.as_secs_f64());
+            self.pacer.record_pass(batch.len(), time.as_secs_f64());
         }
     }
 
     /// Scores the guesses after `node` against what the target sampled there. Guesses that were cut
     /// are scored too, so acceptance stays measured while nothing is verified.
     pub fn record_sample(&mut self, tree: &Tree, node: Option<usize>, token: Token) {
-        for (_, child) in tree.children(node) {
+        for (index, child) in tree.children(node) {
             self.acceptance.record(child.probability, child.token == token);
+            if child.token == token && index < tree.n_verified() {
+                self.pacer.record_accepted();
+            }
         }
     }
 }
