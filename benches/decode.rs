@@ -27,8 +27,6 @@ type Step = Box<dyn FnMut(&mut [Token]) -> Result<()>>;
 
 const TEMPERATURE: f32 = 0.8;
 const WARM_UP_STEPS: usize = 4;
-/// The contenders take turns of this many steps, so that a change in the machine's load hits all.
-const TURN: usize = 8;
 
 #[derive(Parser)]
 struct Options {
@@ -38,9 +36,9 @@ struct Options {
     /// A GGUF, in place of the generated model of 151,936 tokens, width 256 and 4 layers.
     #[arg(short, long)]
     model: Option<PathBuf>,
-    /// Turns of 8 timed steps.
-    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
-    turns: u16,
+    /// Timed steps.
+    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
+    steps: u16,
     /// CPU threads. By default, one for each processor.
     #[arg(short, long)]
     threads: Option<usize>,
@@ -68,7 +66,7 @@ fn main() -> Result<()> {
     });
     let model = Model::load_with(path, ModelParams::default().devices([device.clone()]))?;
 
-    let n_steps = usize::from(options.turns) * TURN;
+    let n_steps = usize::from(options.steps);
     println!("{device}, {threads} threads, {} tokens", model.vocabulary().n_tokens());
     println!("Top-k 40, top-p 0.95, min-p 0.05, temperature {TEMPERATURE}; median µs of {n_steps} steps\n");
     println!(
@@ -79,25 +77,23 @@ fn main() -> Result<()> {
         let setup =
             Setup { model: model.clone(), n_seqs, n_ctx: n_seqs * (WARM_UP_STEPS + n_steps), threads };
         let steps = [setup.ours()?, setup.llama_host(), setup.llama_backend()];
-        let [ours, host, backend] = race(steps, n_seqs, options.turns)?.map(|time| time.as_secs_f64() * 1e6);
+        let [ours, host, backend] = race(steps, n_seqs, options.steps)?.map(|time| time.as_secs_f64() * 1e6);
         println!("| {n_seqs} | {ours:.0} | {host:.0} | {backend:.0} | {:.0} |", host.min(backend) - ours);
     }
     Ok(())
 }
 
-/// Each contender's median step.
-fn race<const N: usize>(steps: [Step; N], n_seqs: usize, turns: u16) -> Result<[Duration; N]> {
+/// Each contender's median step. They take turns, so that a change in the machine's load hits all.
+fn race<const N: usize>(steps: [Step; N], n_seqs: usize, n_steps: u16) -> Result<[Duration; N]> {
     let mut contenders = steps.map(|step| (step, Vec::from_iter((100..).take(n_seqs)), Vec::new()));
     for (step, tokens, _) in &mut contenders {
         (0..WARM_UP_STEPS).try_for_each(|_| step(tokens))?;
     }
-    for _ in 0..turns {
+    for _ in 0..n_steps {
         for (step, tokens, times) in &mut contenders {
-            for _ in 0..TURN {
-                let start = Instant::now();
-                step(tokens)?;
-                times.push(start.elapsed());
-            }
+            let start = Instant::now();
+            step(tokens)?;
+            times.push(start.elapsed());
         }
     }
     Ok(contenders.map(|(_, _, mut times)| {
@@ -113,7 +109,8 @@ impl Setup {
             .n_ctx(self.n_ctx)
             .n_seq_max(self.n_seqs)
             .n_sampling_outputs_max(self.n_seqs)
-            .threads(self.threads);
+            .threads(self.threads)
+            .poll(false);
         let mut ctx = Context::new(&self.model, &chain, params)?;
         for seq in 0..self.n_seqs {
             ctx.set_chain(seq, Some(chain.clone().seed(seq as u64)))?;

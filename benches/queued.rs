@@ -38,7 +38,7 @@ fn main() -> Result<()> {
 }
 
 fn compare(name: &str, path: &Path, device: &Device, relay: &Relay) -> Result<()> {
-    let chain = Chain::new().max_top_k(40).top_k(40).temperature(0.8).dist(42);
+    let chain = Chain::new().top_k(40).max_top_k(40).temperature(0.8).dist(42);
     let params = ContextParams::default().n_ctx(256).n_batch(16).threads(1);
     let mut ctx = Context::with_forward(llama::Llama::load(path, device, None)?, &chain, params)?;
     let mut times = [Vec::new(), Vec::new()];

@@ -3,7 +3,7 @@
 //! - The time to a request's first token, when every request brings its own parameters.
 //! - Tokens per second from an RPC server, over a link that a relay limits to 100 Mbit/s.
 //!
-//! Each way takes its turn in every round, and medians are reported.
+//! Each way takes its turn in every round, and medians are reported. No threadpool polls.
 
 #[path = "../tests/common/mod.rs"]
 mod common;
@@ -91,7 +91,7 @@ impl Way {
 
 impl Ways {
     fn new(model: &Model, n_slots: usize, threads: usize) -> Result<Self> {
-        let params = ContextParams::default().n_ctx(N_CTX).n_seq_max(n_slots).threads(threads);
+        let params = ContextParams::default().n_ctx(N_CTX).n_seq_max(n_slots).threads(threads).poll(false);
         let stock = || Stock::new(model, stock::params(N_CTX as u32, n_slots as u32, threads as i32));
         let ours = Context::new(model, &chain(0.8, 0), params)?;
         Ok(Self {

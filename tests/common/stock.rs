@@ -37,7 +37,9 @@ impl Stock {
             assert!(!raw.is_null(), "llama.cpp refused the options");
             let new: unsafe extern "C" fn(*mut sys::ggml_threadpool_params) -> sys::ggml_threadpool_t =
                 std::mem::transmute(cpu_function(c"ggml_threadpool_new"));
-            let threads = new(&mut sys::ggml_threadpool_params_default(params.n_threads));
+            // Idle threads that polled would hold up the contender that runs next.
+            let pool = sys::ggml_threadpool_params_default(params.n_threads);
+            let threads = new(&mut sys::ggml_threadpool_params { poll: 0, ..pool });
             sys::llama_attach_threadpool(raw, threads, threads);
             (raw, threads)
         };

@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 const LIFETIME: u64 = 256;
 /// The guess at what a token adds to a pass of one token. It is low, so that new widths get tried.
 const UNTRIED_SLOPE: f64 = 0.15;
+/// The most that a token of an untried whole tile is guessed to cost, against one of the narrowest pass.
+const TILE_SHARE: f64 = 0.6;
 
 #[derive(Debug, Default)]
 struct Width {
@@ -72,7 +74,14 @@ impl Costs {
         let (below, seconds) =
             self.widths.range(..=width).rev().find_map(|(&w, _)| Some((w, self.measured(w)?)))?;
         let hopeful = seconds * UNTRIED_SLOPE / below as f64;
-        let slope = if width.is_power_of_two() { hopeful } else { hopeful.max(self.pace * self.steepest) };
-        (width <= 2 * below).then_some(seconds + slope * (width - below) as f64)
+        let guess = |slope: f64| seconds + slope * (width - below) as f64;
+        if width == below || width > 2 * below {
+            return (width == below).then_some(seconds);
+        }
+        if !width.is_power_of_two() {
+            return Some(guess(hopeful.max(self.pace * self.steepest)));
+        }
+        let narrowest = self.widths.keys().find_map(|&w| Some(self.measured(w)? / w as f64))?;
+        Some(guess(hopeful).min(TILE_SHARE * narrowest * width as f64))
     }
 }

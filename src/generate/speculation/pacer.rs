@@ -9,7 +9,7 @@ use super::costs::Costs;
 const TRIAL_CREDIT: f64 = 1.0;
 const MAX_CREDIT: f64 = 16.0;
 /// What a drafter may lose beyond that while its confident guesses are accepted at this rate.
-const OVERDRAFT: f64 = 2.0;
+const OVERDRAFT: f64 = 1.0;
 const TRUSTED: f32 = 0.75;
 /// The most that a drafter is charged for a pass, beyond what was expected.
 const MAX_OVERRUN: f64 = 2.0;
