@@ -8,6 +8,8 @@ const LIFETIME: u64 = 256;
 const UNTRIED_SLOPE: f64 = 0.15;
 /// The most that a token of an untried whole tile is guessed to cost, against one of the narrowest pass.
 const TILE_SHARE: f64 = 0.6;
+/// The narrowest pass that is likely to pay on a CPU, so a trial need not go through those below it.
+const FIRST_TILE: usize = 4;
 
 #[derive(Debug, Default)]
 struct Width {
@@ -65,8 +67,8 @@ impl Costs {
         self.widths.get(&width).filter(|width| width.times.len() >= 2).map(|width| self.pace * width.time())
     }
 
-    /// Seconds at `width`, or a guess from a narrower one. There is none beyond twice the width that
-    /// has been measured, which bounds what a trial can lose.
+    /// Seconds at `width`, or a guess from a narrower one. There is none beyond the first tile or
+    /// twice the width that has been measured, which bounds what a trial can lose.
     ///
     /// The guess is hopeful at a power of two, which fills whole tiles. Elsewhere each token is taken to
     /// add the most that one has been seen to, since a partial tile can take a whole pass over the weights.
@@ -75,7 +77,7 @@ impl Costs {
             self.widths.range(..=width).rev().find_map(|(&w, _)| Some((w, self.measured(w)?)))?;
         let hopeful = seconds * UNTRIED_SLOPE / below as f64;
         let guess = |slope: f64| seconds + slope * (width - below) as f64;
-        if width == below || width > 2 * below {
+        if width == below || width > FIRST_TILE.max(2 * below) {
             return (width == below).then_some(seconds);
         }
         if !width.is_power_of_two() {
