@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Once};
 
 use ggml_sys as sys;
+use parking_lot::Mutex;
 
 use super::rpc::{self, Lease};
 use crate::{Error, Result};
@@ -112,6 +113,29 @@ impl Device {
         // SAFETY: the device is valid, and both pointers are writable.
         unsafe { sys::ggml_backend_dev_memory(self.raw, &mut memory.free, &mut memory.total) };
         memory
+    }
+
+    /// Lets the backend set the device up, once, before its first use. Vulkan does that lazily and
+    /// without a lock, so a second thread would be given a device that is half made.
+    pub(crate) fn start(&self) -> Result<()> {
+        static STARTED: Mutex<Vec<(Device, Option<String>)>> = Mutex::new(Vec::new());
+        if self.is_cpu() || self.is_remote() {
+            return Ok(());
+        }
+        let mut started = STARTED.lock();
+        let known = started.iter().position(|(device, _)| device == self).unwrap_or_else(|| {
+            // SAFETY: the device is valid.
+            let result = sys::catch(|| unsafe {
+                sys::ggml_backend_dev_buffer_type(self.raw);
+                sys::ggml_backend_dev_host_buffer_type(self.raw);
+            });
+            started.push((self.clone(), result.err().map(|exception| exception.0)));
+            started.len() - 1
+        });
+        let failure = started[known].1.as_ref();
+        failure.map_or(Ok(()), |reason| {
+            Err(Error::Backend(format!("could not start {}: {reason}", self.name())))
+        })
     }
 
     pub(crate) fn kind(&self) -> sys::ggml_backend_dev_type {

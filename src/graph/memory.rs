@@ -35,6 +35,7 @@ impl Allocation {
                 "must hold 1 to 2^36 values",
             ));
         }
+        device.start()?;
         // ggml would write a name of its own to a nameless leaf, which graphs on other threads may share.
         let name = if name.is_empty() || name.starts_with('\0') { "unnamed" } else { name };
         let _remote = lock_remote(device);

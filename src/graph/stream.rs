@@ -36,6 +36,7 @@ unsafe impl Sync for Stream {}
 
 impl Stream {
     pub(super) fn new(device: &Device) -> Result<Self> {
+        device.start()?;
         let _remote = lock_remote(device);
         // SAFETY: devices live as long as the process.
         let backend = backend_call(|| unsafe { sys::ggml_backend_dev_init(device.raw(), ptr::null()) })?;

@@ -53,6 +53,7 @@ impl Model {
 
         Device::try_cpu()?;
         let devices = params.offload_devices()?;
+        devices.iter().try_for_each(Device::start)?;
         let file = File::open(path).and_then(|file| file.metadata());
         if !file.map_err(|source| Error::Io { path: path.into(), source })?.is_file() {
             return Err(fail("it is not a file".into()));
