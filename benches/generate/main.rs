@@ -9,6 +9,8 @@ mod equality;
 mod grammar;
 mod peer;
 mod plain;
+#[path = "../../tests/common/pool.rs"]
+mod pool;
 mod race;
 mod speculation;
 mod workload;

@@ -8,6 +8,7 @@ use ggml_sampler::{Model, Token};
 use ggml_sys as sys;
 
 use crate::Result;
+use crate::pool::Pool;
 use crate::race::Runner;
 use crate::workload::{N_CTX, threads};
 
@@ -22,7 +23,7 @@ struct Sequence {
 pub struct Peer {
     model: Model,
     ctx: *mut sys::llama_context,
-    pool: sys::ggml_threadpool_t,
+    _pool: Pool,
     batch: sys::llama_batch,
     sequences: Vec<Sequence>,
     /// Null, or the grammar of the only sequence, which then stops at an end token.
@@ -48,15 +49,14 @@ impl Peer {
             (params.n_ctx, params.n_seq_max, params.kv_unified) = (N_CTX as u32, prompts.len() as u32, true);
             (params.n_threads, params.n_threads_batch) = (threads() as i32, threads() as i32);
             let ctx = sys::llama_init_from_model(model.as_raw(), params);
-            let pool = sys::ggml_threadpool_params_default(threads() as i32);
-            let pool = sys::ggml_threadpool_new(&mut sys::ggml_threadpool_params { poll: 0, ..pool });
+            let pool = Pool::new(threads(), false);
             let vocab = sys::llama_model_get_vocab(model.as_raw());
             let grammar =
                 gbnf.map(|text| sys::llama_sampler_init_grammar(vocab, text.as_ptr(), c"root".as_ptr()));
-            if ctx.is_null() || pool.is_null() || grammar.is_some_and(|grammar| grammar.is_null()) {
+            if ctx.is_null() || grammar.is_some_and(|grammar| grammar.is_null()) {
                 return Err("llama.cpp could not start".into());
             }
-            sys::llama_attach_threadpool(ctx, pool, pool);
+            sys::llama_attach_threadpool(ctx, pool.raw, pool.raw);
             let sequence = |(seed, prompt): (u32, &Vec<Token>)| {
                 let chain = sys::llama_sampler_chain_init(sys::llama_sampler_chain_default_params());
                 sys::llama_sampler_chain_add(chain, sys::llama_sampler_init_top_k(40));
@@ -69,7 +69,7 @@ impl Peer {
             Ok(Self {
                 model: model.clone(),
                 ctx,
-                pool,
+                _pool: pool,
                 batch: sys::llama_batch_init(N_CTX as i32, 0, 1),
                 sequences: (seed..).zip(prompts).map(sequence).collect(),
                 grammar: grammar.unwrap_or(std::ptr::null_mut()),
@@ -163,7 +163,6 @@ impl Drop for Peer {
             sys::llama_sampler_free(self.grammar);
             sys::llama_batch_free(self.batch);
             sys::llama_free(self.ctx);
-            sys::ggml_threadpool_free(self.pool);
         }
     }
 }

@@ -8,6 +8,8 @@ mod cases;
 mod floor;
 mod ours;
 mod peer;
+#[path = "../../tests/common/pool.rs"]
+mod pool;
 mod rows;
 
 use std::error::Error;

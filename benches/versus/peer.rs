@@ -9,6 +9,7 @@ use ggml_sampler::sys::*;
 use crate::Contender;
 use crate::cases::{Case, PENALTY_WINDOW, SEED, Step};
 use crate::floor::Resident;
+use crate::pool::Pool;
 use crate::rows::{N_ROWS, Recording};
 
 /// One sequence's sampler chain.
@@ -144,7 +145,7 @@ pub struct InGraph {
     allocator: ggml_gallocr_t,
     buffer: ggml_backend_buffer_t,
     backend: ggml_backend_t,
-    threadpool: ggml_threadpool_t,
+    _threads: Pool,
     logits: *mut ggml_tensor,
     sampled: Vec<*mut ggml_tensor>,
     tokens: Vec<u32>,
@@ -183,10 +184,8 @@ impl InGraph {
             }
             let allocator = ggml_gallocr_new(memory);
             assert!(!buffer.is_null() && ggml_gallocr_alloc_graph(allocator, graph), "out of memory");
-            let backend = ggml_backend_cpu_init();
-            let threadpool = ggml_threadpool_new(&mut ggml_threadpool_params_default(threads as i32));
-            ggml_backend_cpu_set_threadpool(backend, threadpool);
-            ggml_backend_cpu_set_n_threads(backend, threads as i32);
+            let threads = Pool::new(threads, true);
+            let backend = threads.backend();
             let tokens = vec![0; case.rows];
             Some(Self {
                 chains,
@@ -195,7 +194,7 @@ impl InGraph {
                 allocator,
                 buffer,
                 backend,
-                threadpool,
+                _threads: threads,
                 logits,
                 sampled,
                 tokens,
@@ -229,7 +228,6 @@ impl Drop for InGraph {
         // SAFETY: all of these are ours, and idle.
         unsafe {
             ggml_backend_free(self.backend);
-            ggml_threadpool_free(self.threadpool);
             ggml_gallocr_free(self.allocator);
             ggml_backend_buffer_free(self.buffer);
             ggml_free(self.context);

@@ -2,16 +2,20 @@
 
 #![allow(dead_code, unsafe_code)]
 
+#[path = "pool.rs"]
+mod pool;
+
 use std::ptr;
 
 use ggml_sampler::{Model, Token, sys};
+use pool::Pool;
 
 /// A plain `llama_context`. Each sequence's tokens are appended in order.
 pub struct Stock {
     raw: *mut sys::llama_context,
     lengths: Vec<i32>,
     samplers: Vec<Option<Sampler>>,
-    threads: sys::ggml_threadpool_t,
+    threads: Pool,
     model: Model,
 }
 
@@ -31,17 +35,13 @@ pub fn params(n_ctx: u32, n_seq_max: u32, threads: i32) -> sys::llama_context_pa
 
 impl Stock {
     pub fn new(model: &Model, params: sys::llama_context_params) -> Self {
-        // SAFETY: the model outlives the context, and so does the pool, which the CPU backend makes.
-        let (raw, threads) = unsafe {
+        let threads = Pool::new(params.n_threads as usize, false);
+        // SAFETY: the model outlives the context, and so does the pool.
+        let raw = unsafe {
             let raw = sys::llama_init_from_model(model.as_raw(), params);
             assert!(!raw.is_null(), "llama.cpp refused the options");
-            let new: unsafe extern "C" fn(*mut sys::ggml_threadpool_params) -> sys::ggml_threadpool_t =
-                std::mem::transmute(cpu_function(c"ggml_threadpool_new"));
-            // Idle threads that polled would hold up the contender that runs next.
-            let pool = sys::ggml_threadpool_params_default(params.n_threads);
-            let threads = new(&mut sys::ggml_threadpool_params { poll: 0, ..pool });
-            sys::llama_attach_threadpool(raw, threads, threads);
-            (raw, threads)
+            sys::llama_attach_threadpool(raw, threads.raw, threads.raw);
+            raw
         };
         let samplers = (0..params.n_seq_max).map(|_| None).collect();
         Self { raw, lengths: vec![0; params.n_seq_max as usize], samplers, threads, model: model.clone() }
@@ -132,22 +132,8 @@ impl Stock {
 impl Drop for Stock {
     fn drop(&mut self) {
         // SAFETY: both are ours, and the context goes first.
-        unsafe {
-            sys::llama_free(self.raw);
-            let free: unsafe extern "C" fn(sys::ggml_threadpool_t) =
-                std::mem::transmute(cpu_function(c"ggml_threadpool_free"));
-            free(self.threads);
-        }
+        unsafe { sys::llama_free(self.raw) }
     }
-}
-
-fn cpu_function(name: &std::ffi::CStr) -> *mut std::ffi::c_void {
-    // SAFETY: loading a model has loaded the CPU backend.
-    let address = unsafe {
-        sys::ggml_backend_reg_get_proc_address(sys::ggml_backend_reg_by_name(c"CPU".as_ptr()), name.as_ptr())
-    };
-    assert!(!address.is_null());
-    address
 }
 
 /// A chain of llama.cpp's own samplers.
