@@ -73,3 +73,27 @@ fn a_seed_keeps_its_tokens() {
     ];
     insta::assert_snapshot!(chains.map(|chain| format!("{:?}", draws(&chain, &logits, 12))).join("\n"));
 }
+
+#[test]
+fn threads_that_share_rows_draw_what_one_thread_draws() {
+    const N_VOCAB: usize = 3000;
+    let chain = Chain::new().top_p(0.9).dist(3).readback(Readback::default().top(Ranking::Raw, 2));
+    let [alone, shared @ ..] = [1, 2, 3, 5].map(|threads| {
+        let script = |history: &[Token], logits: &mut [f32]| {
+            let key = history.len() + 977 * history[0] as usize;
+            (0..)
+                .zip(logits)
+                .for_each(|(id, logit)| *logit = ((id * 7919 + key * 131) % 2999) as f32 / 100.0);
+        };
+        let params = ContextParams::default().n_seq_max(7).threads(threads).poll(false);
+        let mut ctx =
+            Context::with_forward(Logits::scripted(&Device::cpu(), N_VOCAB, script), &chain, params).unwrap();
+        let step = |step: usize| {
+            let mut batch = Batch::new();
+            (0..1 + step / 2 % 7).fold(&mut batch, |batch, seq| batch.push(seq, seq as Token));
+            decode_sample(&mut ctx, &batch, &chain).unwrap()
+        };
+        (0..28).map(step).collect::<Vec<_>>()
+    });
+    assert!(alone.iter().flatten().all(|row| row.is_ok()) && shared.iter().all(|outputs| *outputs == alone));
+}
