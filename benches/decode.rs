@@ -104,7 +104,9 @@ fn race<const N: usize>(steps: [Step; N], n_seqs: usize, n_steps: u16) -> Result
 
 impl Setup {
     fn ours(&self) -> Result<Step> {
-        let chain = Chain::new().top_k(40).top_p(0.95).min_p(0.05).temperature(TEMPERATURE).dist(0);
+        // llama.cpp's graph is built for its k, so ours is too. The CPU's kernel is the same either way.
+        let chain =
+            Chain::new().top_k(40).max_top_k(40).top_p(0.95).min_p(0.05).temperature(TEMPERATURE).dist(0);
         let params = ContextParams::default()
             .n_ctx(self.n_ctx)
             .n_seq_max(self.n_seqs)

@@ -75,7 +75,7 @@ pub fn run() -> Result {
         "| Positions | Runs | Equal | Near tie | Crossed cut-off | Rows compared | Largest difference | Width alone |"
     );
     println!("|---|---|---|---|---|---|---|---|");
-    for (name, prompts, n_seeds) in [("below 128", short, 7), ("beyond 512", vec![long], 15)] {
+    for (name, prompts, n_seeds) in [("beyond 512", vec![long], 15), ("below 128", short, 7)] {
         let mut tally = Tally::default();
         for (prompt, seed) in prompts.iter().flat_map(|prompt| (0..n_seeds).map(move |seed| (prompt, seed))) {
             let request = || Request::new(&prompt[..], chain(seed)).max_tokens(N_TOKENS);
