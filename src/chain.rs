@@ -1,50 +1,10 @@
 //! Samplers in order, with the values that a whole row shares.
 
-use std::any::Any;
 use std::borrow::Borrow;
-use std::sync::Arc;
 
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
 use crate::samplers::*;
-use crate::{Error, Ranking, Readback, Result, Token};
-
-/// A sampler with the room that a layout gives it.
-#[derive(Debug, Clone)]
-pub(crate) struct Stage {
-    pub sampler: Arc<dyn Sampler>,
-    pub capacity: usize,
-}
-
-impl Stage {
-    fn new(sampler: impl Sampler) -> Self {
-        Self { capacity: sampler.capacity(), sampler: Arc::new(sampler) }
-    }
-
-    pub(crate) fn get<S: Sampler>(&self) -> Option<&S> {
-        (&*self.sampler as &dyn Any).downcast_ref()
-    }
-
-    pub(crate) fn is<S: Sampler>(&self) -> bool {
-        self.get::<S>().is_some()
-    }
-
-    pub(crate) fn same_type(&self, other: &Self) -> bool {
-        (&*self.sampler as &dyn Any).type_id() == (&*other.sampler as &dyn Any).type_id()
-    }
-
-    pub(crate) fn has(&self, traits: Traits) -> bool {
-        self.sampler.traits().contains(traits)
-    }
-
-    /// Whether it edits the logits of tokens in the history.
-    pub(crate) fn is_penalty(&self) -> bool {
-        self.is::<Penalties>() || self.is::<Dry>()
-    }
-
-    pub(crate) fn is_draw(&self) -> bool {
-        self.is::<Dist>() || self.is::<Greedy>()
-    }
-}
+use crate::{Device, Error, HeadParams, Readback, Result, Token};
 
 /// Samplers, applied in the order given, and then a draw. Cheap to clone.
 ///
@@ -299,7 +259,9 @@ impl Chain {
                 let rule = "masks and biases must precede truncation, which could leave them no token";
                 return Err(Error::invalid("chain", format_args!("{name} after {truncation}"), rule));
             }
-            if next.is_some_and(|next| stage.is_draw() || stage.has(Traits::STATEFUL) && !next.is_draw()) {
+            if next.is_some_and(|next| {
+                stage.has(Traits::DRAWS) || stage.has(Traits::STATEFUL) && !next.has(Traits::DRAWS)
+            }) {
                 return Err(Error::invalid(
                     "chain",
                     format_args!("a sampler after {name}"),
@@ -308,14 +270,14 @@ impl Chain {
             }
             truncation = truncation.or(stage.has(Traits::TRUNCATES).then_some(name));
         }
-        if !self.stages.last().is_some_and(Stage::is_draw) {
+        if !self.stages.last().is_some_and(|stage| stage.has(Traits::DRAWS)) {
             return Err(Error::invalid(
                 "chain",
                 "no draw",
                 "must end with greedy, dist, mirostat or adaptive_p",
             ));
         }
-        check_readback(self.readback)
+        self.readback.check()
     }
 
     /// Runs the host form on one row of logits.
@@ -340,9 +302,9 @@ impl Chain {
         let (row, mut candidates) = (self.bind(row, logits.len()), HostCandidates::new(logits));
         let (mut before_dist, mut before_adaptive) = (None, None);
         for stage in &self.stages {
-            if stage.is::<Dist>() {
+            if stage.has(Traits::RANDOM) {
                 before_dist = Some(candidates.clone());
-            } else if stage.is::<AdaptiveP>() {
+            } else if stage.has(Traits::RESHAPES) {
                 before_adaptive = Some(candidates.clone());
             }
             stage.sampler.apply(&row, &mut candidates);
@@ -370,18 +332,7 @@ impl Chain {
     }
 
     pub(crate) fn has_bitmask(&self) -> bool {
-        self.stages.iter().any(Stage::is::<Bitmask>)
-    }
-}
-
-pub(crate) fn check_readback(readback: Readback) -> Result<()> {
-    match Ranking::ALL
-        .into_iter()
-        .filter_map(|ranking| readback.get_top(ranking))
-        .find(|&n| n > Readback::MAX_TOP)
-    {
-        Some(n) => Err(Error::invalid("logprobs", n, format_args!("must be at most {}", Readback::MAX_TOP))),
-        None => Ok(()),
+        self.stages.iter().any(|stage| stage.has(Traits::CONSTRAINS))
     }
 }
 
@@ -411,11 +362,8 @@ impl Sampler for Chain {
     fn apply(&self, row: &Row<'_>, candidates: &mut HostCandidates) {
         self.samplers().for_each(|sampler| sampler.apply(row, candidates));
     }
-}
 
-impl Stage {
-    pub(crate) fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        inputs.capacity = self.capacity;
-        inputs.graph().scope(self.sampler.name(), || self.sampler.build(inputs, candidates))
+    fn n_nodes(&self, device: &Device, params: &HeadParams) -> Result<usize> {
+        Ok(Stage::compile(&self.stages, self.readback, self.min_keep > 1, device, params)?.n_nodes)
     }
 }

@@ -1,6 +1,6 @@
 //! Compares a sampler's graph forms with its host form.
 
-use crate::noise::Key;
+use crate::program::noise::Key;
 use crate::samplers::{Row, Sampler};
 use crate::{
     Batch, Chain, Context, ContextParams, Device, Error, Form, Logits, Readback, Result, Token, decode_sample,

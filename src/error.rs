@@ -1,9 +1,9 @@
-//! The crate's one error type.
+//! The crate's one error type, and the reasons for which a row or a constraint fails alone.
 
 use std::fmt::Display;
 use std::path::PathBuf;
 
-use crate::constraint::ConstraintError;
+use crate::Token;
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -44,7 +44,7 @@ pub enum Error {
 
     /// A row has no token.
     #[error(transparent)]
-    Row(#[from] crate::RowError),
+    Row(#[from] RowError),
 
     /// A batch failed midway, and the model's memory could not rewind to just before it.
     #[error(
@@ -165,4 +165,48 @@ impl Error {
     pub fn invalid(name: impl Display, value: impl Display, rule: impl Display) -> Self {
         Self::Invalid { name: name.to_string(), value: value.to_string(), rule: rule.to_string() }
     }
+}
+
+/// Requires a size from 1 to `max`.
+pub(crate) fn within(name: &str, value: usize, max: usize) -> Result<usize> {
+    if (1..=max).contains(&value) {
+        Ok(value)
+    } else {
+        Err(Error::invalid(name, value, format_args!("must be from 1 to {max}")))
+    }
+}
+
+/// Why one row has no token. The other rows stand, and the row's input stays decoded.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RowError {
+    /// Every token is masked or banned, or has a logit of NaN or -inf.
+    #[error("no token is left to draw: each is masked or banned, or its logit is NaN or -inf")]
+    NoCandidates,
+    /// The constraint refused a draft token that the row follows.
+    #[error(transparent)]
+    Constraint(ConstraintError),
+}
+
+/// Why a [`Constraint`](crate::constraint::Constraint) refused a call. Its state is as it was before the call.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConstraintError {
+    /// The token is not in the mask.
+    #[error("the constraint does not allow token {0} here")]
+    Rejected(Token),
+    /// The constraint has taken its end token.
+    #[error("the constraint has ended, and nothing may follow its end token")]
+    Terminated,
+    /// More tokens were to be rolled back than were taken.
+    #[error("cannot roll back {asked} tokens: the constraint has taken {taken}")]
+    Rollback {
+        /// Tokens to roll back.
+        asked: usize,
+        /// Tokens taken so far.
+        taken: usize,
+    },
+    /// The engine behind the constraint failed, for instance on one of its limits.
+    #[error("the constraint failed: {0}")]
+    Engine(String),
 }

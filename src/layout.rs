@@ -4,11 +4,8 @@ use std::borrow::Borrow;
 
 use smallvec::SmallVec;
 
-use crate::chain::Stage;
-use crate::graph::DumpFormat;
-use crate::head::{Cost, HeadParams, Subgraph};
-use crate::samplers::{AdaptiveP, TopK, Traits};
-use crate::{Chain, Device, Error, Readback, Result};
+use crate::samplers::{Stage, Traits};
+use crate::{Chain, Error, Readback, Result};
 
 /// Which samplers a graph has, in which order, and with which capacities. Everything else is data.
 ///
@@ -45,16 +42,16 @@ impl Layout {
             layout.min_keep |= chain.min_keep > 1;
         }
         // What learns from the draw must see the final candidates.
-        layout
-            .stages
-            .sort_by_key(|stage| (stage.is_draw(), stage.is::<AdaptiveP>(), stage.has(Traits::STATEFUL)));
+        layout.stages.sort_by_key(|stage| {
+            [Traits::DRAWS, Traits::RESHAPES, Traits::STATEFUL].map(|traits| stage.has(traits))
+        });
         layout.stages.iter_mut().for_each(|stage| stage.capacity = 0);
         // A chain in an order that cannot be placed is refused when it is used.
         for (chain, places) in
             chains().filter_map(|chain| Some((chain, layout.places(chain).ok()?))).collect::<Vec<_>>()
         {
             for (place, slot) in layout.stages.iter_mut().enumerate() {
-                let absent = if slot.is::<TopK>() { usize::MAX } else { 0 };
+                let absent = slot.size_if_absent();
                 let own = places.iter().position(|&own| own == place);
                 slot.capacity = slot.capacity.max(own.map_or(absent, |own| chain.stages[own].capacity));
             }
@@ -70,30 +67,6 @@ impl Layout {
         self.fit(chain).map(drop)
     }
 
-    /// The nodes that this layout adds to a graph, for any number of rows and any values.
-    ///
-    /// # Errors
-    /// As [`Head::new`](crate::Head::new).
-    pub fn n_nodes(&self, device: &Device, params: &HeadParams) -> Result<usize> {
-        Ok(Subgraph::new(device, self, params)?.n_nodes())
-    }
-
-    /// Those nodes, for the most rows.
-    ///
-    /// # Errors
-    /// As [`Head::new`](crate::Head::new).
-    pub fn dump(&self, device: &Device, params: &HeadParams, format: DumpFormat) -> Result<String> {
-        Ok(Subgraph::new(device, self, params)?.rehearse(params.n_rows_max)?.dump(format))
-    }
-
-    /// What a step with the most rows costs.
-    ///
-    /// # Errors
-    /// As [`Head::new`](crate::Head::new).
-    pub fn cost(&self, device: &Device, params: &HeadParams) -> Result<Cost> {
-        Subgraph::new(device, self, params)?.cost()
-    }
-
     /// Whether the two give the same graph.
     pub(crate) fn same_as(&self, other: &Self) -> bool {
         let same = |(a, b): (&Stage, &Stage)| a.same_type(b) && a.capacity == b.capacity;
@@ -106,7 +79,7 @@ impl Layout {
         let places = self.places(chain)?;
         let mut own = places.iter().zip(&chain.stages).peekable();
         for (place, slot) in self.stages.iter().enumerate() {
-            let absent = if slot.is::<TopK>() { usize::MAX } else { 0 };
+            let absent = slot.size_if_absent();
             let size =
                 own.next_if(|&(&own, _)| own == place).map_or(absent, |(_, stage)| stage.sampler.size());
             if size > slot.capacity {
@@ -161,7 +134,7 @@ impl Layout {
         while i < old.len() && j < new.len() {
             let same = old[i].same_type(&new[j]);
             // Where the order is free, masks go first and penalties next, as they do in a chain.
-            let earliness = |stage: &Stage| (stage.has(Traits::MASKS), stage.is_penalty());
+            let earliness = |stage: &Stage| (stage.has(Traits::MASKS), stage.has(Traits::PENALISES));
             let take_old =
                 same || (shared[i + 1][j], earliness(&old[i])) >= (shared[i][j + 1], earliness(&new[j]));
             self.stages.push(if take_old { &old[i] } else { &new[j] }.clone());

@@ -33,30 +33,26 @@ pub mod graph;
 mod head;
 #[cfg(feature = "hub")]
 pub mod hub;
-mod kernels;
 mod layout;
-mod noise;
+mod lower;
 mod params;
-mod readback;
+mod program;
 pub mod samplers;
 mod vocabulary;
 
 pub use batch::{Batch, Role};
 pub use chain::{Chain, HostSample};
 pub use check::check_sampler;
-pub use context::{
-    CacheType, Checkpoint, Context, ContextParams, Limits, Queueing, Run, Stats, decode_sample,
-    decode_sample_n,
-};
+pub use context::{Checkpoint, Context, Queueing, Run, Stats, decode_sample, decode_sample_n};
 #[cfg(feature = "llama")]
 pub use engine::llama::{LoadMode, Model, ModelParams, SplitMode, TokenizeFlags};
-pub use engine::{Forward, Logits, Pass, Step, StepToken};
-pub use error::{Error, Result};
+pub use engine::{CacheType, ContextParams, Forward, Limits, Logits, Pass, Step, StepToken};
+pub use error::{Error, Result, RowError};
 pub use graph::Device;
-pub use head::{Cost, Form, Head, HeadParams, Outputs, RowError, Sample, Subgraph, TokenLogprob};
+pub use head::{Head, Outputs, Sample, Subgraph, TokenLogprob};
 pub use layout::Layout;
 pub use params::{Capacities, Order, SamplingParams};
-pub use readback::{Ranking, Readback};
+pub use program::{Cost, Form, HeadParams, Ranking, Readback};
 pub use samplers::{Row, Sampler};
 pub use vocabulary::{Token, TokenKind, Tokenizer, Vocabulary};
 

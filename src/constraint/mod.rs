@@ -33,6 +33,7 @@ pub use self::{
     reasoning::Reasoning,
     triggered::{Trigger, Triggered},
 };
+pub use crate::error::ConstraintError;
 use crate::{Error, Token, Vocabulary};
 
 /// What a [`Constraint`] says about the next token.
@@ -44,29 +45,6 @@ pub enum MaskState {
     Unconstrained,
     /// An end token was taken, and nothing may follow. The mask's contents mean nothing.
     Terminated,
-}
-
-/// Why a [`Constraint`] refused a call. Its state is as it was before the call.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum ConstraintError {
-    /// The token is not in the mask.
-    #[error("the constraint does not allow token {0} here")]
-    Rejected(Token),
-    /// The constraint has taken its end token.
-    #[error("the constraint has ended, and nothing may follow its end token")]
-    Terminated,
-    /// More tokens were to be rolled back than were taken.
-    #[error("cannot roll back {asked} tokens: the constraint has taken {taken}")]
-    Rollback {
-        /// Tokens to roll back.
-        asked: usize,
-        /// Tokens taken so far.
-        taken: usize,
-    },
-    /// The engine behind the constraint failed, for instance on one of its limits.
-    #[error("the constraint failed: {0}")]
-    Engine(String),
 }
 
 /// The state of one sequence under a grammar, or under any other rule about tokens.

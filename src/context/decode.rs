@@ -134,7 +134,7 @@ impl Context {
         let (start, head) = (Instant::now(), self.engine.head());
         let outputs = head.read();
         self.stats.bytes_written += std::mem::take(&mut head.bytes_written);
-        self.stats.bytes_read += std::mem::take(&mut head.bytes_read);
+        self.stats.bytes_read += std::mem::take(&mut head.reports.bytes_read);
         self.stats.forward += start.elapsed();
         outputs
     }

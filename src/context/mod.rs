@@ -1,24 +1,26 @@
 //! A model's memory, its sequences and its sampling graph.
 
 mod decode;
-mod params;
+#[cfg(feature = "llama")]
+mod llama;
 mod queue;
 mod sequence;
+mod stats;
 
 use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 pub use decode::decode_sample;
-pub(crate) use params::within;
-pub use params::{CacheType, ContextParams, Limits, Stats};
 pub use queue::{Queueing, Run, decode_sample_n};
 use sequence::{Follower, Sequence};
+pub use stats::Stats;
 
 use crate::constraint::Constraint;
 use crate::engine::{Engine, OwnGraph};
 use crate::graph::DumpFormat;
-use crate::{Chain, Error, Forward, Layout, Logits, Result, Token, Vocabulary};
+use crate::samplers::Traits;
+use crate::{Chain, ContextParams, Error, Forward, Layout, Limits, Logits, Result, Token, Vocabulary};
 
 /// A model's memory and its sampling graph, reserved once.
 ///
@@ -155,9 +157,7 @@ impl Context {
         constraint: Option<Box<dyn Constraint>>,
     ) -> Result<Option<Box<dyn Constraint>>> {
         self.check_seq(seq)?;
-        if constraint.is_some()
-            && !self.layout.stages.iter().any(|stage| stage.is::<crate::samplers::Bitmask>())
-        {
+        if constraint.is_some() && !self.layout.stages.iter().any(|stage| stage.has(Traits::CONSTRAINS)) {
             return Err(Error::Layout("it has no bitmask, which a constraint needs".to_owned()));
         }
         let old = std::mem::replace(&mut self.sequences[seq].constraint, constraint.map(Follower::new));

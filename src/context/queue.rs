@@ -70,7 +70,7 @@ fn next_token(samples: &[Result<Sample, RowError>], ends: &[Token]) -> Option<To
 impl Context {
     /// The sequence of each output.
     fn check_run(&self, batch: &Batch, n: usize) -> Result<Vec<usize>> {
-        super::within("n", n, self.limits.n_ctx)?;
+        crate::error::within("n", n, self.limits.n_ctx)?;
         let mut seqs = Vec::new();
         for (i, entry) in batch.entries().iter().enumerate().filter(|(_, entry)| entry.output.is_some()) {
             let count = |entries: &[crate::batch::Entry], seq| {

@@ -5,6 +5,7 @@ mod forward;
 pub(crate) mod llama;
 mod logits;
 mod own_graph;
+mod params;
 mod raw;
 
 use std::any::Any;
@@ -12,10 +13,11 @@ use std::any::Any;
 pub use forward::{Forward, Pass};
 pub use logits::Logits;
 pub(crate) use own_graph::{MAX_QUEUED, OwnGraph};
+pub use params::{CacheType, ContextParams, Limits};
 
 use crate::batch::Batch;
 use crate::head::Head;
-use crate::{Layout, Limits, Result, Token, Vocabulary};
+use crate::{Layout, Result, Token, Vocabulary};
 
 /// A model and its memory, with a [`Head`] on its logits.
 pub(crate) trait Engine: Send + Any {

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use super::forward::{Input, PASS_TENSORS, Shape};
 use super::{Engine, Forward, Logits, Pass, Step};
-use crate::context::within;
+use crate::error::within;
 use crate::graph::{Buffer, DumpFormat, Graph, Runner, try_build};
 use crate::{ContextParams, Head, HeadParams, Layout, Limits, Result, Vocabulary};
 

@@ -5,8 +5,10 @@
 use ggml_sys::{ggml_cgraph, ggml_context, ggml_tensor};
 
 use crate::Result;
+use crate::candidates::Compiled;
 use crate::graph::Foreign;
-use crate::head::{N_LEAFS, Subgraph};
+use crate::head::Subgraph;
+use crate::lower::N_LEAFS;
 
 impl Subgraph {
     /// Adds the nodes to a raw graph, after `logits`, and returns the tokens as an I32 tensor of
@@ -38,8 +40,10 @@ impl Subgraph {
         logits: *mut ggml_tensor,
         rows: *mut ggml_tensor,
     ) -> Result<*mut ggml_tensor> {
-        let foreign = Foreign { context, cgraph, logits, rows, rows_bound: self.n_rows_max() };
+        let foreign = Foreign { context, cgraph, logits, rows, rows_bound: self.0.params.n_rows_max };
         // SAFETY: as the caller promises.
-        unsafe { foreign.extend(self.device(), self.n_tensors() - N_LEAFS, N_LEAFS, self, Self::attach) }
+        unsafe {
+            foreign.extend(&self.0.device, self.n_tensors() - N_LEAFS, N_LEAFS, &*self.0, Compiled::attach)
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::constraint::Constraint;
-use crate::{Chain, Context, Error, Result, Token};
+use crate::{Chain, Context, Error, Result, SamplingParams, Token, Vocabulary};
 
 /// Names a request within its [`Generator`](super::Generator). Later requests have greater ids.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -35,7 +35,7 @@ pub struct Request {
 
 impl Request {
     /// The most samples that one request may ask for.
-    pub const MAX_SAMPLES: usize = 4096;
+    pub const MAX_SAMPLES: usize = crate::params::MAX_SAMPLES;
 
     /// One sample, which runs to an end token or to the end of the context.
     pub fn new(prompt: impl Into<Vec<Token>>, chain: Chain) -> Self {
@@ -50,6 +50,22 @@ impl Request {
             jump_forward: true,
             control_text: false,
         }
+    }
+
+    /// A request with the chain, `max_tokens`, stops and `n` of `params`.
+    ///
+    /// # Errors
+    /// As [`SamplingParams::chain`].
+    pub fn from_params(
+        prompt: impl Into<Vec<Token>>,
+        params: &SamplingParams,
+        vocabulary: Option<&Vocabulary>,
+    ) -> Result<Self> {
+        Ok(Self::new(prompt, params.chain(vocabulary)?)
+            .max_tokens(params.max_tokens.unwrap_or(usize::MAX))
+            .stop(params.stop.iter().flatten())
+            .stop_tokens(params.stop_token_ids.iter().flatten().copied())
+            .n(params.n.unwrap_or(1)))
     }
 
     /// Ends each sample after this many tokens. Forced tokens and the end token count.

@@ -166,6 +166,20 @@ impl Graph {
         })
     }
 
+    /// Rows of the matrix that a buffer starts with: those at `rows`, or else the first `n_rows`.
+    pub(crate) fn load_rows<'g>(
+        &'g self,
+        buffer: &Buffer,
+        shape: [usize; 2],
+        n_rows: usize,
+        rows: Option<Index<'g>>,
+    ) -> Tensor<'g> {
+        match rows {
+            Some(rows) => self.load(buffer, shape).select_rows(rows),
+            None => self.load(buffer, [shape[0], n_rows]),
+        }
+    }
+
     /// Writes `values` to the start of a buffer, after every node that is already needed.
     ///
     /// # Panics

@@ -141,6 +141,10 @@ impl Weights {
     pub fn shape(&self) -> [usize; 2] {
         self.0.shape()
     }
+
+    pub(crate) fn n_bytes(&self) -> usize {
+        self.0.n_bytes()
+    }
 }
 
 /// An F32 matrix on a device that the host and graphs both read and write: an input, an output or
@@ -176,6 +180,10 @@ impl Buffer {
     /// The length of a row, and the number of rows.
     pub fn shape(&self) -> [usize; 2] {
         self.allocation.shape()
+    }
+
+    pub(crate) fn n_bytes(&self) -> usize {
+        self.allocation.n_bytes()
     }
 
     /// Overwrites the values from `offset` on.

@@ -1,24 +1,21 @@
 //! One chain on one tensor of logits: the unit that every engine is built on.
 
 mod outputs;
-mod params;
 mod subgraph;
 
 use std::sync::Arc;
 
 use outputs::Details;
-pub use outputs::{Outputs, RowError, Sample, TokenLogprob};
-pub(crate) use params::MAX_ROWS;
-pub use params::{Cost, Form, HeadParams};
-pub(crate) use subgraph::N_LEAFS;
+pub use outputs::{Outputs, Sample, TokenLogprob};
 pub use subgraph::Subgraph;
 
-use crate::candidates::Staging;
-use crate::graph::{Buffer, Index, Tensor};
-use crate::kernels::program::{WANTS_DISTRIBUTION, WANTS_FEEDBACK};
-use crate::noise::Key;
-use crate::samplers::{Dist, Row, Sampler, State, Traits};
-use crate::{Chain, Device, Error, Layout, Ranking, Readback, Result, Token};
+use crate::candidates::{Compiled, Edits, Values};
+use crate::graph::{Index, Tensor};
+use crate::lower::Reports;
+use crate::program::inputs::{Staging, Wants};
+use crate::program::noise::Key;
+use crate::samplers::{Row, Sampler, Stage, State, Traits};
+use crate::{Chain, Device, Error, HeadParams, Layout, Ranking, Readback, Result, RowError, Token};
 
 /// A layout's subgraph on one tensor of logits, with its inputs and results.
 ///
@@ -28,18 +25,21 @@ use crate::{Chain, Device, Error, Layout, Ranking, Readback, Result, Token};
 /// graph, [`read`](Self::read).
 pub struct Head {
     subgraph: Subgraph,
+    layout: Layout,
+    /// The bans that come before the layout's samplers.
+    suppress: Option<Stage>,
+    /// The inputs of the step that is being staged.
     staging: Staging,
-    /// The rows since the last `clear`. Those from `first_row` on belong to the step being staged.
+    edits: Edits,
+    /// The rows of all steps since the last `clear`, and what each asks to have back.
     rows: Vec<Staged>,
-    first_row: usize,
-    scratch: [Vec<f32>; 2],
+    asked: Vec<Readback>,
     pub(crate) bytes_written: usize,
-    pub(crate) bytes_read: usize,
+    pub(crate) reports: Reports,
 }
 
 /// What reading a row back needs.
 struct Staged {
-    readback: Readback,
     key: Option<Key>,
     learner: Option<Learner>,
 }
@@ -56,17 +56,17 @@ impl Head {
     /// If a size is out of range, a sampler cannot be built, or the device cannot run a node or has
     /// no room.
     pub fn new(device: &Device, layout: &Layout, params: HeadParams) -> Result<Self> {
-        let subgraph = Subgraph::new(device, layout, &params)?;
-        let portable = subgraph.0.kernels.is_none();
-        let staging = Staging::new(&subgraph.0.fields.concat(), params.n_tokens, params.n_rows_max, portable);
+        let compiled = layout.compile(device, &params)?;
         Ok(Self {
-            subgraph,
-            staging,
+            layout: layout.clone(),
+            suppress: Stage::suppressing(&params),
+            staging: Staging::new(&compiled.program, params.n_rows_max),
+            edits: Edits::default(),
             rows: Vec::new(),
-            first_row: 0,
-            scratch: Default::default(),
+            asked: Vec::new(),
             bytes_written: 0,
-            bytes_read: 0,
+            reports: Reports::default(),
+            subgraph: Subgraph(Arc::new(compiled)),
         })
     }
 
@@ -92,12 +92,13 @@ impl Head {
     /// # Panics
     /// If the logits are not `[n_logits, rows]`, or have too many rows.
     pub fn attach<'g>(&'g self, logits: Tensor<'g>) -> Index<'g> {
-        self.subgraph.attach(logits, None)
+        self.subgraph.0.attach(logits, None)
     }
 
     /// Forgets the staged rows.
     pub fn clear(&mut self) {
         self.rows.clear();
+        self.asked.clear();
         self.next_step();
     }
 
@@ -107,8 +108,8 @@ impl Head {
     /// If the chain is invalid or the layout does not cover it, the row has a mask but the chain no
     /// [`Bitmask`](crate::samplers::Bitmask), or there are too many rows.
     pub fn stage(&mut self, chain: &Chain, row: Row<'_>) -> Result<()> {
-        let shared = &*self.subgraph.0;
-        let (index, n_rows_max) = (self.rows.len() - self.first_row, shared.params.n_rows_max);
+        let Compiled { program, params, .. } = &*self.subgraph.0;
+        let (index, n_rows_max) = (self.staging.rows().len(), params.n_rows_max);
         if index == n_rows_max {
             return Err(Error::invalid(
                 "outputs",
@@ -116,35 +117,33 @@ impl Head {
                 format_args!("n_sampling_outputs_max is {n_rows_max}"),
             ));
         }
-        chain.check(shared.params.n_tokens)?;
-        let places = shared.layout.fit(chain)?;
+        chain.check(program.n_tokens)?;
+        let places = self.layout.fit(chain)?;
         if row.mask().is_some() && !chain.has_bitmask() {
             return Err(Error::invalid("chain", "no bitmask", "a row with a mask or a constraint needs one"));
         }
 
-        let (row, readback) = (chain.bind(row, shared.params.n_tokens), chain.get_readback());
+        let (row, readback) = (chain.bind(row, program.n_tokens), chain.get_readback());
         let stateful = chain.stages.iter().find(|stage| stage.has(Traits::STATEFUL));
-        let wants = readback.sections().fold(0, |wants, (ranking, ..)| wants | 1 << ranking as u32)
-            | if readback.get_distribution() { WANTS_DISTRIBUTION } else { 0 }
-            | if stateful.is_some() { WANTS_FEEDBACK } else { 0 };
-        let mark = self.staging.data().len();
-        let common = [self.rows.len(), row.min_keep().min(row.n_vocab() + 1), wants as usize];
-        let mut values = self.staging.row(index, common.map(|value| value as f32));
+        let wants = Wants::new(readback, stateful.is_some());
+        let common = [self.rows.len(), row.min_keep().min(row.n_vocab() + 1), wants.bits() as usize];
         let mut own = places.iter().zip(&chain.stages).peekable();
-        let suppress = shared.suppress.iter().map(|stage| (stage, Some(stage)));
-        let stages = shared.layout.stages.iter().enumerate();
+        let suppress = self.suppress.iter().map(|stage| (stage, Some(stage)));
+        let stages = self.layout.stages.iter().enumerate();
         let stages = stages
             .map(|(place, slot)| (slot, own.next_if(|&(&own, _)| own == place).map(|(_, stage)| stage)));
-        let written = suppress.chain(stages).zip(&shared.fields).try_for_each(|((slot, stage), fields)| {
-            values.sampler(slot.sampler.name(), fields, |values| {
-                stage.into_iter().for_each(|stage| stage.sampler.write(&row, values))
+        self.staging.add_row(common.map(|value| value as f32), |staging| {
+            let mut values = Values::new(staging, &mut self.edits);
+            suppress.chain(stages).zip(&program.fields).try_for_each(|((slot, stage), fields)| {
+                values.sampler(slot.sampler.name(), fields, |values| {
+                    stage.into_iter().for_each(|stage| stage.sampler.write(&row, values))
+                })
             })
-        });
-        written.inspect_err(|_| self.staging.truncate(mark))?;
+        })?;
 
+        self.asked.push(readback);
         self.rows.push(Staged {
-            readback,
-            key: chain.stages.iter().any(|stage| stage.is::<Dist>()).then(|| row.draw_key()),
+            key: chain.stages.iter().any(|stage| stage.has(Traits::RANDOM)).then(|| row.draw_key()),
             learner: stateful.map(|stage| Learner { sampler: stage.sampler.clone(), state: row.state() }),
         });
         Ok(())
@@ -155,9 +154,9 @@ impl Head {
     /// # Errors
     /// If the device fails.
     pub fn upload(&mut self) -> Result<()> {
-        if self.rows.len() > self.first_row {
-            self.subgraph.0.inputs.write(0, self.staging.data())?;
-            self.bytes_written += size_of_val(self.staging.data());
+        let Compiled { program, lowering, .. } = &*self.subgraph.0;
+        if self.staging.rows().len() > 0 {
+            self.bytes_written += lowering.upload(program, &self.staging)?;
         }
         Ok(())
     }
@@ -167,42 +166,27 @@ impl Head {
     /// # Errors
     /// If the device fails.
     pub fn read(&mut self) -> Result<Outputs> {
-        let Self { subgraph, rows, scratch: [tokens, logprobs], bytes_read, .. } = self;
-        let tables = &subgraph.0.tables;
-        let mut read = |table: &Buffer, first: usize, n_rows: usize, values: &mut Vec<f32>| {
-            values.resize(table.shape()[0] * n_rows, 0.0);
-            *bytes_read += size_of_val(&values[..]);
-            if n_rows == 0 { Ok(()) } else { table.read(table.shape()[0] * first, values) }
-        };
-        read(&tables.tokens, 0, rows.len(), tokens)?;
-        if let Some(table) = &tables.logprobs {
-            read(
-                table,
-                0,
-                rows.iter().rposition(|row| row.readback.has_tops()).map_or(0, |last| last + 1),
-                logprobs,
-            )?;
-        }
-
-        let mut outputs = Outputs::default();
-        for (slot, (row, report)) in rows.iter().zip(tokens.chunks(tables.tokens.shape()[0])).enumerate() {
-            if !(0.0..subgraph.0.params.n_tokens as f32).contains(&report[0]) {
+        let Compiled { program, lowering, .. } = &*self.subgraph.0;
+        lowering.read(&self.asked, &mut self.reports)?;
+        let Reports { tokens, logprobs, distributions, .. } = &mut self.reports;
+        let (mut outputs, mut distributions) = (Outputs::default(), distributions.drain(..));
+        for (slot, report) in tokens.chunks(program.report_width()).enumerate() {
+            let (row, asked) = (&self.rows[slot], self.asked[slot]);
+            let distribution = asked.get_distribution().then(|| distributions.next()).flatten();
+            if !(0.0..program.n_tokens as f32).contains(&report[0]) {
                 outputs.0.push(Err(RowError::NoCandidates));
                 continue;
             }
-            let mut details = (row.readback != Readback::default()).then(Box::<Details>::default);
-            if let Some(details) = &mut details {
-                for (ranking, _, columns) in tables.readback.sections() {
+            let details = (asked != Readback::default()).then(|| {
+                let mut details = Box::new(Details { distribution, ..Details::default() });
+                for (ranking, _, columns) in program.readback.sections() {
                     let section = |n| {
-                        row.ranking(ranking, &logprobs[slot * tables.readback.table_width()..][columns], n)
+                        row.ranking(ranking, &logprobs[slot * program.readback.table_width()..][columns], n)
                     };
-                    details.rankings[ranking as usize] = row.readback.get_top(ranking).map(section);
+                    details.rankings[ranking as usize] = asked.get_top(ranking).map(section);
                 }
-                if let Some(table) = tables.distribution.as_ref().filter(|_| row.readback.get_distribution())
-                {
-                    read(table, slot, 1, details.distribution.insert(Vec::new()))?;
-                }
-            }
+                details
+            });
             let state = row
                 .learner
                 .as_ref()
@@ -219,13 +203,12 @@ impl Head {
 
     /// Starts staging another step, whose results come after those of the steps before it.
     pub(crate) fn next_step(&mut self) {
-        self.first_row = self.rows.len();
         self.staging.clear();
     }
 }
 
 impl Staged {
-    /// One section of the table, sorted, since `TOP_K` gives no order.
+    /// One section of the table, sorted, since a device gives it in no order.
     fn ranking(&self, ranking: Ranking, section: &[f32], n: usize) -> (f32, Vec<TokenLogprob>) {
         let (ids, logprobs) = section[1..].split_at(section.len() / 2);
         let present = ids.iter().zip(logprobs).filter(|&(&id, _)| id >= 0.0);

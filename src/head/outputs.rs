@@ -4,9 +4,8 @@ use std::ops::Deref;
 
 use smallvec::SmallVec;
 
-use crate::constraint::ConstraintError;
 use crate::samplers::State;
-use crate::{Error, Ranking, Result, Token};
+use crate::{Error, Ranking, Result, RowError, Token};
 
 /// A token with its log-probability.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -56,18 +55,6 @@ impl Sample {
     pub fn state(&self) -> Option<State> {
         self.state
     }
-}
-
-/// Why one row has no token. The other rows stand, and the row's input stays decoded.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum RowError {
-    /// Every token is masked or banned, or has a logit of NaN or -inf.
-    #[error("no token is left to draw: each is masked or banned, or its logit is NaN or -inf")]
-    NoCandidates,
-    /// The constraint refused a draft token that the row follows.
-    #[error(transparent)]
-    Constraint(ConstraintError),
 }
 
 /// One result for each output row, in batch order.

@@ -1,8 +1,7 @@
-//! From parameters to samplers, requests and layouts.
+//! From parameters to samplers and layouts.
 
 use super::check::*;
 use super::{Order, SamplingParams};
-use crate::generate::Request;
 use crate::samplers::{Breakers, Dry, Penalties};
 use crate::{Chain, Error, Layout, Ranking, Readback, Result, Token, Vocabulary};
 
@@ -111,7 +110,7 @@ impl SamplingParams {
     /// The chain of those samplers that are not neutral, which ends in a draw.
     ///
     /// [`Chain::get_seed`] tells the seed, which is drawn at random if it is absent. `max_tokens`,
-    /// `stop` and `n` are no part of a chain; see [`Request::from_params`].
+    /// `stop` and `n` are no part of a chain; see [`Request::from_params`](crate::generate::Request::from_params).
     ///
     /// # Errors
     /// As [`check`](Self::check), and if a token id is not in the vocabulary, or a field needs a
@@ -253,22 +252,4 @@ fn random_seed() -> Result<u64> {
     let failed =
         |error| Error::invalid("seed", "absent", format_args!("the system gave no random one: {error}"));
     Ok(getrandom::u64().map_err(failed)? >> 11)
-}
-
-impl Request {
-    /// A request with the chain, `max_tokens`, stops and `n` of `params`.
-    ///
-    /// # Errors
-    /// As [`SamplingParams::chain`].
-    pub fn from_params(
-        prompt: impl Into<Vec<Token>>,
-        params: &SamplingParams,
-        vocabulary: Option<&Vocabulary>,
-    ) -> Result<Self> {
-        Ok(Self::new(prompt, params.chain(vocabulary)?)
-            .max_tokens(params.max_tokens.unwrap_or(usize::MAX))
-            .stop(params.stop.iter().flatten())
-            .stop_tokens(params.stop_token_ids.iter().flatten().copied())
-            .n(params.n.unwrap_or(1)))
-    }
 }

@@ -3,8 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::ops::RangeBounds;
 
-use super::{Order, SamplingParams};
-use crate::generate::Request;
+use super::{MAX_SAMPLES, Order, SamplingParams};
 use crate::{Error, Readback, Result};
 
 pub(super) const LAST_N: i64 = 64;
@@ -96,7 +95,7 @@ impl SamplingParams {
         within("mirostat", self.mirostat, 0..=2, "0, 1 or 2")?;
         within("max_top_k", self.max_top_k, 1.., "1 or more")?;
         within("logprobs", self.logprobs, ..=Readback::MAX_TOP, &format!("at most {}", Readback::MAX_TOP))?;
-        within("n", self.n, 1..=Request::MAX_SAMPLES, &format!("from 1 to {}", Request::MAX_SAMPLES))?;
+        within("n", self.n, 1..=MAX_SAMPLES, &format!("from 1 to {MAX_SAMPLES}"))?;
 
         for &bias in self.logit_bias.iter().flat_map(|biases| biases.values()) {
             within("logit_bias", Some(bias), ..=MAX, "finite, or -inf to ban a token")?;

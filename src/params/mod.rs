@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 pub use self::chain::Capacities;
 use crate::{Error, Result, Token};
 
+/// The largest `n`.
+pub(crate) const MAX_SAMPLES: usize = 4096;
+
 /// The order of the samplers, after masks and logit bias, and what the penalties see.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -1,11 +1,7 @@
 use super::{Row, Sampler, State, Traits, require, require_fraction};
 use crate::Result;
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
-use crate::kernels::program::Step;
-
-/// The distance in probability at which a token's logit turns from a parabola to a line.
-const WIDTH: f32 = 0.3;
-const SHARPNESS: f32 = 10.0;
+use crate::program::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, Op, neutral};
 
 /// Favours tokens whose probability is near a target, and moves the target so that the moving
 /// average of the drawn tokens' probabilities stays there.
@@ -33,7 +29,7 @@ impl Sampler for AdaptiveP {
     }
 
     fn traits(&self) -> Traits {
-        Traits::STATEFUL
+        Traits::STATEFUL | Traits::RESHAPES
     }
 
     fn check(&self, _: usize) -> Result<()> {
@@ -42,15 +38,7 @@ impl Sampler for AdaptiveP {
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        let aim = inputs.per_row("aim", -1.0);
-        candidates.observe().fuse(Step::Adaptive(aim.column), |row| {
-            let gaps = row.gaps();
-            let weights = gaps.exp();
-            let distance = (weights / weights.sum() - *aim).abs() / WIDTH;
-            let reshaped = distance * distance / distance.affine(-SHARPNESS.recip(), -SHARPNESS.recip());
-            let off = (-*aim).step();
-            row.replace(reshaped * (1.0 - off) + gaps * off);
-        })
+        candidates.then(Op::Adaptive(inputs.per_row("aim", neutral::AIM).column))
     }
 
     fn write(&self, row: &Row<'_>, values: &mut Values<'_>) {
@@ -58,10 +46,13 @@ impl Sampler for AdaptiveP {
     }
 
     fn apply(&self, row: &Row<'_>, candidates: &mut HostCandidates) {
-        let mut distances =
-            candidates.probs().into_iter().map(|prob| (prob - self.aim(row)).abs() / f64::from(WIDTH));
-        candidates
-            .map_logits(|_| distances.next().map_or(0.0, |d| -f64::from(SHARPNESS) * d * d / (1.0 + d)));
+        let mut distances = candidates
+            .probs()
+            .into_iter()
+            .map(|prob| (prob - self.aim(row)).abs() / f64::from(ADAPTIVE_WIDTH));
+        candidates.map_logits(|_| {
+            distances.next().map_or(0.0, |d| -f64::from(ADAPTIVE_SHARPNESS) * d * d / (1.0 + d))
+        });
     }
 
     fn next_state(&self, state: Option<State>, logprob: f64) -> State {

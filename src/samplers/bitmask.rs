@@ -12,7 +12,7 @@ impl Sampler for Bitmask {
     }
 
     fn traits(&self) -> Traits {
-        Traits::MASKS | Traits::TOKEN_BLIND
+        Traits::MASKS | Traits::CONSTRAINS | Traits::TOKEN_BLIND
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {

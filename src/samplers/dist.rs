@@ -2,6 +2,7 @@
 
 use super::{Row, Sampler, Traits};
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
+use crate::program::{Op, neutral};
 
 /// Draws the best token.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -13,11 +14,11 @@ impl Sampler for Greedy {
     }
 
     fn traits(&self) -> Traits {
-        Traits::TRUNCATES | Traits::TOKEN_BLIND
+        Traits::DRAWS | Traits::TOKEN_BLIND | Traits::TRUNCATES
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        candidates.temperature(inputs.per_row("t", 1.0))
+        candidates.temperature(inputs.per_row("t", neutral::TEMPERATURE))
     }
 
     fn write(&self, _: &Row<'_>, values: &mut Values<'_>) {
@@ -40,11 +41,11 @@ impl Sampler for Dist {
     }
 
     fn traits(&self) -> Traits {
-        Traits::TRUNCATES | Traits::TOKEN_BLIND
+        Traits::DRAWS | Traits::RANDOM | Traits::TOKEN_BLIND | Traits::TRUNCATES
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        candidates.with_noise(inputs.noise())
+        candidates.then(Op::Noise(inputs.noise()))
     }
 
     fn write(&self, row: &Row<'_>, values: &mut Values<'_>) {

@@ -146,7 +146,7 @@ impl Sampler for Dry {
     }
 
     fn traits(&self) -> Traits {
-        Traits::empty()
+        Traits::PENALISES
     }
 
     fn check(&self, n_vocab: usize) -> Result<()> {

@@ -1,7 +1,7 @@
 use super::{Row, Sampler, Traits, require_not_negative, temperature};
 use crate::Result;
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
-use crate::kernels::program::Step;
+use crate::program::{Op, neutral};
 
 /// A temperature that rises with the row's entropy: from `temperature - range` (at least 0) for a
 /// certain row to `temperature + range` for a flat one.
@@ -45,14 +45,9 @@ impl Sampler for DynamicTemperature {
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        let [low, high, exponent] = ["low", "high", "exponent"].map(|name| inputs.per_row(name, 1.0));
-        candidates.fuse(Step::DynamicTemperature([low.column, high.column, exponent.column]), |row| {
-            let logprobs = row.logprobs();
-            let entropy = -(logprobs.exp() * logprobs).sum();
-            let flatness =
-                (entropy / row.alive().sum().clamp(2.0, f32::MAX).ln()).clamp(f32::MIN_POSITIVE, 1.0);
-            row.divide(*low + (*high - *low) * (flatness.ln() * *exponent).exp());
-        })
+        let [low, high, exponent] =
+            ["low", "high", "exponent"].map(|name| inputs.per_row(name, neutral::TEMPERATURE).column);
+        candidates.then(Op::DynamicTemperature { low, high, exponent })
     }
 
     fn write(&self, _: &Row<'_>, values: &mut Values<'_>) {

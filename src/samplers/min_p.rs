@@ -1,7 +1,7 @@
 use super::{Row, Sampler, Traits, require_fraction};
 use crate::Result;
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
-use crate::kernels::program::UNLIMITED;
+use crate::program::neutral;
 
 /// Keeps the tokens that are at least `p` times as likely as the best. 0 keeps all.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -21,11 +21,11 @@ impl Sampler for MinP {
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        candidates.keep_within(inputs.per_row("gap", UNLIMITED))
+        candidates.keep_within(inputs.per_row("gap", neutral::GAP))
     }
 
     fn write(&self, _: &Row<'_>, values: &mut Values<'_>) {
-        values.per_row((-self.0.ln()).min(UNLIMITED));
+        values.per_row((-self.0.ln()).min(neutral::GAP));
     }
 
     fn apply(&self, row: &Row<'_>, candidates: &mut HostCandidates) {

@@ -5,10 +5,7 @@ use std::f64::consts::LN_2;
 use super::{Row, Sampler, State, Traits, require_not_negative};
 use crate::Result;
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
-use crate::kernels::program::{Step, UNLIMITED};
-
-/// The tokens from which [`Mirostat`] estimates the distribution's slope.
-const FIT: usize = 100;
+use crate::program::{MIROSTAT_TOKENS, Op, neutral};
 
 fn mu(state: Option<State>, tau: f32) -> f64 {
     state.map_or(2.0 * f64::from(tau), |[mu, _]| mu).clamp(-1e6, 1e6)
@@ -46,25 +43,7 @@ impl Sampler for Mirostat {
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        let (mu, log_n) = (inputs.per_row("mu", UNLIMITED), (inputs.n_vocab() as f32).ln());
-        candidates.fuse(Step::Mirostat(mu.column), |row| {
-            let n = FIT.min(row.shape()[0]);
-            if n < 2 {
-                return;
-            }
-            let top = row.ranked().slice(0..n);
-            let (gaps, paired) = (row.gaps_of(top), crate::candidates::portable::is_alive(top.slice(1..n)));
-            let ranks = top.graph().arange(n - 1);
-            let steps = paired * ((ranks + 2.0) / (ranks + 1.0)).ln();
-            let slope = ((gaps.slice(0..n - 1) - gaps.slice(1..n)) * steps).sum()
-                / (steps * steps).sum().clamp(1e-6, f32::MAX);
-            // e / (1 - N^-e) is smooth, but is 0 / 0 at e = 0, so keep e a little away from there.
-            let excess = slope - 1.0;
-            let excess = excess.abs().clamp(1e-4, f32::MAX) * excess.step().affine(2.0, -1.0);
-            let ratio = excess / (1.0 - (excess * -log_n).exp());
-            let log_k = (ratio.ln() + *mu * LN_2 as f32) / slope.clamp(1e-6, 1e6);
-            row.limit(log_k.clamp(0.0, 20.0).exp().floor());
-        })
+        candidates.then(Op::Mirostat(inputs.per_row("mu", neutral::GAP).column))
     }
 
     fn write(&self, row: &Row<'_>, values: &mut Values<'_>) {
@@ -73,7 +52,7 @@ impl Sampler for Mirostat {
 
     fn apply(&self, row: &Row<'_>, candidates: &mut HostCandidates) {
         let (mut products, mut squares) = (0.0, 0.0);
-        for (pair, rank) in candidates.windows(2).zip(1..FIT) {
+        for (pair, rank) in candidates.windows(2).zip(1..MIROSTAT_TOKENS) {
             let step = ((rank + 1) as f64 / rank as f64).ln();
             products += step * (pair[0].logit - pair[1].logit);
             squares += step * step;
@@ -112,13 +91,7 @@ impl Sampler for MirostatV2 {
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        let mu = inputs.per_row("mu", UNLIMITED);
-        candidates.fuse(Step::MirostatV2(mu.column), |row| {
-            let gap = *mu * LN_2 as f32 - row.gaps().exp().sum().ln();
-            row.keep_within(gap, None);
-            // Where even the best is too surprising, a temperature of 0 leaves it alone among its ties.
-            row.divide(1.0 - (-gap).step());
-        })
+        candidates.then(Op::MirostatV2(inputs.per_row("mu", neutral::GAP).column))
     }
 
     fn write(&self, row: &Row<'_>, values: &mut Values<'_>) {

@@ -13,6 +13,7 @@ mod min_tokens;
 mod mirostat;
 mod penalties;
 mod row;
+mod stage;
 mod temperature;
 mod top_k;
 mod top_n_sigma;
@@ -37,6 +38,7 @@ pub use min_tokens::MinTokens;
 pub use mirostat::{Mirostat, MirostatV2};
 pub use penalties::Penalties;
 pub use row::{Row, State};
+pub(crate) use stage::Stage;
 pub use temperature::Temperature;
 pub use top_k::TopK;
 pub use top_n_sigma::TopNSigma;
@@ -45,8 +47,7 @@ pub use typical::Typical;
 pub use xtc::Xtc;
 
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
-use crate::head::HeadParams;
-use crate::{Device, Error, Result, Token};
+use crate::{Device, Error, HeadParams, Readback, Result, Token};
 
 bitflags::bitflags! {
     /// What a chain and a context need to know about a sampler.
@@ -60,6 +61,18 @@ bitflags::bitflags! {
         const STATEFUL = 1 << 2;
         /// Its inputs do not depend on which tokens the history holds, so steps can be queued.
         const TOKEN_BLIND = 1 << 3;
+        /// It edits tokens of the history, so its capacity is a window, which the context's length bounds.
+        const PENALISES = 1 << 4;
+        /// It applies the row's [mask](Row::mask), which a constraint needs.
+        const CONSTRAINS = 1 << 5;
+        /// Its capacity bounds the tokens that it leaves, so a chain without it needs an unlimited one.
+        const NARROWS = 1 << 6;
+        /// It is [`STATEFUL`](Self::STATEFUL), and learns from probabilities as they were before it.
+        const RESHAPES = 1 << 7;
+        /// It leaves one token, and so ends a chain.
+        const DRAWS = 1 << 8;
+        /// It [`DRAWS`](Self::DRAWS) under the row's noise.
+        const RANDOM = 1 << 9;
     }
 }
 
@@ -119,7 +132,7 @@ pub trait Sampler: Any + Debug + Send + Sync {
     where
         Self: Clone,
     {
-        crate::Layout::from(&crate::Chain::new().then(self.clone())).n_nodes(device, params)
+        Ok(Stage::compile(&[Stage::new(self.clone())], Readback::default(), false, device, params)?.n_nodes)
     }
 }
 

@@ -42,7 +42,7 @@ impl Sampler for Penalties {
     }
 
     fn traits(&self) -> Traits {
-        Traits::empty()
+        Traits::PENALISES
     }
 
     fn check(&self, _: usize) -> Result<()> {

@@ -1,7 +1,7 @@
 //! What a sampler knows about one output row.
 
 use crate::Token;
-use crate::noise::Key;
+use crate::program::noise::Key;
 
 /// What a stateful sampler carries from one token to the next.
 pub type State = [f64; 2];

@@ -1,6 +1,7 @@
 use super::{Row, Sampler, Traits, require_not_negative};
 use crate::Result;
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
+use crate::program::neutral;
 
 /// Divides the logits by a temperature. 0 keeps only the best token.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -24,7 +25,7 @@ impl Sampler for Temperature {
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        candidates.temperature(inputs.per_row("t", 1.0))
+        candidates.temperature(inputs.per_row("t", neutral::TEMPERATURE))
     }
 
     fn write(&self, _: &Row<'_>, values: &mut Values<'_>) {

@@ -1,9 +1,7 @@
 use super::{Row, Sampler, Traits};
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
+use crate::program::neutral;
 use crate::{Error, Result};
-
-/// More than any vocabulary holds.
-const ALL: usize = 1 << 24;
 
 /// Keeps the best `k` tokens. 0 keeps all.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,7 +30,7 @@ impl Sampler for TopK {
     }
 
     fn traits(&self) -> Traits {
-        Traits::TRUNCATES | Traits::TOKEN_BLIND
+        Traits::TRUNCATES | Traits::NARROWS | Traits::TOKEN_BLIND
     }
 
     fn check(&self, _: usize) -> Result<()> {
@@ -54,11 +52,11 @@ impl Sampler for TopK {
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        candidates.keep_best(inputs.per_row("k", ALL as f32), inputs.capacity())
+        candidates.keep_best(inputs.per_row("k", neutral::COUNT), inputs.capacity())
     }
 
     fn write(&self, _: &Row<'_>, values: &mut Values<'_>) {
-        values.per_row(self.size().min(ALL) as f32);
+        values.per_row((self.size() as f32).min(neutral::COUNT));
     }
 
     fn apply(&self, _: &Row<'_>, candidates: &mut HostCandidates) {

@@ -1,7 +1,7 @@
 use super::{Row, Sampler, Traits, require_not_negative};
 use crate::Result;
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
-use crate::kernels::program::{Step, UNLIMITED};
+use crate::program::{Op, neutral};
 
 /// Keeps the tokens whose logit is within `n` standard deviations of the best. 0 keeps all.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -21,17 +21,7 @@ impl Sampler for TopNSigma {
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        let n = inputs.per_row("n", 0.0);
-        candidates.fuse(Step::TopNSigma(n.column), |row| {
-            let (gaps, alive) = (row.gaps(), row.alive());
-            let count = alive.sum().clamp(1.0, f32::MAX);
-            let deviations = (gaps - (gaps * alive).sum() / count) * alive;
-            let sigma = ((deviations * deviations).sum() / count).sqrt();
-            row.keep_within(
-                (sigma * *n).clamp(0.0, UNLIMITED) + n.step().affine(-UNLIMITED, UNLIMITED),
-                None,
-            );
-        })
+        candidates.then(Op::TopNSigma(inputs.per_row("n", neutral::SIGMAS).column))
     }
 
     fn write(&self, _: &Row<'_>, values: &mut Values<'_>) {

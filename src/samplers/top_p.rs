@@ -1,6 +1,7 @@
 use super::{Row, Sampler, Traits, require_fraction};
 use crate::Result;
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
+use crate::program::neutral;
 
 /// Keeps the likeliest tokens until their probabilities add up to `p`. 1 keeps all.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -20,7 +21,7 @@ impl Sampler for TopP {
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        candidates.keep_mass(inputs.per_row("p", 1.0))
+        candidates.keep_mass(inputs.per_row("p", neutral::MASS))
     }
 
     fn write(&self, _: &Row<'_>, values: &mut Values<'_>) {

@@ -1,8 +1,7 @@
 use super::{Row, Sampler, Traits, require_fraction};
 use crate::Result;
-use crate::candidates::portable::{count_for_mass, first};
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
-use crate::kernels::program::Step;
+use crate::program::{Op, neutral};
 
 /// Keeps the tokens whose surprise is closest to the entropy, until their probabilities add up to
 /// more than `p`. The best token may not be among them. 1 keeps all.
@@ -23,15 +22,7 @@ impl Sampler for Typical {
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        let (p, min_keep) = (inputs.per_row("p", 1.0), candidates.min_keep());
-        candidates.fuse(Step::Typical(p.column), |row| {
-            let logprobs = row.logprobs();
-            let probs = logprobs.exp();
-            let minus_entropy = (probs * logprobs).sum();
-            let (order, closeness) = row.order_by(-(logprobs - minus_entropy).abs());
-            let count = count_for_mass(order.apply(probs), *p, true).max(min_keep);
-            row.keep(first(closeness, order.apply(closeness), count));
-        })
+        candidates.then(Op::Typical(inputs.per_row("p", neutral::MASS).column))
     }
 
     fn write(&self, _: &Row<'_>, values: &mut Values<'_>) {

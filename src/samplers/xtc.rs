@@ -1,10 +1,7 @@
 use super::{Row, Sampler, Traits, require_fraction};
 use crate::Result;
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
-use crate::kernels::program::Step;
-
-/// A threshold that no probability reaches.
-const OFF: f32 = 2.0;
+use crate::program::{Op, neutral};
 
 /// "Exclude top choices": at times, drops all but the least likely of the tokens whose probability
 /// reaches a threshold. It does nothing if that would leave fewer than `min_keep`.
@@ -18,7 +15,7 @@ pub struct Xtc {
 
 impl Xtc {
     fn threshold(&self, row: &Row<'_>) -> f32 {
-        if row.uniform(0) < f64::from(self.probability) { self.threshold } else { OFF }
+        if row.uniform(0) < f64::from(self.probability) { self.threshold } else { neutral::THRESHOLD }
     }
 }
 
@@ -37,13 +34,7 @@ impl Sampler for Xtc {
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {
-        let (threshold, min_keep) = (inputs.per_row("threshold", OFF), candidates.min_keep());
-        candidates.fuse(Step::Xtc(threshold.column), |row| {
-            let alive = row.alive();
-            let n_dropped = ((row.logprobs().exp().ge(*threshold) * alive).sum() - 1.0).relu();
-            let dropped = row.best_tokens(n_dropped * (alive.sum() - n_dropped).ge(min_keep));
-            row.keep(1.0 - dropped);
-        })
+        candidates.then(Op::Xtc(inputs.per_row("threshold", neutral::THRESHOLD).column))
     }
 
     fn write(&self, row: &Row<'_>, values: &mut Values<'_>) {

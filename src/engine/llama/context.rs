@@ -1,6 +1,5 @@
 //! A `llama_context` with the head in its graph.
 
-use std::any::Any;
 use std::ptr::NonNull;
 
 use ggml_sys as sys;
@@ -13,37 +12,13 @@ use super::{Model, passes, reason, thrown};
 use crate::engine::Engine;
 use crate::graph::log::capture_errors;
 use crate::graph::{Threads, rpc};
-use crate::head::{Head, HeadParams};
+use crate::head::Head;
 use crate::{
-    Context, ContextParams, Device, Error, Form, Layout, Limits, Result, Step, StepToken, Vocabulary,
+    ContextParams, Device, Error, Form, HeadParams, Layout, Limits, Result, Step, StepToken, Vocabulary,
 };
 
-impl Context {
-    /// A context on `model`, for the chains that `layout` covers. It reserves its memory now.
-    ///
-    /// Sampling runs on the device that holds the model's output layer.
-    ///
-    /// # Errors
-    /// [`Error::Invalid`] if an option is out of range or does not suit the model, or the device
-    /// cannot run the layout. [`Error::Backend`], with llama.cpp's reason, if that refuses the
-    /// options or runs out of memory.
-    pub fn new(model: &Model, layout: impl Into<Layout>, params: ContextParams) -> Result<Self> {
-        let layout = layout.into();
-        Ok(Self::from_engine(Box::new(LlamaEngine::new(model, &layout, params)?), layout))
-    }
-
-    /// llama.cpp's context, for calls that this crate does not wrap. `None` on another engine.
-    ///
-    /// # Safety
-    /// The pointer is valid while `self` is. Do not free it, decode with it, change its samplers or
-    /// edit its memory. On a remote device, use it only while no other thread uses a remote device.
-    pub unsafe fn as_raw(&mut self) -> Option<*mut sys::llama_context> {
-        (&*self.engine as &dyn Any).downcast_ref::<LlamaEngine>().map(|engine| engine.context.raw())
-    }
-}
-
 // Fields drop in order: the context goes before all that it points to.
-struct LlamaEngine {
+pub(crate) struct LlamaEngine {
     memory: Memory,
     context: Handle,
     hook: Hook,
@@ -62,7 +37,7 @@ struct LlamaEngine {
 unsafe impl Send for LlamaEngine {}
 
 impl LlamaEngine {
-    fn new(model: &Model, layout: &Layout, params: ContextParams) -> Result<Self> {
+    pub(crate) fn new(model: &Model, layout: &Layout, params: ContextParams) -> Result<Self> {
         let _span = tracing::info_span!("new_context").entered();
         let options = Options::new(model, &params)?;
         let n_seq_max = options.limits.n_seq_max;
@@ -110,6 +85,10 @@ impl LlamaEngine {
             batch,
             will_reserve: false,
         })
+    }
+
+    pub(crate) fn raw(&self) -> *mut sys::llama_context {
+        self.context.raw()
     }
 
     /// Starts computing `tokens`, of which there is at least one.

@@ -14,6 +14,7 @@ mod params;
 mod passes;
 mod tokenizer;
 
+pub(crate) use context::LlamaEngine;
 pub use model::Model;
 pub use params::{LoadMode, ModelParams, SplitMode};
 pub use tokenizer::TokenizeFlags;

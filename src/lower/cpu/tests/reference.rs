@@ -1,6 +1,6 @@
 //! Every step in plain `f64`, by sorting.
 
-use crate::noise::Key;
+use crate::program::noise::Key;
 
 #[derive(Clone, Debug)]
 pub enum Step {

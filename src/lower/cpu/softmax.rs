@@ -5,7 +5,8 @@ use std::f64::consts::{LN_2, LOG2_E};
 use super::block::{Block, DEAD, for_vectors};
 use super::row::Row;
 use super::simd::{Isa, Lanes, Vector, vectorize};
-use crate::noise::BLOCK;
+use crate::program::noise::BLOCK;
+use crate::program::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH};
 
 /// A token this many nats below the best has no weight: it would not be a normal `f32`.
 const UNDERFLOW: f64 = 86.0;
@@ -135,16 +136,14 @@ impl Softmax {
     /// Adaptive-p's transform: replaces each logit of at least `floor` by one that peaks where the
     /// token's probability is `target`, and kills the rest.
     pub(super) fn adapt(self, isa: Isa, block: &mut Block, floor: f32, total: f64, target: f32) {
-        const WIDTH: f32 = 0.3;
         const PEAK: f32 = 5.0;
-        const SHARPNESS: f32 = 10.0;
-        let (scale, shift) = ((1.0 / total) as f32 / WIDTH, -target / WIDTH);
+        let (scale, shift) = ((1.0 / total) as f32 / ADAPTIVE_WIDTH, -target / ADAPTIVE_WIDTH);
         vectorize!(isa, |s| {
             for_vectors!(s, at in BLOCK, {
                 let logits = s.load(block, at);
                 let distance = self.weight(s, logits).mul_add(s.splat(scale), s.splat(shift)).abs();
                 let drop = distance * distance / (s.splat(1.0) + distance);
-                drop.mul_add(s.splat(-SHARPNESS), s.splat(PEAK)).keep(logits.ge(floor), DEAD).store(block, at);
+                drop.mul_add(s.splat(-ADAPTIVE_SHARPNESS), s.splat(PEAK)).keep(logits.ge(floor), DEAD).store(block, at);
             });
         })
     }

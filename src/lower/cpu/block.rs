@@ -3,7 +3,7 @@
 use std::ops::{BitAnd, BitOr, Not};
 
 use super::simd::{Isa, Lanes, vectorize};
-use crate::noise::BLOCK;
+use crate::program::noise::BLOCK;
 
 pub(super) type Block = [f32; BLOCK];
 

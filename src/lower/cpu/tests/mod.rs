@@ -8,7 +8,7 @@ use reference::{Reference, Step, saturate};
 
 use super::simd::Isa;
 use super::{BLOCK, Survivors, Workspace, block};
-use crate::noise::{Key, MODULUS};
+use crate::program::noise::{Key, MODULUS};
 
 const INF: f32 = f32::INFINITY;
 

@@ -1,12 +1,12 @@
-//! The CPU form of a chain, in SIMD.
+//! The kernel: a program on the CPU, in SIMD.
 //!
 //! [`scan`] reads a row once and keeps the maximum of each block. Those maxima let every later
 //! step pass over the blocks that cannot matter, so most chains never read the row again.
 
 mod block;
 mod deferred;
-pub(crate) mod op;
-pub(crate) mod program;
+mod kernel;
+mod node;
 mod race;
 mod row;
 mod select;
@@ -16,12 +16,13 @@ mod survivors;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use survivors::{Survivors, Workspace};
+pub(crate) use node::KernelForm;
+use survivors::{Survivors, Workspace};
 
-pub(crate) use crate::noise::BLOCK;
+use crate::program::noise::BLOCK;
 
 /// Writes the largest logit of each [`BLOCK`] that is not NaN, or -inf if there is none. The last
 /// block may be short.
-pub(crate) fn scan(logits: &[f32], maxima: &mut [f32]) {
+fn scan(logits: &[f32], maxima: &mut [f32]) {
     block::scan(simd::Isa::widest(), logits, maxima);
 }

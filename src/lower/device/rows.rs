@@ -4,11 +4,12 @@
 //! work on one sorted copy and only lower a count; the count is applied when the logits are next
 //! needed, and that is also where ties go to the lowest id.
 
-use super::inputs::{List, MASK_BITS};
+use super::feed::{Lists, MASK_BITS};
 use crate::graph::{Index, MAX_GATHER, Permutation, Tensor};
+use crate::program::Op;
 
 /// Logits saturate here, so that their squares can be summed.
-pub(crate) const LIMIT: f32 = 1e15;
+const LIMIT: f32 = 1e15;
 /// Added to the logit of a token that is gone.
 const GONE: f32 = -1e30;
 /// Temperatures saturate at this and its reciprocal, which keeps the gone apart from the living.
@@ -17,7 +18,7 @@ const MAX_TEMPERATURE: f32 = 1e20;
 const WINDOW_SLACK: usize = 16;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Portable<'g> {
+pub(crate) struct Rows<'g> {
     /// `[width, rows]`, before the temperature.
     logits: Tensor<'g>,
     /// The ids of a narrow window. Otherwise the column is the id.
@@ -62,9 +63,21 @@ pub(crate) fn count_for_mass<'g>(weights: Tensor<'g>, p: Tensor<'g>, exceed: boo
     if exceed { ahead.le(goal) } else { ahead.lt(goal) }.sum()
 }
 
-impl<'g> Portable<'g> {
+impl<'g> Rows<'g> {
+    pub(crate) const LIMIT: f32 = LIMIT;
+
+    /// The number of candidates that `op` leaves of `width`.
+    pub(crate) fn width_after(op: Op, width: usize) -> usize {
+        match op {
+            Op::KeepBest { capacity, .. } if capacity <= MAX_GATHER - WINDOW_SLACK => {
+                width.min(capacity + WINDOW_SLACK)
+            }
+            _ => width,
+        }
+    }
+
     /// Any logits: NaN and -inf are gone, and so is the padding beyond `n_tokens`.
-    pub(super) fn new(logits: Tensor<'g>, n_tokens: usize) -> Self {
+    pub(crate) fn new(logits: Tensor<'g>, n_tokens: usize) -> Self {
         let logits = if logits.width() > n_tokens { logits.slice(0..n_tokens) } else { logits };
         // Halved first, so that the sum is positive for every finite value.
         let alive = logits.affine(0.5, f32::MAX).step();
@@ -91,7 +104,7 @@ impl<'g> Portable<'g> {
         [self.logits.width(), self.logits.n_rows()]
     }
 
-    pub(super) fn window(&self) -> Option<Tensor<'g>> {
+    pub(crate) fn window(&self) -> Option<Tensor<'g>> {
         self.ids
     }
 
@@ -144,7 +157,7 @@ impl<'g> Portable<'g> {
     }
 
     /// The logits after the temperature, saturated. Those of the gone mean nothing.
-    pub(super) fn scaled(&mut self) -> Tensor<'g> {
+    pub(crate) fn scaled(&mut self) -> Tensor<'g> {
         let logits = self.settled();
         self.temperature.map_or(logits, |t| logits / t).clamp(-LIMIT, LIMIT)
     }
@@ -232,7 +245,7 @@ impl<'g> Portable<'g> {
         }
     }
 
-    pub(super) fn edit(&mut self, list: List<'g>) {
+    pub(super) fn edit(&mut self, list: Lists<'g>) {
         let (list, n_rows) = (list.fetch(), self.logits.n_rows());
         let n_edits = list.width() / 4;
         let edits = list.reshape([4, n_edits, n_rows]);
@@ -257,7 +270,7 @@ impl<'g> Portable<'g> {
         });
     }
 
-    pub(super) fn mask(&mut self, list: List<'g>) {
+    pub(super) fn mask(&mut self, list: Lists<'g>) {
         let (pieces, [_, n_rows], n_tokens) = (list.fetch(), self.shape(), self.n_tokens);
         let (graph, n_pieces) = (pieces.graph(), pieces.width());
         // Bit i of a piece is the first binary digit of the fraction of piece / 2^(i + 1). The powers
@@ -274,7 +287,7 @@ impl<'g> Portable<'g> {
 
     /// The logits over the whole vocabulary after the temperature, with -inf for the gone.
     /// Only the CPU can be trusted with that.
-    pub(super) fn with_infinities(mut self) -> Tensor<'g> {
+    pub(crate) fn with_infinities(mut self) -> Tensor<'g> {
         self.widened(|wide| wide.logits);
         self.logits + is_alive(self.logits).ln()
     }

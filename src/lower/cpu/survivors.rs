@@ -10,10 +10,8 @@ use super::row::{Row, Store};
 use super::select::{Goal, Order, Pool, Prefix};
 use super::simd::{Isa, vectorize};
 use super::softmax::{LogNormalizer, Softmax, deviation, round_up};
-use crate::noise::{BLOCK, Key};
-
-/// How many of the best tokens mirostat fits its Zipf law to.
-const MIROSTAT_TOKENS: usize = 100;
+use crate::program::MIROSTAT_TOKENS;
+use crate::program::noise::{BLOCK, Key};
 
 /// One thread's memory: two rows, and a third once adaptive-p has run.
 pub(crate) struct Workspace {

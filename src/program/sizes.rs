@@ -16,7 +16,7 @@ pub enum Form {
     Portable,
 }
 
-/// The sizes that a [`Head`](super::Head) is built for.
+/// The sizes that a [`Head`](crate::Head) is built for.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct HeadParams {
@@ -74,7 +74,7 @@ impl HeadParams {
         Self { suppressed: tokens.into_iter().map(|token| *token.borrow()).collect(), ..self }
     }
 
-    /// For graphs that pass `rows` to [`Subgraph::attach_raw`](super::Subgraph::attach_raw).
+    /// For graphs that pass `rows` to [`Subgraph::attach_raw`](crate::Subgraph::attach_raw).
     pub fn indexed(self) -> Self {
         Self { indexed: true, ..self }
     }

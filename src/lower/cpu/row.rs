@@ -6,7 +6,7 @@
 
 use super::block::{self, Bitmap, Block, DEAD, for_vectors, maximum, padded};
 use super::simd::{Isa, Lanes, MAX_LANES, Vector, vectorize};
-use crate::noise::BLOCK;
+use crate::program::noise::BLOCK;
 
 /// The most tokens that are worth moving into a list.
 pub(super) const LIST_MAX: usize = 1024;

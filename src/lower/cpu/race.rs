@@ -13,7 +13,7 @@ use super::block::{Bitmap, Block, DEAD, at_least, bitmap, for_vectors};
 use super::row::Row;
 use super::simd::{Isa, Lanes, vectorize};
 use super::softmax::Softmax;
-use crate::noise::{self, BLOCK, Key};
+use crate::program::noise::{self, BLOCK, Key};
 
 /// The bits of a 23-bit term that do not fit in 16.
 const DROPPED_BITS: u32 = 7;

@@ -1,4 +1,4 @@
-//! The kernels as a ggml custom op. A whole chain is one node.
+//! The kernel as a ggml custom op. A whole chain is one node.
 
 #![allow(unsafe_code)]
 
@@ -10,38 +10,25 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use ggml_sys::ggml_tensor;
 use parking_lot::Mutex;
 
-use super::program::{self, RowInputs, Step, WANTS_DISTRIBUTION, column};
-use super::{BLOCK, Survivors, Workspace, scan};
+use super::kernel::{self, Report};
+use super::{BLOCK, Workspace, scan};
 use crate::graph::{Argument, Buffer, CustomOp, Index, Tensor};
+use crate::lower::tables::Tables;
+use crate::program::inputs::{LIST_BLOCK, RowInputs, Staging, column};
+use crate::program::{HeadParams, Op, Program};
 use crate::{Device, Ranking, Readback, Result};
 
-/// The tables that a draw fills.
-pub(crate) struct Tables {
-    /// For each slot the token, or -1; and with a stateful sampler, a log-probability for it.
-    pub tokens: Buffer,
-    /// For each slot, the sections of [`Readback::sections`].
-    pub logprobs: Option<Buffer>,
-    /// For each row, the distribution.
-    pub distribution: Option<Buffer>,
-    pub readback: Readback,
-}
-
-/// What the ops of one head share. It outlives every graph that points to them.
-pub(crate) struct Kernels {
+/// What the nodes of one head share. It outlives every graph that points to them.
+pub(crate) struct KernelForm {
     n_tokens: usize,
+    header_width: usize,
+    readback: Readback,
+    inputs: Buffer,
     /// For each row, the maxima of its blocks; and then those of the model's logits, if they differ.
-    pub maxima: Buffer,
-    programs: Mutex<Vec<Arc<Program>>>,
+    maxima: Buffer,
+    pub tables: Tables,
+    nodes: Mutex<Vec<Arc<Node>>>,
     workspaces: Arc<Mutex<Vec<Workspace>>>,
-}
-
-/// Where a kernel finds its rows' values.
-#[derive(Clone, Copy)]
-pub(crate) struct Source<'a, 'g> {
-    pub inputs: &'a Buffer,
-    pub header_width: usize,
-    /// For each row of logits, its row of inputs; or they are in order.
-    pub rows: Option<Index<'g>>,
 }
 
 /// The sources of a node. Only a draw has those from `RAW` on.
@@ -56,64 +43,87 @@ mod source {
     pub const DISTRIBUTION: usize = 7;
 }
 
-impl Kernels {
-    pub(crate) fn new(device: &Device, n_tokens: usize, n_rows_max: usize) -> Result<Self> {
-        let maxima = Buffer::new(device, "maxima", [2 * n_tokens.div_ceil(BLOCK), n_rows_max])?;
-        Ok(Self { n_tokens, maxima, programs: Mutex::default(), workspaces: Arc::default() })
+impl KernelForm {
+    pub(crate) fn new(device: &Device, program: &Program, params: &HeadParams) -> Result<Self> {
+        let (n_tokens, n_rows_max) = (program.n_tokens, params.n_rows_max);
+        Ok(Self {
+            n_tokens,
+            header_width: program.header_width(),
+            readback: program.readback,
+            inputs: Buffer::new(device, "inputs", [LIST_BLOCK, Staging::n_blocks(program, n_rows_max)])?,
+            maxima: Buffer::new(device, "maxima", [2 * n_tokens.div_ceil(BLOCK), n_rows_max])?,
+            tables: Tables::new(device, program, params)?,
+            nodes: Mutex::default(),
+            workspaces: Arc::default(),
+        })
     }
 
-    /// The logits after `steps`, with -inf for tokens that are gone.
-    pub(crate) fn logits<'g>(&self, from: Tensor<'g>, source: Source<'_, 'g>, steps: &[Step]) -> Tensor<'g> {
-        self.node(from, source, steps, None, &[]).named("logits")
+    pub(crate) fn n_bytes(&self) -> usize {
+        self.inputs.n_bytes() + self.maxima.n_bytes() + self.tables.n_bytes()
     }
 
-    /// Runs `steps`, draws, and fills the tables. The result is a column of tokens.
+    /// The kernel reads the inputs just as they were staged. Returns the bytes written.
+    pub(crate) fn upload(&self, staging: &Staging) -> Result<usize> {
+        self.inputs.write(0, staging.data())?;
+        Ok(size_of_val(staging.data()))
+    }
+
+    /// The header of each row of logits. Here and below, `rows` gives each its row of inputs.
+    pub(crate) fn header<'g>(&self, logits: Tensor<'g>, rows: Option<Index<'g>>) -> Tensor<'g> {
+        let (graph, shape) = (logits.graph(), [self.header_width, self.maxima.shape()[1]]);
+        // A sampler that takes tensors makes a node of ours while the graph is sealed.
+        graph.admit(&self.maxima);
+        graph.scope("inputs", || graph.load_rows(&self.inputs, shape, logits.n_rows(), rows))
+    }
+
+    /// The logits after `ops`, with -inf for tokens that are gone.
+    pub(crate) fn logits<'g>(&self, from: Tensor<'g>, rows: Option<Index<'g>>, ops: &[Op]) -> Tensor<'g> {
+        self.node(from, rows, ops, None, &[]).named("logits")
+    }
+
+    /// Runs `ops`, draws, and fills the tables. The result is a column of tokens.
     pub(crate) fn draw<'g>(
         &self,
         from: Tensor<'g>,
         raw: Tensor<'g>,
-        source: Source<'_, 'g>,
-        steps: &[Step],
-        tables: &Tables,
+        rows: Option<Index<'g>>,
+        ops: &[Op],
     ) -> Tensor<'g> {
+        let Tables { tokens, logprobs, distribution } = &self.tables;
         // A table that the layout lacks is never touched, so any other can stand in its place.
-        let [logprobs, distribution] = [&tables.logprobs, &tables.distribution]
-            .map(|table| Argument::Buffer(table.as_ref().unwrap_or(&tables.tokens)));
-        let more = [Argument::Tensor(raw), Argument::Buffer(&tables.tokens), logprobs, distribution];
-        self.node(from, source, steps, Some(tables.readback), &more).named("draw")
+        let [logprobs, distribution] =
+            [logprobs, distribution].map(|table| Argument::Buffer(table.as_ref().unwrap_or(tokens)));
+        let more = [Argument::Tensor(raw), Argument::Buffer(tokens), logprobs, distribution];
+        self.node(from, rows, ops, Some(self.readback), &more).named("draw")
     }
 
     fn node<'g>(
         &self,
         from: Tensor<'g>,
-        Source { inputs, header_width, rows }: Source<'_, 'g>,
-        steps: &[Step],
+        rows: Option<Index<'g>>,
+        ops: &[Op],
         draw: Option<Readback>,
         more: &[Argument<'_, 'g>],
     ) -> Tensor<'g> {
-        let (n_tokens, n_rows) = (self.n_tokens, from.n_rows());
+        let (n_tokens, header_width, n_rows) = (self.n_tokens, self.header_width, from.n_rows());
         assert!(from.width() >= n_tokens && n_rows <= self.maxima.shape()[1]);
-        let program = self.program(Spec {
-            n_tokens,
-            header_width,
-            indexed: rows.is_some(),
-            steps: steps.to_vec(),
-            draw,
-        });
-        let inputs = Argument::Buffer(inputs);
+        let node =
+            self.intern(Spec { n_tokens, header_width, indexed: rows.is_some(), ops: ops.to_vec(), draw });
+        let inputs = Argument::Buffer(&self.inputs);
         let rows = rows.map_or(inputs, Argument::Index);
         let arguments =
             [&[Argument::Tensor(from), Argument::Buffer(&self.maxima), inputs, rows], more].concat();
         let width = if draw.is_some() { 1 } else { n_tokens };
-        from.graph().custom(&program, [width, n_rows], &arguments)
+        from.graph().custom(&node, [width, n_rows], &arguments)
     }
 
-    fn program(&self, spec: Spec) -> Arc<Program> {
-        let mut programs = self.programs.lock();
-        programs.iter().find(|program| program.spec == spec).cloned().unwrap_or_else(|| {
+    /// The one node for `spec`, which stays alive for the graphs of hosts.
+    fn intern(&self, spec: Spec) -> Arc<Node> {
+        let mut nodes = self.nodes.lock();
+        nodes.iter().find(|node| node.spec == spec).cloned().unwrap_or_else(|| {
             let scanned = (0..self.maxima.shape()[1]).map(|_| AtomicUsize::new(0)).collect();
-            programs.push(Arc::new(Program { spec, scanned, workspaces: self.workspaces.clone() }));
-            programs[programs.len() - 1].clone()
+            nodes.push(Arc::new(Node { spec, scanned, workspaces: self.workspaces.clone() }));
+            nodes[nodes.len() - 1].clone()
         })
     }
 }
@@ -181,21 +191,21 @@ struct Spec {
     n_tokens: usize,
     header_width: usize,
     indexed: bool,
-    steps: Vec<Step>,
-    /// What a draw reports. Without one, the node's result is the logits after the steps.
+    ops: Vec<Op>,
+    /// What a draw reports. Without one, the node's result is the logits after the ops.
     draw: Option<Readback>,
 }
 
-struct Program {
+struct Node {
     spec: Spec,
     /// For each row that threads share, the blocks scanned so far. Between runs it is 0.
     scanned: Box<[AtomicUsize]>,
     workspaces: Arc<Mutex<Vec<Workspace>>>,
 }
 
-impl CustomOp for Program {
+impl CustomOp for Node {
     /// The threads share the blocks of all rows evenly. Whichever scans the last of a row's blocks goes
-    /// on to run its steps, so no thread waits, and a row is still in the cache when it is read again.
+    /// on to run its ops, so no thread waits, and a row is still in the cache when it is read again.
     unsafe fn run(&self, node: &ggml_tensor, thread: usize, n_threads: usize) {
         let (n_tokens, n_rows) = (self.spec.n_tokens, Matrix(node).shape()[1]);
         let n_blocks = n_tokens.div_ceil(BLOCK);
@@ -242,7 +252,7 @@ impl CustomOp for Program {
 
 impl Spec {
     /// # Safety
-    /// `node` is running with the sources that [`Kernels`] gave it, and `row` is scanned and is this
+    /// `node` is running with the sources that [`KernelForm`] gave it, and `row` is scanned and is this
     /// thread's.
     unsafe fn run_row(&self, node: &ggml_tensor, row: usize, workspace: &mut Workspace) {
         // SAFETY: logits, inputs and row indices are only read. Rows of logits have distinct rows of
@@ -257,11 +267,10 @@ impl Spec {
             let input_row =
                 if self.indexed { matrix(source::ROWS).values::<i32>()[row] as usize } else { row };
             let all: &[f32] = matrix(source::INPUTS).values();
-            let inputs =
-                RowInputs { header: &all[input_row * self.header_width..][..self.header_width], all };
+            let inputs = RowInputs::new(all, self.header_width, self.n_tokens, input_row);
             let Some(readback) = self.draw else {
                 let mut survivors = workspace.row(logits, maxima);
-                program::run(&self.steps, inputs, &mut survivors, self.n_tokens);
+                kernel::apply(&self.ops, inputs, &mut survivors);
                 return survivors.logits(out);
             };
             let raw = &matrix(source::RAW).row(row)[..self.n_tokens];
@@ -272,75 +281,22 @@ impl Spec {
                 &*maxima
             };
             let slot = all[column::SLOT] as usize + input_row;
-            let report = Report {
+            let mut report = Report {
                 token: matrix(source::TOKENS).row_mut(slot),
                 logprobs: if readback.has_tops() { matrix(source::LOGPROBS).row_mut(slot) } else { &mut [] },
                 distribution: readback
                     .get_distribution()
                     .then(|| matrix(source::DISTRIBUTION).row_mut(input_row)),
             };
-            out[0] = self.draw(readback, inputs, [(logits, maxima), (raw, raw_maxima)], workspace, report);
+            kernel::draw(
+                &self.ops,
+                readback,
+                inputs,
+                [(logits, maxima), (raw, raw_maxima)],
+                workspace,
+                &mut report,
+            );
+            out[0] = report.token[0];
         }
     }
-
-    fn draw(
-        &self,
-        readback: Readback,
-        inputs: RowInputs<'_>,
-        [from, raw]: [(&[f32], &[f32]); 2],
-        workspace: &mut Workspace,
-        report: Report<'_>,
-    ) -> f32 {
-        report.token[0] = -1.0;
-        let wants = inputs.header[column::WANTS] as u32;
-        let wanted = || readback.sections().filter(|&(ranking, ..)| wants & 1 << ranking as u32 != 0);
-        let top = |survivors: &mut Survivors<'_>, key, section: &mut [f32]| {
-            let (ids, logprobs) = {
-                let n = section.len() / 2;
-                section[1..].split_at_mut(n)
-            };
-            if !ids.is_empty() {
-                survivors.top(key, ids, logprobs);
-            }
-        };
-
-        let raw_normalizer = wanted().find(|section| section.0 == Ranking::Raw).map(|(.., columns)| {
-            let mut survivors = workspace.row(raw.0, raw.1);
-            top(&mut survivors, None, &mut report.logprobs[columns]);
-            survivors.log_normalizer()
-        });
-        let mut survivors = workspace.row(from.0, from.1);
-        let draw = program::run(&self.steps, inputs, &mut survivors, self.n_tokens);
-        let Some(token) = survivors.draw(draw.key) else { return -1.0 };
-
-        for (ranking, _, columns) in wanted() {
-            let section = &mut report.logprobs[columns];
-            section[0] = match raw_normalizer.filter(|_| ranking == Ranking::Raw) {
-                Some(normalizer) => normalizer.logprob(raw.0[token as usize]),
-                None => {
-                    top(&mut survivors, draw.key.filter(|_| ranking == Ranking::Drawn), section);
-                    survivors.logprob(token)
-                }
-            };
-        }
-        if let Some(distribution) = report.distribution.filter(|_| wants & WANTS_DISTRIBUTION != 0) {
-            survivors.probabilities(distribution);
-        }
-        if let Some(feedback) = report.token.get_mut(1).filter(|_| wants & program::WANTS_FEEDBACK != 0) {
-            *feedback = if draw.adaptive {
-                survivors.logprob_before_adaptive(token)
-            } else {
-                survivors.logprob(token)
-            };
-        }
-        report.token[0] = token as f32;
-        token as f32
-    }
-}
-
-/// One row's share of the [`Tables`].
-struct Report<'a> {
-    token: &'a mut [f32],
-    logprobs: &'a mut [f32],
-    distribution: Option<&'a mut [f32]>,
 }

@@ -1,33 +1,26 @@
 //! The end of every chain: the draw, and what is read back.
 
-use super::portable::{Portable, is_alive};
-use super::{Candidates, State, gumbel};
+use super::rows::{Rows, is_alive};
+use super::{DeviceNodes, gumbel};
 use crate::Ranking;
 use crate::graph::{Index, Tensor};
-use crate::kernels::op::Tables;
-use crate::kernels::program::column;
+use crate::program::inputs::column;
 
-impl<'g> Candidates<'g> {
+impl<'g> DeviceNodes<'g> {
     /// Draws, fills the tables, and returns a column of tokens, where -1 is a row with none.
-    pub(crate) fn draw(mut self, tables: &Tables) -> Tensor<'g> {
-        let env = self.env;
-        if let Some((kernels, source)) = env.kernels {
-            self.resume_kernels();
-            let State::Kernel { from, steps } = &self.state else { unreachable!("the kernels were resumed") };
-            return kernels.draw(*from, env.logits, source, steps, tables);
-        }
-        let (graph, noise, observed) = (env.header.graph(), self.noise, self.observed);
-        let row = self.portable();
+    pub(crate) fn draw(self) -> Tensor<'g> {
+        let Self { form, program, raw, input_rows, header, mut rows, noise, observed, .. } = self;
+        let (graph, tables, n_tokens, row) = (header.graph(), &form.tables, program.n_tokens, &mut rows);
         let noise = noise
-            .zip(env.noise_table)
-            .map(|(noise, table)| gumbel::noise(noise.0, table, row.window(), env.n_tokens));
+            .zip(form.noise_table.as_ref())
+            .map(|(noise, table)| gumbel::noise(noise, table, row.window(), n_tokens));
         let drawn = row.scores(noise).argmax_finite();
         let any_alive = is_alive(row.best());
         let token = ids_or_none(row, drawn, any_alive).named("token");
 
-        let slots = env.header.column(column::SLOT).clamp_to_index(tables.tokens.shape()[1]);
+        let slots = header.column(column::SLOT).clamp_to_index(tables.tokens.shape()[1]);
         let has_feedback = tables.tokens.shape()[0] > 1;
-        if !has_feedback && tables.readback == Default::default() {
+        if !has_feedback && program.readback == Default::default() {
             graph.store_rows(&tables.tokens, slots, token);
             return token;
         }
@@ -36,11 +29,11 @@ impl<'g> Candidates<'g> {
             if has_feedback { token.concat(observed.unwrap_or(logprobs).gather(drawn)) } else { token };
         graph.store_rows(&tables.tokens, slots, report);
 
-        let sections = tables.readback.sections().map(|(ranking, n, _)| match ranking {
+        let sections = program.readback.sections().map(|(ranking, n, _)| match ranking {
             Ranking::Raw => {
-                let mut raw = Portable::new(env.logits, env.n_tokens);
+                let mut raw = Rows::new(raw, n_tokens);
                 let (scores, logprobs) = (raw.settled(), raw.logprobs());
-                section(&mut raw, scores, logprobs, token.clamp_to_index(env.n_tokens), n)
+                section(&mut raw, scores, logprobs, token.clamp_to_index(n_tokens), n)
             }
             Ranking::Final | Ranking::Drawn => {
                 let scores = row.scores(noise.filter(|_| ranking == Ranking::Drawn));
@@ -54,11 +47,11 @@ impl<'g> Candidates<'g> {
             let [_, n_rows] = row.shape();
             let probs = logprobs.exp();
             let spread = |ids: Tensor<'g>| {
-                let zeros = token.filled(0.0).repeat([env.n_tokens, n_rows]);
-                zeros.scatter_in_place(ids.clamp_to_index(env.n_tokens), probs)
+                let zeros = token.filled(0.0).repeat([n_tokens, n_rows]);
+                zeros.scatter_in_place(ids.clamp_to_index(n_tokens), probs)
             };
             let probs = row.window().map_or(probs, spread);
-            match env.rows {
+            match input_rows {
                 Some(rows) => graph.store_rows(table, rows, probs),
                 None => graph.store(table, probs),
             }
@@ -68,14 +61,14 @@ impl<'g> Candidates<'g> {
 }
 
 /// The ids at some columns, or -1 where `valid` is 0.
-fn ids_or_none<'g>(row: &Portable<'g>, columns: Index<'g>, valid: Tensor<'g>) -> Tensor<'g> {
+fn ids_or_none<'g>(row: &Rows<'g>, columns: Index<'g>, valid: Tensor<'g>) -> Tensor<'g> {
     let ids = row.window().map_or_else(|| columns.to_tensor(), |ids| ids.gather(columns));
     (ids + 1.0) * valid - 1.0
 }
 
 /// The drawn token's log-probability, then the ids with the `n` best scores in no order, then theirs.
 fn section<'g>(
-    row: &mut Portable<'g>,
+    row: &mut Rows<'g>,
     scores: Tensor<'g>,
     logprobs: Tensor<'g>,
     drawn: Index<'g>,

@@ -8,7 +8,7 @@ use super::block::{Bitmap, Block, DEAD, bitmap, for_vectors, pack};
 use super::row::{LIST_MAX, Row};
 use super::simd::{Isa, Lanes, MAX_LANES, Vector, vectorize};
 use super::softmax::{Softmax, round_up};
-use crate::noise::BLOCK;
+use crate::program::noise::BLOCK;
 
 /// Where the bands end, in nats from the head of the order. One more takes the rest.
 const BANDS: [f64; 8] = [2.5, 5.0, 7.5, 10.0, 12.5, 15.0, 20.0, 30.0];

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::{Error, Result};
+
 /// An order of a row's tokens, and the distribution that their log-probabilities come from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -56,6 +58,13 @@ impl Readback {
     pub fn union(self, other: Self) -> Self {
         let tops = std::array::from_fn(|i| self.tops[i].max(other.tops[i]));
         Self { tops, distribution: self.distribution || other.distribution }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.tops.into_iter().flatten().find(|&n| n > Self::MAX_TOP) {
+            Some(n) => Err(Error::invalid("logprobs", n, format_args!("must be at most {}", Self::MAX_TOP))),
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn has_tops(&self) -> bool {

@@ -1,19 +1,34 @@
 //! The keyed noise in stock ggml ops. Every step up to the uniform value is exact in F32.
 
-use super::inputs::List;
+use super::feed::Lists;
 use crate::graph::{Tensor, Weights};
-use crate::noise::{self, BLOCK, TABLE_ROWS};
+use crate::program::noise::{self, BLOCK, Key, TABLE_ROWS};
 use crate::{Device, Result};
 
 /// The table of uniform values, on a device.
-pub(crate) fn table(device: &Device) -> Result<Weights> {
+pub(super) fn table(device: &Device) -> Result<Weights> {
     let values: Vec<_> = noise::table().iter().map(|&bits| bits as f32 / (1 << 23) as f32).collect();
     Weights::new(device, "noise_table", BLOCK, &values)
 }
 
+/// Writes what a key adds to the table: each lane's shift, each lane's low bits, each block's shift, and
+/// each block's row of the table.
+pub(super) fn write_shifts(key: Key, out: &mut [f32]) {
+    let unit = |bits: u32| bits as f32 / (1 << 23) as f32;
+    let (lanes, blocks) = out.split_at_mut(2 * BLOCK);
+    for (lane, (shift, low)) in (0..BLOCK).map(|lane| (lane, key.lane(lane))) {
+        (lanes[lane], lanes[BLOCK + lane]) = (unit(shift), (unit(low) + unit(1) / 2.0) * unit(1));
+    }
+    let n_blocks = blocks.len() / 2;
+    for (block, (shift, row)) in (0..n_blocks).map(|block| (block, key.block(block))) {
+        // Less 1, so that the sum of all three terms stays exact in F32.
+        (blocks[block], blocks[n_blocks + block]) = (unit(shift) - 1.0, row as f32);
+    }
+}
+
 /// Gumbel noise for the given ids, or for the whole vocabulary.
 pub(super) fn noise<'g>(
-    list: List<'g>,
+    list: Lists<'g>,
     table: &Weights,
     ids: Option<Tensor<'g>>,
     n_tokens: usize,

@@ -1,9 +1,8 @@
 //! What a context is created with, and what it can then do.
 
-use std::time::Duration;
-
+use crate::error::within;
 use crate::graph::Threads;
-use crate::head::{Form, MAX_ROWS};
+use crate::program::{Form, MAX_ROWS};
 use crate::{Error, Result};
 
 /// The element type of llama.cpp's K or V cache.
@@ -192,14 +191,6 @@ impl ContextParams {
     }
 }
 
-pub(crate) fn within(name: &str, value: usize, max: usize) -> Result<usize> {
-    if (1..=max).contains(&value) {
-        Ok(value)
-    } else {
-        Err(Error::invalid(name, value, format_args!("must be from 1 to {max}")))
-    }
-}
-
 /// What a context holds and can do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -218,26 +209,4 @@ pub struct Limits {
     pub max_rewind: usize,
     /// Whether a token can belong to several sequences.
     pub can_branch: bool,
-}
-
-/// What a context has done since it was created.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Batches that went through the model.
-    pub forward_passes: usize,
-    /// The nodes that sampling adds to each graph.
-    pub sampling_nodes: usize,
-    /// Bytes of sampler inputs sent to the device.
-    pub bytes_written: usize,
-    /// Bytes of results read from the device.
-    pub bytes_read: usize,
-    /// Graphs of a [`Forward`](crate::Forward) model that did not fit the reserved plan.
-    pub replans: usize,
-    /// Time in the graph, which holds both the model and the samplers, with uploads and reads.
-    pub forward: Duration,
-    /// Time spent checking batches and preparing the samplers' inputs.
-    pub inputs: Duration,
-    /// Time spent in constraints.
-    pub constraints: Duration,
 }

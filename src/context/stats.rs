@@ -1,0 +1,25 @@
+//! What a context has done.
+
+use std::time::Duration;
+
+/// What a context has done since it was created.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Batches that went through the model.
+    pub forward_passes: usize,
+    /// The nodes that sampling adds to each graph.
+    pub sampling_nodes: usize,
+    /// Bytes of sampler inputs sent to the device.
+    pub bytes_written: usize,
+    /// Bytes of results read from the device.
+    pub bytes_read: usize,
+    /// Graphs of a [`Forward`](crate::Forward) model that did not fit the reserved plan.
+    pub replans: usize,
+    /// Time in the graph, which holds both the model and the samplers, with uploads and reads.
+    pub forward: Duration,
+    /// Time spent checking batches and preparing the samplers' inputs.
+    pub inputs: Duration,
+    /// Time spent in constraints.
+    pub constraints: Duration,
+}

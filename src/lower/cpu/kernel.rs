@@ -1,0 +1,92 @@
+//! A program on one row: its ops, the draw, and what the row wants back.
+
+use super::{Survivors, Workspace};
+use crate::program::inputs::{RowInputs, Wants};
+use crate::program::noise::Key;
+use crate::program::{self, Op};
+use crate::{Ranking, Readback};
+
+/// One row's share of the result tables.
+pub(super) struct Report<'a> {
+    pub token: &'a mut [f32],
+    pub logprobs: &'a mut [f32],
+    pub distribution: Option<&'a mut [f32]>,
+}
+
+/// Applies the ops that are not neutral in this row. Returns the key of its noise, if it has any.
+pub(super) fn apply(ops: &[Op], inputs: RowInputs<'_>, row: &mut Survivors<'_>) -> Option<Key> {
+    let (min_keep, mut key) = (inputs.min_keep(), None);
+    for op in program::active(ops, inputs) {
+        match op {
+            Op::Edit { edits, .. } => row.edit(inputs.edits(edits)),
+            Op::Mask(mask) => row.mask(inputs.mask(mask)),
+            Op::KeepBest { k, .. } => row.keep_best((inputs[k] as usize).max(1)),
+            Op::KeepMass(p) => row.keep_mass(inputs[p], min_keep),
+            Op::KeepWithin(gap) => row.keep_within(inputs[gap].max(0.0), min_keep),
+            Op::Temperature(t) => row.temperature(inputs[t]),
+            Op::Typical(p) => row.typical(inputs[p], min_keep),
+            Op::TopNSigma(n) => row.top_n_sigma(inputs[n]),
+            Op::Xtc(threshold) => row.xtc(inputs[threshold], min_keep),
+            Op::DynamicTemperature { low, high, .. } if inputs[low] >= inputs[high] => {
+                row.temperature(inputs[low])
+            }
+            Op::DynamicTemperature { low, high, exponent } => {
+                row.dynamic_temperature(inputs[low], inputs[high], inputs[exponent]);
+            }
+            Op::Mirostat(mu) => row.mirostat(inputs[mu]),
+            Op::MirostatV2(mu) => row.mirostat_v2(inputs[mu]),
+            Op::Adaptive(aim) => row.adaptive(inputs[aim]),
+            Op::Noise(noise) => key = inputs.key(noise),
+            Op::Tensors => unreachable!("a kernel's ops end where a sampler takes tensors"),
+        }
+    }
+    key
+}
+
+/// Applies `ops` to the logits `from`, draws, and fills the report. The token is -1 if there is none.
+pub(super) fn draw(
+    ops: &[Op],
+    readback: Readback,
+    inputs: RowInputs<'_>,
+    [from, raw]: [(&[f32], &[f32]); 2],
+    workspace: &mut Workspace,
+    report: &mut Report<'_>,
+) {
+    report.token[0] = -1.0;
+    let wants = inputs.wants();
+    let wanted = || readback.sections().filter(|&(ranking, ..)| wants.contains(Wants::ranking(ranking)));
+    let top = |survivors: &mut Survivors<'_>, key, section: &mut [f32]| {
+        let n = section.len() / 2;
+        let (ids, logprobs) = section[1..].split_at_mut(n);
+        if n > 0 {
+            survivors.top(key, ids, logprobs);
+        }
+    };
+
+    let raw_normalizer = wanted().find(|section| section.0 == Ranking::Raw).map(|(.., columns)| {
+        let mut survivors = workspace.row(raw.0, raw.1);
+        top(&mut survivors, None, &mut report.logprobs[columns]);
+        survivors.log_normalizer()
+    });
+    let mut survivors = workspace.row(from.0, from.1);
+    let key = apply(ops, inputs, &mut survivors);
+    let Some(token) = survivors.draw(key) else { return };
+
+    for (ranking, _, columns) in wanted() {
+        let section = &mut report.logprobs[columns];
+        section[0] = match raw_normalizer.filter(|_| ranking == Ranking::Raw) {
+            Some(normalizer) => normalizer.logprob(raw.0[token as usize]),
+            None => {
+                top(&mut survivors, key.filter(|_| ranking == Ranking::Drawn), section);
+                survivors.logprob(token)
+            }
+        };
+    }
+    if let Some(distribution) = report.distribution.as_mut().filter(|_| wants.contains(Wants::DISTRIBUTION)) {
+        survivors.probabilities(distribution);
+    }
+    if let Some(feedback) = report.token.get_mut(1).filter(|_| wants.contains(Wants::FEEDBACK)) {
+        *feedback = survivors.logprob_before_adaptive(token);
+    }
+    report.token[0] = token as f32;
+}

@@ -1,0 +1,70 @@
+//! A program in stock ggml ops, which every backend runs.
+
+mod draw;
+mod feed;
+mod gumbel;
+mod ops;
+mod rows;
+
+use feed::Feed;
+pub(crate) use rows::Rows;
+
+use super::tables::Tables;
+use crate::graph::{Index, Tensor, Weights};
+use crate::program::inputs::Staging;
+use crate::program::{HeadParams, Program};
+use crate::{Device, Result};
+
+/// The whole chain on the device: its inputs, its results and the table of its noise.
+pub(crate) struct DeviceForm {
+    feed: Feed,
+    noise_table: Option<Weights>,
+    pub(super) tables: Tables,
+}
+
+impl DeviceForm {
+    pub(super) fn new(device: &Device, program: &Program, params: &HeadParams) -> Result<Self> {
+        Ok(Self {
+            feed: Feed::new(device, program, params.n_rows_max)?,
+            noise_table: program.has_noise().then(|| gumbel::table(device)).transpose()?,
+            tables: Tables::new(device, program, params)?,
+        })
+    }
+
+    pub(super) fn n_bytes(&self) -> usize {
+        self.feed.n_bytes() + self.noise_table.as_ref().map_or(0, Weights::n_bytes) + self.tables.n_bytes()
+    }
+
+    pub(super) fn upload(&self, program: &Program, staging: &Staging) -> Result<usize> {
+        self.feed.upload(program, staging)
+    }
+}
+
+/// The device form's nodes so far.
+pub(super) struct DeviceNodes<'g> {
+    form: &'g DeviceForm,
+    program: &'g Program,
+    /// The model's logits.
+    raw: Tensor<'g>,
+    /// For each row of logits, its row of inputs; or they are in order.
+    input_rows: Option<Index<'g>>,
+    pub header: Tensor<'g>,
+    blocks: Tensor<'g>,
+    pub rows: Rows<'g>,
+    noise: Option<feed::Lists<'g>>,
+    /// The log-probabilities that a stateful sampler learns from, if not the final ones.
+    observed: Option<Tensor<'g>>,
+}
+
+impl<'g> DeviceNodes<'g> {
+    pub(super) fn new(
+        form: &'g DeviceForm,
+        program: &'g Program,
+        raw: Tensor<'g>,
+        input_rows: Option<Index<'g>>,
+    ) -> Self {
+        let (header, blocks) = form.feed.load(program, raw, input_rows);
+        let rows = Rows::new(raw, program.n_tokens);
+        Self { form, program, raw, input_rows, header, blocks, rows, noise: None, observed: None }
+    }
+}

@@ -1,0 +1,69 @@
+//! The forms of a [`Program`]. Each turns its ops into nodes, its rows' inputs into an upload, and what
+//! comes back into reports.
+
+mod cpu;
+mod device;
+mod nodes;
+mod tables;
+
+pub(crate) use device::Rows;
+pub(crate) use nodes::Nodes;
+pub(crate) use tables::Reports;
+
+use crate::program::inputs::Staging;
+use crate::program::{HeadParams, Program};
+use crate::{Device, Error, Form, Readback, Result};
+
+/// The most buffers that a form's nodes use: the inputs, the noise table or the kernel's maxima, three
+/// result tables and the row indices.
+pub(crate) const N_LEAFS: usize = 6;
+
+/// A program in one form, with the device memory that its nodes read and write.
+pub(crate) enum Lowering {
+    Kernel(cpu::KernelForm),
+    Device(device::DeviceForm),
+}
+
+impl Lowering {
+    pub(crate) fn new(device: &Device, program: &Program, params: &HeadParams) -> Result<Self> {
+        // A list's place is a count of blocks in an F32.
+        if Staging::n_blocks(program, params.n_rows_max) > 1 << 24 {
+            let n_rows = format_args!("{} rows", params.n_rows_max);
+            return Err(Error::invalid("layout", n_rows, "its inputs would exceed 4 GiB"));
+        }
+        Ok(if Self::is_kernel(device, params) {
+            Self::Kernel(cpu::KernelForm::new(device, program, params)?)
+        } else {
+            Self::Device(device::DeviceForm::new(device, program, params)?)
+        })
+    }
+
+    pub(crate) fn is_kernel(device: &Device, params: &HeadParams) -> bool {
+        device.is_cpu() && params.form == Form::Auto
+    }
+
+    /// The device memory that outlives a graph.
+    pub(crate) fn n_bytes(&self) -> usize {
+        match self {
+            Self::Kernel(form) => form.n_bytes(),
+            Self::Device(form) => form.n_bytes(),
+        }
+    }
+
+    /// Sends the device what it needs of a step's inputs. Returns the bytes written.
+    pub(crate) fn upload(&self, program: &Program, staging: &Staging) -> Result<usize> {
+        match self {
+            Self::Kernel(form) => form.upload(staging),
+            Self::Device(form) => form.upload(program, staging),
+        }
+    }
+
+    /// Fills `reports` with what each row since the last read has `asked` for.
+    pub(crate) fn read(&self, asked: &[Readback], reports: &mut Reports) -> Result<()> {
+        reports.distributions.clear();
+        match self {
+            Self::Kernel(form) => form.tables.read(asked, reports),
+            Self::Device(form) => form.tables.read(asked, reports),
+        }
+    }
+}

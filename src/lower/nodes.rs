@@ -1,0 +1,122 @@
+//! A program's nodes, while the samplers add their ops to a graph.
+
+use super::Lowering;
+use super::cpu::KernelForm;
+use super::device::{DeviceNodes, Rows};
+use crate::graph::{Index, Tensor};
+use crate::program::{Op, Program};
+
+/// The most header columns that samplers may declare.
+const MAX_COLUMNS: usize = 1024;
+
+/// Takes a program's ops one by one, and ends with the draw.
+pub(crate) struct Nodes<'g> {
+    /// The model's logits, which are never written.
+    logits: Tensor<'g>,
+    n_tokens: usize,
+    /// Each row's header, as `[width, rows]`.
+    pub header: Tensor<'g>,
+    /// The ops so far.
+    pub ops: Vec<Op>,
+    target: Target<'g>,
+}
+
+enum Target<'g> {
+    /// No form yet: the ops are only being listed. `width` is what a sampler's tensors would have.
+    Draft {
+        width: usize,
+        narrows: bool,
+        tensors: Option<Rows<'g>>,
+    },
+    /// The ops from `first` on will be one node on `from`, unless a sampler holds `tensors`.
+    Kernel {
+        form: &'g KernelForm,
+        rows: Option<Index<'g>>,
+        from: Tensor<'g>,
+        first: usize,
+        tensors: Option<Rows<'g>>,
+    },
+    Device(DeviceNodes<'g>),
+}
+
+impl<'g> Nodes<'g> {
+    /// Lists the ops of a program that is not known yet, in a graph that never runs. `narrows` says
+    /// whether its form will narrow the tensors at a bounded top-k.
+    pub(crate) fn draft(logits: Tensor<'g>, n_tokens: usize, narrows: bool) -> Self {
+        let header = logits.graph().placeholder("header", [MAX_COLUMNS, logits.n_rows()]);
+        let target = Target::Draft { width: n_tokens, narrows, tensors: None };
+        Self { logits, n_tokens, header, ops: Vec::new(), target }
+    }
+
+    /// `rows` gives each row of logits its row of inputs. Without it they are in order.
+    pub(crate) fn new(
+        lowering: &'g Lowering,
+        program: &'g Program,
+        logits: Tensor<'g>,
+        rows: Option<Index<'g>>,
+    ) -> Self {
+        let (header, target) = match lowering {
+            Lowering::Kernel(form) => (
+                form.header(logits, rows),
+                Target::Kernel { form, rows, from: logits, first: 0, tensors: None },
+            ),
+            Lowering::Device(form) => {
+                let nodes = DeviceNodes::new(form, program, logits, rows);
+                (nodes.header, Target::Device(nodes))
+            }
+        };
+        Self { logits, n_tokens: program.n_tokens, header, ops: Vec::new(), target }
+    }
+
+    pub(crate) fn push(&mut self, op: Op) {
+        self.take_back_tensors();
+        match &mut self.target {
+            Target::Draft { width, narrows: true, .. } => *width = Rows::width_after(op, *width),
+            Target::Draft { .. } | Target::Kernel { .. } => {}
+            Target::Device(nodes) => nodes.lower(op),
+        }
+        self.ops.push(op);
+    }
+
+    /// The candidates in stock ops, for a sampler to add its own to.
+    pub(crate) fn tensors(&mut self) -> &mut Rows<'g> {
+        if self.ops.last() != Some(&Op::Tensors) {
+            self.push(Op::Tensors);
+        }
+        let Self { logits, n_tokens, ops, target, .. } = self;
+        match target {
+            Target::Draft { width, tensors, .. } => tensors.get_or_insert_with(|| {
+                Rows::new(logits.graph().placeholder("candidates", [*width, logits.n_rows()]), *width)
+            }),
+            Target::Kernel { form, rows, from, first, tensors } => tensors.get_or_insert_with(|| {
+                Rows::new(form.logits(*from, *rows, &ops[*first..ops.len() - 1]), *n_tokens)
+            }),
+            Target::Device(nodes) => &mut nodes.rows,
+        }
+    }
+
+    /// Adds the draw. Returns a column of tokens, which is negative for a row that has none.
+    pub(crate) fn draw(mut self) -> Tensor<'g> {
+        self.take_back_tensors();
+        match self.target {
+            Target::Draft { .. } => unreachable!("a draft is only asked for its ops"),
+            Target::Kernel { form, rows, from, first, .. } => {
+                form.draw(from, self.logits, rows, &self.ops[first..])
+            }
+            Target::Device(nodes) => nodes.draw(),
+        }
+    }
+
+    /// Goes on from the tensors that a sampler has changed.
+    fn take_back_tensors(&mut self) {
+        match &mut self.target {
+            Target::Draft { tensors, .. } => *tensors = None,
+            Target::Kernel { from, first, tensors, .. } => {
+                if let Some(rows) = tensors.take() {
+                    (*from, *first) = (rows.with_infinities(), self.ops.len());
+                }
+            }
+            Target::Device(_) => {}
+        }
+    }
+}

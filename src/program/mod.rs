@@ -1,0 +1,52 @@
+//! A chain as data: a list of [`Op`]s, and the inputs that each row gives them.
+//!
+//! Samplers write a program, and each form lowers it. Nothing here knows of a backend.
+
+pub(crate) mod inputs;
+pub(crate) mod noise;
+mod op;
+mod readback;
+mod sizes;
+
+use inputs::{Field, RowInputs};
+pub(crate) use op::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, MIROSTAT_TOKENS, Op, neutral};
+pub use readback::{Ranking, Readback};
+pub(crate) use sizes::MAX_ROWS;
+pub use sizes::{Cost, Form, HeadParams};
+
+/// What a layout does to every row of logits. The draw follows the last op.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Program {
+    pub n_tokens: usize,
+    pub ops: Vec<Op>,
+    /// The inputs of each sampler.
+    pub fields: Vec<Vec<Field>>,
+    /// The most that a row may ask to have back.
+    pub readback: Readback,
+    /// Whether a row may have a `min_keep` above 1.
+    pub min_keep: bool,
+    /// Whether a sampler learns from the log-probability of the drawn token.
+    pub feedback: bool,
+}
+
+impl Program {
+    /// The values in a row's header.
+    pub(crate) fn header_width(&self) -> usize {
+        inputs::column::COUNT + self.fields.iter().flatten().map(|field| field.n_columns()).sum::<usize>()
+    }
+
+    /// The values that a draw reports: the token, and with feedback its log-probability.
+    pub(crate) fn report_width(&self) -> usize {
+        1 + usize::from(self.feedback)
+    }
+
+    /// Whether a draw can be random.
+    pub(crate) fn has_noise(&self) -> bool {
+        self.ops.iter().any(|op| matches!(op, Op::Noise(_)))
+    }
+}
+
+/// Those of `ops` that do something in this row.
+pub(crate) fn active<'a>(ops: &'a [Op], row: RowInputs<'a>) -> impl Iterator<Item = Op> + Clone + 'a {
+    ops.iter().copied().filter(move |op| !op.is_neutral(row))
+}

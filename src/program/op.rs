@@ -1,0 +1,87 @@
+//! The operations that a chain is made of.
+
+use super::inputs::{Column, List, RowInputs};
+
+/// The input with which an op leaves a row as it is. A list is neutral when it is empty.
+pub(crate) mod neutral {
+    /// More tokens than any vocabulary holds.
+    pub const COUNT: f32 = (1 << 24) as f32;
+    /// All of the probability.
+    pub const MASS: f32 = 1.0;
+    /// A distance below the best logit, or a surprise, that nothing exceeds.
+    pub const GAP: f32 = 1e30;
+    pub const TEMPERATURE: f32 = 1.0;
+    pub const SIGMAS: f32 = 0.0;
+    /// A probability that no token reaches.
+    pub const THRESHOLD: f32 = 2.0;
+    /// A probability that no token can aim for.
+    pub const AIM: f32 = -1.0;
+}
+
+/// How many of the best tokens mirostat fits its Zipf law to.
+pub(crate) const MIROSTAT_TOKENS: usize = 100;
+/// The distance in probability at which adaptive-p's logit turns from a parabola to a line.
+pub(crate) const ADAPTIVE_WIDTH: f32 = 0.3;
+/// The slope of that line, per width.
+pub(crate) const ADAPTIVE_SHARPNESS: f32 = 10.0;
+
+/// One operation on a row's candidates, with the places of its inputs. The samplers' host forms
+/// define what each one does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Op {
+    /// Changes the logits of up to `capacity` tokens.
+    Edit {
+        edits: List,
+        capacity: usize,
+    },
+    /// Drops the tokens whose bit is clear.
+    Mask(List),
+    /// Top-k, where no row's `k` exceeds `capacity`.
+    KeepBest {
+        k: Column,
+        capacity: usize,
+    },
+    /// Top-p.
+    KeepMass(Column),
+    /// Min-p, as the largest distance below the best logit.
+    KeepWithin(Column),
+    /// Divides the logits. 0 keeps only the best token.
+    Temperature(Column),
+    Typical(Column),
+    TopNSigma(Column),
+    /// XTC with this threshold. The host has tossed the coin.
+    Xtc(Column),
+    DynamicTemperature {
+        low: Column,
+        high: Column,
+        exponent: Column,
+    },
+    /// Mirostat's cut at this surprise.
+    Mirostat(Column),
+    MirostatV2(Column),
+    /// Adaptive-p's transform, towards this probability.
+    Adaptive(Column),
+    /// Makes the draw random, under the key in the list.
+    Noise(List),
+    /// A sampler takes the candidates as tensors here, and adds nodes of its own.
+    Tensors,
+}
+
+impl Op {
+    /// Whether the op leaves this row as it is.
+    #[inline]
+    pub(crate) fn is_neutral(self, row: RowInputs<'_>) -> bool {
+        match self {
+            Self::Edit { edits: list, .. } | Self::Mask(list) | Self::Noise(list) => row.is_empty(list),
+            Self::KeepBest { k, .. } => row[k] as usize >= row.n_tokens,
+            Self::KeepMass(p) | Self::Typical(p) => row[p] >= neutral::MASS,
+            Self::KeepWithin(gap) | Self::Mirostat(gap) | Self::MirostatV2(gap) => row[gap] >= neutral::GAP,
+            Self::Temperature(t) => row[t] == neutral::TEMPERATURE,
+            Self::TopNSigma(n) => row[n] <= neutral::SIGMAS,
+            Self::Xtc(threshold) => row[threshold] >= neutral::THRESHOLD,
+            Self::DynamicTemperature { low, high, .. } => [row[low], row[high]] == [neutral::TEMPERATURE; 2],
+            Self::Adaptive(aim) => row[aim] <= neutral::AIM,
+            Self::Tensors => false,
+        }
+    }
+}
