@@ -45,6 +45,10 @@ impl<'a> Deferred<'a> {
         Self { patches, reach: DEAD, top_k: None, nucleus: None, floor: DEAD }
     }
 
+    pub(super) fn has_cuts(&self) -> bool {
+        self.top_k.is_some() || self.nucleus.is_some() || self.floor > DEAD
+    }
+
     /// Replaces the live logit `old`, which has no patch yet. No cut may be deferred.
     pub(super) fn edit(&mut self, position: usize, old: f32, logit: f32) {
         let reach = old.max(logit);

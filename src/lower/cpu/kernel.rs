@@ -1,5 +1,6 @@
 //! A program on one row: its ops, the draw, and what the row wants back.
 
+use super::source::Source;
 use super::{Survivors, Workspace};
 use crate::program::inputs::{RowInputs, Wants};
 use crate::program::noise::Key;
@@ -8,6 +9,9 @@ use crate::{Ranking, Readback};
 
 /// One row's share of the result tables.
 pub(super) struct Report<'a> {
+    /// The sections of `logprobs`, and how many of each one's tokens to fill in.
+    pub layout: Readback,
+    pub asked: Readback,
     pub token: &'a mut [f32],
     pub logprobs: &'a mut [f32],
     pub distribution: Option<&'a mut [f32]>,
@@ -43,41 +47,61 @@ pub(super) fn apply(ops: &[Op], inputs: RowInputs<'_>, row: &mut Survivors<'_>) 
     key
 }
 
-/// Applies `ops` to the logits `from`, draws, and fills the report. The token is -1 if there is none.
-pub(super) fn draw(
+/// Applies `ops` to a source's row, draws, and fills the report. The token is -1 if there is none.
+pub(super) fn draw<S: Source>(
     ops: &[Op],
-    readback: Readback,
     inputs: RowInputs<'_>,
-    [from, raw]: [(&[f32], &[f32]); 2],
+    source: &mut S,
     workspace: &mut Workspace,
     report: &mut Report<'_>,
-) {
+) -> Result<(), S::Error> {
+    while !try_draw(ops, inputs, source, workspace, report) {
+        source.reveal()?;
+    }
+    Ok(())
+}
+
+/// Returns whether what the source has so far proves the report.
+fn try_draw(
+    ops: &[Op],
+    inputs: RowInputs<'_>,
+    source: &impl Source,
+    workspace: &mut Workspace,
+    report: &mut Report<'_>,
+) -> bool {
     report.token[0] = -1.0;
-    let wants = inputs.wants();
-    let wanted = || readback.sections().filter(|&(ranking, ..)| wants.contains(Wants::ranking(ranking)));
-    let top = |survivors: &mut Survivors<'_>, key, section: &mut [f32]| {
-        let n = section.len() / 2;
-        let (ids, logprobs) = section[1..].split_at_mut(n);
-        if n > 0 {
-            survivors.top(key, ids, logprobs);
+    let (wants, layout, asked) = (inputs.wants(), report.layout, report.asked);
+    let wanted = || layout.sections().filter(|&(ranking, ..)| wants.contains(Wants::ranking(ranking)));
+    let top = |survivors: &mut Survivors<'_>, ranking, key, section: &mut [f32]| {
+        let room = section.len() / 2;
+        let (ids, logprobs) = section[1..].split_at_mut(room);
+        ids.fill(-1.0);
+        if let n @ 1.. = asked.get_top(ranking).unwrap_or(0).min(room) {
+            survivors.top(key, &mut ids[..n], &mut logprobs[..n]);
         }
     };
 
-    let raw_normalizer = wanted().find(|section| section.0 == Ranking::Raw).map(|(.., columns)| {
-        let mut survivors = workspace.row(raw.0, raw.1);
-        top(&mut survivors, None, &mut report.logprobs[columns]);
-        survivors.log_normalizer()
-    });
-    let mut survivors = workspace.row(from.0, from.1);
+    let mut raw_normalizer = None;
+    if let Some((.., columns)) = wanted().find(|section| section.0 == Ranking::Raw) {
+        let mut survivors = workspace.row(source.raw());
+        top(&mut survivors, Ranking::Raw, None, &mut report.logprobs[columns]);
+        raw_normalizer = Some(survivors.log_normalizer());
+        if !survivors.is_proven() {
+            return false;
+        }
+    }
+    let mut survivors = workspace.row(source.input());
     let key = apply(ops, inputs, &mut survivors);
-    let Some(token) = survivors.draw(key) else { return };
+    let Some(token) = survivors.draw(key).filter(|_| survivors.is_proven()) else {
+        return survivors.is_proven();
+    };
 
     for (ranking, _, columns) in wanted() {
         let section = &mut report.logprobs[columns];
         section[0] = match raw_normalizer.filter(|_| ranking == Ranking::Raw) {
-            Some(normalizer) => normalizer.logprob(raw.0[token as usize]),
+            Some(normalizer) => normalizer.logprob(source.raw_logit(token)),
             None => {
-                top(&mut survivors, key.filter(|_| ranking == Ranking::Drawn), section);
+                top(&mut survivors, ranking, key.filter(|_| ranking == Ranking::Drawn), section);
                 survivors.logprob(token)
             }
         };
@@ -89,4 +113,5 @@ pub(super) fn draw(
         *feedback = survivors.logprob_before_adaptive(token);
     }
     report.token[0] = token as f32;
+    survivors.is_proven()
 }

@@ -7,14 +7,17 @@ mod block;
 mod deferred;
 mod kernel;
 mod node;
+mod proof;
 mod race;
 mod row;
 mod select;
 mod simd;
 mod softmax;
+mod source;
 mod survivors;
 #[cfg(test)]
 mod tests;
+mod unseen;
 
 pub(crate) use node::KernelForm;
 use survivors::{Survivors, Workspace};

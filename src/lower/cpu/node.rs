@@ -11,6 +11,7 @@ use ggml_sys::ggml_tensor;
 use parking_lot::Mutex;
 
 use super::kernel::{self, Report};
+use super::source::{Known, Plain};
 use super::{BLOCK, Workspace, scan};
 use crate::graph::{Argument, Buffer, CustomOp, Index, Tensor};
 use crate::lower::tables::Tables;
@@ -31,8 +32,8 @@ pub(crate) struct KernelForm {
     workspaces: Arc<Mutex<Vec<Workspace>>>,
 }
 
-/// The sources of a node. Only a draw has those from `RAW` on.
-mod source {
+/// The places of a node's arguments. Only a draw has those from `RAW` on.
+mod argument {
     pub const LOGITS: usize = 0;
     pub const MAXIMA: usize = 1;
     pub const INPUTS: usize = 2;
@@ -210,7 +211,7 @@ impl CustomOp for Node {
         let (n_tokens, n_rows) = (self.spec.n_tokens, Matrix(node).shape()[1]);
         let n_blocks = n_tokens.div_ceil(BLOCK);
         // SAFETY: the logits are a source of the node.
-        let logits = unsafe { Matrix::source(node, source::LOGITS) };
+        let logits = unsafe { Matrix::source(node, argument::LOGITS) };
         // A lone row that the host has just written is in the first thread's cache, and reading it
         // there takes less time than moving a share of it to another core.
         let sharers = if n_rows == 1 && !logits.is_computed() { 1 } else { n_threads };
@@ -226,7 +227,7 @@ impl CustomOp for Node {
                 let logits = &logits.row(row)[..n_tokens.min(last * BLOCK)];
                 scan(
                     &logits[first * BLOCK..],
-                    Matrix::source(node, source::MAXIMA).part_mut(row, first..last),
+                    Matrix::source(node, argument::MAXIMA).part_mut(row, first..last),
                 );
             }
             if last - first < n_blocks {
@@ -259,21 +260,21 @@ impl Spec {
         // inputs, so each has its own row of the result, of the maxima and of each table.
         unsafe {
             let matrix = |index| Matrix::source(node, index);
-            let logits = &matrix(source::LOGITS).row(row)[..self.n_tokens];
+            let logits = &matrix(argument::LOGITS).row(row)[..self.n_tokens];
             let (maxima, spare) =
-                matrix(source::MAXIMA).row_mut(row).split_at_mut(logits.len().div_ceil(BLOCK));
+                matrix(argument::MAXIMA).row_mut(row).split_at_mut(logits.len().div_ceil(BLOCK));
             let out = Matrix(node).row_mut(row);
             out[0] = -1.0;
             let input_row =
-                if self.indexed { matrix(source::ROWS).values::<i32>()[row] as usize } else { row };
-            let all: &[f32] = matrix(source::INPUTS).values();
+                if self.indexed { matrix(argument::ROWS).values::<i32>()[row] as usize } else { row };
+            let all: &[f32] = matrix(argument::INPUTS).values();
             let inputs = RowInputs::new(all, self.header_width, self.n_tokens, input_row);
             let Some(readback) = self.draw else {
-                let mut survivors = workspace.row(logits, maxima);
+                let mut survivors = workspace.row(Known::Whole { logits, maxima });
                 kernel::apply(&self.ops, inputs, &mut survivors);
                 return survivors.logits(out);
             };
-            let raw = &matrix(source::RAW).row(row)[..self.n_tokens];
+            let raw = &matrix(argument::RAW).row(row)[..self.n_tokens];
             let raw_maxima = if readback.get_top(Ranking::Raw).is_some() && !std::ptr::eq(raw, logits) {
                 scan(raw, spare);
                 spare
@@ -282,20 +283,20 @@ impl Spec {
             };
             let slot = all[column::SLOT] as usize + input_row;
             let mut report = Report {
-                token: matrix(source::TOKENS).row_mut(slot),
-                logprobs: if readback.has_tops() { matrix(source::LOGPROBS).row_mut(slot) } else { &mut [] },
+                layout: readback,
+                asked: readback,
+                token: matrix(argument::TOKENS).row_mut(slot),
+                logprobs: if readback.has_tops() {
+                    matrix(argument::LOGPROBS).row_mut(slot)
+                } else {
+                    &mut []
+                },
                 distribution: readback
                     .get_distribution()
-                    .then(|| matrix(source::DISTRIBUTION).row_mut(input_row)),
+                    .then(|| matrix(argument::DISTRIBUTION).row_mut(input_row)),
             };
-            kernel::draw(
-                &self.ops,
-                readback,
-                inputs,
-                [(logits, maxima), (raw, raw_maxima)],
-                workspace,
-                &mut report,
-            );
+            let mut plain = Plain { input: (logits, maxima), raw: (raw, raw_maxima) };
+            let Ok(()) = kernel::draw(&self.ops, inputs, &mut plain, workspace, &mut report);
             out[0] = report.token[0];
         }
     }

@@ -65,10 +65,26 @@ impl<'a> Row<'a> {
             store.is_copied[source.len()] = true;
         }
         let mut row = Self { isa, floor: f32::MIN, source, store, n_blocks, is_list: false };
-        if row.best() == Some(f32::INFINITY) {
-            row.rewrite(f32::INFINITY, |block| block.iter_mut().for_each(|x| *x = x.clamp(DEAD, f32::MAX)));
-        }
+        row.saturate();
         row
+    }
+
+    /// A row in which only the tokens `ids`, which rise, are alive.
+    pub(super) fn listed(isa: Isa, store: &'a mut Store, ids: &[u32], logits: &[f32]) -> Self {
+        store.reserve(ids.len());
+        store.ids.clear();
+        store.ids.extend_from_slice(ids);
+        let mut row = Self { isa, floor: f32::MIN, source: &[], store, n_blocks: 0, is_list: true };
+        row.fill_list(logits);
+        row.saturate();
+        row
+    }
+
+    /// Turns +inf into the largest F32.
+    fn saturate(&mut self) {
+        if self.best() == Some(f32::INFINITY) {
+            self.rewrite(f32::INFINITY, |block| block.iter_mut().for_each(|x| *x = x.clamp(DEAD, f32::MAX)));
+        }
     }
 
     /// The largest logit of each block, whether or not it is below the floor.
@@ -254,7 +270,14 @@ impl<'a> Row<'a> {
                 logits.push(block[j]);
             }
         });
-        (self.n_blocks, self.is_list, self.floor) = (ids.len().div_ceil(BLOCK), true, f32::MIN);
+        self.fill_list(&logits);
+        self.store.next_ids = std::mem::replace(&mut self.store.ids, ids);
+        self.store.next_logits = logits;
+    }
+
+    /// Makes the row a list of these logits, whose ids the caller sees to.
+    fn fill_list(&mut self, logits: &[f32]) {
+        (self.n_blocks, self.is_list, self.floor) = (logits.len().div_ceil(BLOCK), true, f32::MIN);
         for (b, run) in logits.chunks(BLOCK).enumerate() {
             let (head, tail) = self.store.copies[b].0.split_at_mut(run.len());
             head.copy_from_slice(run);
@@ -263,8 +286,6 @@ impl<'a> Row<'a> {
             self.rescan(b);
         }
         self.store.maxima[self.n_blocks..][..MAX_LANES].fill(DEAD);
-        self.store.next_ids = std::mem::replace(&mut self.store.ids, ids);
-        self.store.next_logits = logits;
     }
 
     /// Kills the tokens whose bit in `allowed` is clear.

@@ -75,6 +75,11 @@ impl Prefix {
         self.order.floor(self.key)
     }
 
+    /// In a best-first prefix, every token from this logit up is inside.
+    pub(super) fn floor_without_ties(&self) -> f32 {
+        if self.ties.is_some() { self.floor().next_up() } else { self.floor() }
+    }
+
     /// Its tokens in a block. Blocks must be passed in order, since they use up the ties.
     pub(super) fn take(&mut self, isa: Isa, block: &Block, floor: f32) -> Bitmap {
         let Self { order, key, .. } = *self;

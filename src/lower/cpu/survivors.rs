@@ -10,6 +10,8 @@ use super::row::{Row, Store};
 use super::select::{Goal, Order, Pool, Prefix};
 use super::simd::{Isa, vectorize};
 use super::softmax::{LogNormalizer, Softmax, deviation, round_up};
+use super::source::Known;
+use super::unseen::Unseen;
 use crate::program::MIROSTAT_TOKENS;
 use crate::program::noise::{BLOCK, Key};
 
@@ -30,10 +32,10 @@ struct Buffers {
 }
 
 #[derive(Clone, Copy)]
-struct Ranked {
-    score: f64,
-    id: u32,
-    logit: f32,
+pub(super) struct Ranked {
+    pub score: f64,
+    pub id: u32,
+    pub logit: f32,
 }
 
 impl Ranked {
@@ -56,13 +58,23 @@ impl Workspace {
         workspace
     }
 
-    /// Starts on a row. `maxima` is what [`scan`](super::scan) made of `logits`.
-    pub(crate) fn row<'a>(&'a mut self, logits: &'a [f32], maxima: &[f32]) -> Survivors<'a> {
-        self.buffers.pool.reserve(logits.len());
+    /// Starts on a row.
+    pub(super) fn row<'a>(&'a mut self, known: Known<'a>) -> Survivors<'a> {
+        let (row, n_tokens, unseen) = match known {
+            Known::Whole { logits, maxima } => {
+                (Row::new(self.isa, &mut self.store, logits, maxima), logits.len(), None)
+            }
+            Known::Listed { n_tokens, ids, logits, unseen } => {
+                (Row::listed(self.isa, &mut self.store, ids, logits), n_tokens, unseen)
+            }
+        };
+        self.buffers.pool.reserve(n_tokens);
         Survivors {
-            row: Row::new(self.isa, &mut self.store, logits, maxima),
+            row,
+            unseen,
+            is_proven: true,
             buffers: &mut self.buffers,
-            n_tokens: logits.len(),
+            n_tokens,
             temperature: 1.0,
             total: None,
             deferred: Deferred::new(&mut self.patches),
@@ -74,22 +86,27 @@ impl Workspace {
 /// The tokens of a row that are still alive.
 ///
 /// NaN and -inf are dead, +inf counts as `f32::MAX`, and ties go to the lowest id. Every method
-/// accepts an empty row.
+/// accepts an empty row. If some tokens are unseen, results count only while [`is_proven`](Self::is_proven).
 pub(crate) struct Survivors<'a> {
-    row: Row<'a>,
+    pub(super) row: Row<'a>,
+    pub(super) unseen: Option<Unseen>,
+    pub(super) is_proven: bool,
     buffers: &'a mut Buffers,
     n_tokens: usize,
     /// What the row's logits are yet to be divided by.
-    temperature: f64,
+    pub(super) temperature: f64,
     /// The sum of the weights, until they change.
     total: Option<f64>,
-    deferred: Deferred<'a>,
+    pub(super) deferred: Deferred<'a>,
     before_adaptive: Option<LogNormalizer>,
 }
 
 impl<'a> Survivors<'a> {
     /// The row, with every step applied.
-    fn row(&mut self) -> &Row<'a> {
+    pub(super) fn row(&mut self) -> &Row<'a> {
+        if self.unseen.is_some() && self.deferred.has_cuts() {
+            self.resolve_cuts();
+        }
         self.apply_top_k();
         let floor = std::mem::replace(&mut self.deferred.floor, DEAD);
         if let Some(Nucleus { temperature, total, p, min_keep }) = self.deferred.nucleus.take()
@@ -122,12 +139,15 @@ impl<'a> Survivors<'a> {
 
     fn softmax(&mut self) -> Option<Softmax> {
         let temperature = self.temperature;
-        Softmax::new(self.row(), temperature)
+        let softmax = Softmax::new(self.row(), temperature);
+        self.require_above(softmax.map(|softmax| softmax.best));
+        softmax
     }
 
     fn normalized(&mut self) -> Option<(Softmax, f64)> {
         let softmax = self.softmax()?;
-        Some((softmax, *self.total.get_or_insert_with(|| softmax.total(&self.row))))
+        let total = self.total.unwrap_or_else(|| self.total_with_unseen(softmax, softmax.total(&self.row)));
+        Some((softmax, *self.total.insert(total)))
     }
 
     fn best_prefix(&mut self, n: usize) -> Option<Prefix> {
@@ -135,14 +155,23 @@ impl<'a> Survivors<'a> {
         self.buffers.pool.prefix(&self.row, softmax, Order::BestFirst, Goal::Count(n))
     }
 
-    /// Keeps the shortest prefix of `order` that reaches `goal` and holds `min_keep` tokens.
+    /// The shortest prefix of `order` that reaches `goal` and holds `min_keep` tokens. `None` is all.
+    pub(super) fn prefix_of(
+        &mut self,
+        softmax: Softmax,
+        order: Order,
+        goal: Goal,
+        min_keep: usize,
+    ) -> Option<Prefix> {
+        match self.buffers.pool.prefix(&self.row, softmax, order, goal)? {
+            prefix if prefix.len < min_keep => self.prefix_of(softmax, order, Goal::Count(min_keep), 0),
+            prefix => Some(prefix),
+        }
+    }
+
     fn keep_prefix(&mut self, softmax: Softmax, order: Order, goal: Goal, min_keep: usize) {
-        match self.buffers.pool.prefix(&self.row, softmax, order, goal) {
-            Some(prefix) if prefix.len < min_keep => {
-                self.keep_prefix(softmax, order, Goal::Count(min_keep), 0)
-            }
-            Some(prefix) => prefix.keep(self.row_mut()),
-            None => {}
+        if let Some(prefix) = self.prefix_of(softmax, order, goal, min_keep) {
+            prefix.keep(self.row_mut());
         }
     }
 
@@ -150,6 +179,7 @@ impl<'a> Survivors<'a> {
     fn keep_above(&mut self, floor: f64, best: f32, min_keep: usize) {
         let floor = round_up(floor).min(best);
         if min_keep > 1 && self.row().count_until(floor, min_keep) < min_keep {
+            self.require_above(Some(floor));
             self.keep_best(min_keep);
         } else {
             (self.deferred.floor, self.total) = (self.deferred.floor.max(floor), None);
@@ -162,15 +192,20 @@ impl<'a> Survivors<'a> {
         if !edits.is_empty() && (self.row().floor > f32::MIN || self.temperature != 1.0) {
             let scale = self.scaler();
             self.row_mut().map(scale);
+            if let Some(unseen) = &mut self.unseen {
+                unseen.divide(self.temperature, scaled(unseen.ceiling, self.temperature));
+            }
             self.temperature = 1.0;
         }
-        for &[id, shrink, add, ban] in edits {
+        if let (Some(unseen), Some(ids)) = (&mut self.unseen, self.row.list()) {
+            let edits = edits.iter().filter(|&&[id, ..]| ids.binary_search(&(id as u32)).is_err());
+            let may_raise = edits.clone().filter(|edit| may_raise(edit));
+            let highest = may_raise.fold(DEAD, |highest, edit| highest.max(edited(unseen.ceiling, edit)));
+            unseen.edit(edits.count(), highest);
+        }
+        for edit @ &[id, ..] in edits {
             let Some((position, logit)) = self.row.get(id as u32) else { continue };
-            // A logit's sign is as good as random, so a branch on it would often be mispredicted.
-            let shrunk = select_unpredictable(logit > 0.0, logit / shrink, logit * shrink);
-            let shrunk = select_unpredictable(logit == 0.0, logit, shrunk);
-            let edited = saturate(saturate(shrunk) + add);
-            self.deferred.edit(position, logit, if ban != 0.0 { DEAD } else { edited });
+            self.deferred.edit(position, logit, edited(logit, edit));
         }
         self.total = None;
     }
@@ -181,14 +216,14 @@ impl<'a> Survivors<'a> {
         move |block| {
             vectorize!(isa, |_| {
                 for logit in &mut *block {
-                    let scaled = saturate((f64::from(*logit) / temperature) as f32);
+                    let scaled = scaled(*logit, temperature);
                     *logit = if *logit >= floor { scaled } else { DEAD };
                 }
             })
         }
     }
 
-    /// Kills the tokens whose bit is clear.
+    /// Kills the tokens whose bit is clear. A source allows for masks in what it says of unseen tokens.
     pub(crate) fn mask(&mut self, allowed: &[u32]) {
         self.row_mut().mask(allowed);
     }
@@ -198,13 +233,10 @@ impl<'a> Survivors<'a> {
         if k == 1 {
             // The best token survives every deferred cut.
             (self.deferred.nucleus, self.deferred.floor) = (None, DEAD);
-        } else if self.deferred.top_k.is_some()
-            || self.deferred.nucleus.is_some()
-            || self.deferred.floor > DEAD
-        {
+        } else if self.deferred.has_cuts() {
             self.row();
         }
-        if k < self.row.list().map_or(self.n_tokens, <[u32]>::len) {
+        if self.unseen.is_some() || k < self.row.list().map_or(self.n_tokens, <[u32]>::len) {
             (self.deferred.top_k, self.total) = (Some(k), None);
         }
     }
@@ -223,6 +255,7 @@ impl<'a> Survivors<'a> {
     /// Min-p: the tokens at most `gap` nats below the best.
     pub(crate) fn keep_within(&mut self, gap: f32, min_keep: usize) {
         if let Some(best) = self.deferred.best(&mut self.row) {
+            self.require_above(Some(best));
             self.keep_above(f64::from(best) - f64::from(gap) * self.temperature, best, min_keep);
         }
     }
@@ -243,6 +276,7 @@ impl<'a> Survivors<'a> {
         if p < 1.0
             && let Some(softmax) = self.softmax()
         {
+            self.require_all();
             // Surprise minus entropy is the expected logit minus the token's own.
             let (total, mean) = softmax.total_and_mean(&self.row);
             let order = Order::NearestTo(saturate(softmax.logit(mean) as f32));
@@ -255,6 +289,7 @@ impl<'a> Survivors<'a> {
         if n > 0.0
             && let Some(best) = self.row().best()
         {
+            self.require_all();
             self.keep_above(f64::from(best) - f64::from(n) * deviation(&self.row, best), best, 0);
         }
     }
@@ -262,10 +297,15 @@ impl<'a> Survivors<'a> {
     /// Of the tokens whose probability reaches `threshold`, kills all but the last, unless fewer
     /// than `min_keep` would be left.
     pub(crate) fn xtc(&mut self, threshold: f32, min_keep: usize) {
-        if threshold <= 0.5
-            && let Some((softmax, total)) = self.normalized()
-            && let nats @ ..=0.0 = (f64::from(threshold) * total).ln()
-            && let n_top @ 2.. = self.row.count(round_up(softmax.logit(nats)))
+        if threshold > 0.5 {
+            return;
+        }
+        let Some((softmax, total)) = self.normalized() else { return };
+        let nats = (f64::from(threshold) * total).ln();
+        let floor = round_up(softmax.logit(nats));
+        self.require(|unseen| floor > unseen.ceiling && min_keep <= 1);
+        if nats <= 0.0
+            && let n_top @ 2.. = self.row.count(floor)
             && (min_keep <= 1 || self.row.count(DEAD) - (n_top - 1) >= min_keep)
             && let Some(prefix) = self.best_prefix(n_top - 1)
         {
@@ -275,6 +315,7 @@ impl<'a> Survivors<'a> {
 
     /// Applies a temperature from `low` to `high`, by the entropy's share of its maximum.
     pub(crate) fn dynamic_temperature(&mut self, low: f32, high: f32, exponent: f32) {
+        self.require_all();
         if let n @ 2.. = self.row().count(DEAD)
             && let Some(softmax) = self.softmax()
         {
@@ -288,6 +329,7 @@ impl<'a> Survivors<'a> {
     /// Mirostat's cut: the top-k whose surprise is `mu` bits under a Zipf law fitted to the row.
     pub(crate) fn mirostat(&mut self, mu: f32) {
         self.rank(MIROSTAT_TOKENS);
+        self.require_above(self.buffers.ranked.get(MIROSTAT_TOKENS - 1).map(|last| last.logit));
         let (mut products, mut squares) = (0.0, 0.0);
         for (i, pair) in self.buffers.ranked.windows(2).enumerate() {
             let step = ((i + 2) as f64 / (i + 1) as f64).ln();
@@ -314,6 +356,7 @@ impl<'a> Survivors<'a> {
 
     /// Adaptive-p's transform, which favours the tokens whose probability is near `target`.
     pub(crate) fn adaptive(&mut self, target: f32) {
+        self.require_all();
         let Some((softmax, total)) = self.normalized() else { return };
         self.before_adaptive = Some(self.log_normalizer());
         self.buffers.before_adaptive.resize(self.n_tokens, DEAD);
@@ -334,6 +377,9 @@ impl<'a> Survivors<'a> {
 
     /// The winner under the noise of `key`, or the best token without one.
     pub(crate) fn draw(&mut self, key: Option<Key>) -> Option<u32> {
+        if let Some(edge) = self.edge() {
+            return self.draw_within(edge, key);
+        }
         let softmax = Softmax::above(self.row.floor, self.deferred.best(&mut self.row)?, self.temperature);
         let best = self.row.first(softmax.best)?;
         let Some(key) = key.filter(|_| self.deferred.top_k != Some(1)) else { return Some(best) };
@@ -342,16 +388,22 @@ impl<'a> Survivors<'a> {
         if self.deferred.top_k.is_some_and(|k| self.row.count_until(floor, k) > k) {
             self.apply_top_k();
         }
-        let mut winner = Ranked { score: key.gumbel(best), id: best, logit: softmax.best };
-        race(&self.row, floor, softmax, key, winner.score, &mut |id, logit, score| {
-            winner = std::cmp::min_by(winner, Ranked { score, id, logit }, Ranked::best_first);
-            winner.score
-        });
+        let winner = self.winner(best, floor, softmax, key);
         if winner.id != best && !self.deferred.nucleus_holds(&self.row, softmax.best, winner.logit) {
             self.row();
             return self.draw(Some(key));
         }
         Some(winner.id)
+    }
+
+    /// The best score under the noise, among the token `best` and those of at least `floor`.
+    pub(super) fn winner(&self, best: u32, floor: f32, softmax: Softmax, key: Key) -> Ranked {
+        let mut winner = Ranked { score: key.gumbel(best), id: best, logit: softmax.best };
+        race(&self.row, floor, softmax, key, winner.score, &mut |id, logit, score| {
+            winner = std::cmp::min_by(winner, Ranked { score, id, logit }, Ranked::best_first);
+            winner.score
+        });
+        winner
     }
 
     pub(crate) fn log_normalizer(&mut self) -> LogNormalizer {
@@ -408,6 +460,13 @@ impl<'a> Survivors<'a> {
         if let Some(key) = key {
             self.rerank(softmax, key);
         }
+        let last = self.buffers.ranked.get(ids.len() - 1).copied();
+        match key {
+            Some(_) => {
+                self.require(|unseen| last.is_some_and(|last| last.score > unseen.best_score(softmax)))
+            }
+            None => self.require_above(last.map(|last| last.logit)),
+        }
         let normalizer = self.log_normalizer();
         for ((token, id), logprob) in self.buffers.ranked.iter().zip(ids).zip(logprobs) {
             (*id, *logprob) = (token.id as f32, normalizer.logprob(token.logit));
@@ -416,6 +475,7 @@ impl<'a> Survivors<'a> {
 
     /// Writes the whole row's probabilities.
     pub(crate) fn probabilities(&mut self, out: &mut [f32]) {
+        self.require_all();
         let Some((softmax, total)) = self.normalized() else { return out.fill(0.0) };
         self.row.export(out, 0.0, |block| softmax.weigh(self.row.isa, block, total.recip() as f32));
     }
@@ -425,6 +485,25 @@ impl<'a> Survivors<'a> {
         let scale = self.scaler();
         self.row.export(out, DEAD, scale);
     }
+}
+
+/// Whether an edit makes any logit larger.
+pub(super) fn may_raise(&[_, shrink, add, ban]: &[f32; 4]) -> bool {
+    ban == 0.0 && (shrink < 1.0 || add > 0.0)
+}
+
+/// A larger logit never gives a smaller result.
+#[inline(always)]
+fn edited(logit: f32, &[_, shrink, add, ban]: &[f32; 4]) -> f32 {
+    // A logit's sign is as good as random, so a branch on it would often be mispredicted.
+    let shrunk = select_unpredictable(logit > 0.0, logit / shrink, logit * shrink);
+    let shrunk = select_unpredictable(logit == 0.0, logit, shrunk);
+    if ban != 0.0 { DEAD } else { saturate(saturate(shrunk) + add) }
+}
+
+#[inline(always)]
+fn scaled(logit: f32, temperature: f64) -> f32 {
+    saturate((f64::from(logit) / temperature) as f32)
 }
 
 #[inline(always)]

@@ -1,5 +1,6 @@
 //! Checks the kernels of every instruction set that this CPU has.
 
+mod partial;
 mod reference;
 
 use std::collections::BTreeSet;
@@ -7,6 +8,7 @@ use std::collections::BTreeSet;
 use reference::{Reference, Step, saturate};
 
 use super::simd::Isa;
+use super::source::Known;
 use super::{BLOCK, Survivors, Workspace, block};
 use crate::program::noise::{Key, MODULUS};
 
@@ -120,7 +122,10 @@ fn maxima(isa: Isa, logits: &[f32]) -> Vec<f32> {
 
 fn on_every_isa(logits: &[f32], check: impl Fn(&mut Survivors)) {
     for isa in Isa::available() {
-        check(&mut Workspace::with_isa(isa, logits.len()).row(logits, &maxima(isa, logits)));
+        check(
+            &mut Workspace::with_isa(isa, logits.len())
+                .row(Known::Whole { logits, maxima: &maxima(isa, logits) }),
+        );
     }
 }
 
@@ -207,7 +212,8 @@ fn check_random_chains(seeds: std::ops::Range<u64>, widths: &[usize]) {
             let mut random = Random(seed, 0);
             let n = random.pick(widths);
             let logits = random.logits(n);
-            let mut survivors = workspace.row(&logits, &maxima(isa, &logits));
+            let maxima = maxima(isa, &logits);
+            let mut survivors = workspace.row(Known::Whole { logits: &logits, maxima: &maxima });
             let mut reference = Reference::new(&logits);
             let mut case = format!("{:.6}, seed {seed}, {n} logits", format!("{isa:?}"));
             for _ in 0..random.below(5) {
@@ -264,7 +270,8 @@ fn a_deferred_step_gives_what_an_immediate_one_gives() {
         for isa in Isa::available() {
             let [deferred, immediate] = [false, true].map(|read| {
                 let mut workspace = Workspace::with_isa(isa, n);
-                let mut survivors = workspace.row(&logits, &maxima(isa, &logits));
+                let maxima = maxima(isa, &logits);
+                let mut survivors = workspace.row(Known::Whole { logits: &logits, maxima: &maxima });
                 for step in &steps {
                     apply(&mut survivors, step);
                     read.then(|| logits_of(&mut survivors, n));
@@ -386,7 +393,8 @@ fn a_flat_tail_is_drawn_at_its_rate() {
     let mut logits = vec![(0.01f32 / 150_000.0).ln(); 150_001];
     logits[0] = 0.99f32.ln();
     let mut workspace = Workspace::new(logits.len());
-    let mut survivors = workspace.row(&logits, &maxima(Isa::widest(), &logits));
+    let maxima = maxima(Isa::widest(), &logits);
+    let mut survivors = workspace.row(Known::Whole { logits: &logits, maxima: &maxima });
     let tail =
         (0..DRAWS as u64).filter(|&seed| survivors.draw(Some(Key::new(seed, 0, 0, 0))) != Some(0)).count();
     assert!((tail as f64 - 0.01 * DRAWS).abs() < 4.0 * (DRAWS * 0.01 * 0.99).sqrt(), "{tail}");

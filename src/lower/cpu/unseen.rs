@@ -1,0 +1,71 @@
+//! Bounds on the tokens whose logits a source has not given.
+
+use super::softmax::Softmax;
+
+/// Any of these tokens may be dead, so only the lower bound of their mass says that some are not.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Unseen {
+    /// There are at most this many.
+    pub count: usize,
+    /// None has a larger logit. One may have this logit and a low id, so a proof must beat it strictly.
+    pub ceiling: f32,
+    /// None has more noise under the row's key.
+    pub luck: f64,
+    pub mass: Option<Mass>,
+}
+
+/// Bounds on the sum of `exp((logit - reference) / temperature)` over the unseen tokens.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Mass {
+    pub reference: f64,
+    pub temperature: f64,
+    pub low: f64,
+    pub high: f64,
+}
+
+impl Mass {
+    fn weight(&self, logit: f32) -> f64 {
+        ((f64::from(logit) - self.reference) / self.temperature).exp()
+    }
+}
+
+impl Unseen {
+    /// The least and the most that their weights add up to.
+    pub(super) fn weights(&self, softmax: Softmax) -> [f64; 2] {
+        let most = self.count as f64 * softmax.nats(self.ceiling).exp();
+        let measured = self.mass.filter(|mass| (mass.temperature / softmax.temperature - 1.0).abs() < 1e-12);
+        match measured.map(|mass| (mass, mass.weight(softmax.best))) {
+            Some((mass, unit)) if unit.is_normal() => [mass.low, mass.high].map(|sum| (sum / unit).min(most)),
+            _ => [0.0, most],
+        }
+    }
+
+    /// The best score that one of them can have in a draw.
+    pub(super) fn best_score(&self, softmax: Softmax) -> f64 {
+        softmax.nats(self.ceiling) + self.luck
+    }
+
+    /// Allows for edits of `n_edits` of them, none of which leaves a logit above `highest`.
+    pub(super) fn edit(&mut self, n_edits: usize, highest: f32) {
+        if let Some(mass) = self.mass.as_mut().filter(|_| n_edits > 0) {
+            mass.low = (mass.low - n_edits as f64 * mass.weight(self.ceiling)).max(0.0);
+            // An edit may also raise a logit that stays under the ceiling.
+            mass.high += n_edits as f64 * mass.weight(highest);
+        }
+        self.ceiling = self.ceiling.max(highest);
+    }
+
+    /// Allows for a step that may have killed any of them.
+    pub(super) fn thin(&mut self) {
+        self.mass.iter_mut().for_each(|mass| mass.low = 0.0);
+    }
+
+    /// Follows the division of every logit by a temperature, which turns the ceiling into `ceiling`.
+    pub(super) fn divide(&mut self, temperature: f64, ceiling: f32) {
+        self.ceiling = ceiling;
+        if let Some(mass) = &mut self.mass {
+            mass.reference /= temperature;
+            mass.temperature /= temperature;
+        }
+    }
+}
