@@ -92,6 +92,7 @@ impl Compiled {
         let logits = params.width * params.n_rows_max * size_of::<f32>();
         Ok(Cost {
             n_nodes: graph.n_nodes(),
+            n_launches: graph.n_launches(),
             n_wide_passes: graph.n_passes_over(params.n_tokens * params.n_rows_max),
             device_bytes: self.lowering.n_bytes() + graph.scratch_bytes()?.saturating_sub(logits),
         })

@@ -38,7 +38,7 @@ impl<'g> Candidates<'g> {
     }
 
     /// Keeps the best `k` tokens, and at least one. No row's `k` may exceed `capacity`; a small
-    /// capacity makes the portable form narrow.
+    /// capacity makes the device form narrow.
     pub fn keep_best(self, k: PerRow<'g>, capacity: usize) -> Self {
         self.then(Op::KeepBest { k: k.column, capacity })
     }
@@ -82,8 +82,7 @@ impl<'g> Candidates<'g> {
 
     /// The token id of each candidate.
     pub fn ids(&mut self) -> Tensor<'g> {
-        let row = self.0.tensors();
-        row.window().unwrap_or_else(|| row.columns())
+        self.0.tensors().ids()
     }
 
     /// Keeps the tokens where `keep` is above 0.
@@ -94,7 +93,7 @@ impl<'g> Candidates<'g> {
 
     /// Gives the tokens that are alive new logits, which saturate at ±10¹⁵.
     pub fn with_logits(mut self, logits: Tensor<'g>) -> Self {
-        self.check_shape("with_logits", logits).replace(logits.finite(Rows::LIMIT));
+        self.check_shape("with_logits", logits).replace_by_any(logits);
         self
     }
 

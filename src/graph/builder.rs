@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -141,8 +142,14 @@ impl Graph {
     /// Unless `n` is from 1 to 2²⁴, beyond which F32 cannot count.
     pub fn arange(&self, n: usize) -> Tensor<'_> {
         assert!((1..=1 << 24).contains(&n), "arange: {n} is not from 1 to 2^24");
+        self.ramp(n, 1.0)
+    }
+
+    /// `0, step, … (n - 1) · step`, as one row. `step` is a power of 2, which keeps them exact.
+    pub(crate) fn ramp(&self, n: usize, step: f32) -> Tensor<'_> {
+        assert!(n > 0 && step > 0.0);
         // SAFETY: the range is not empty.
-        self.tensor(|context| unsafe { sys::ggml_arange(context, 0.0, n as f32, 1.0) })
+        self.tensor(|context| unsafe { sys::ggml_arange(context, 0.0, n as f32 * step, step) })
     }
 
     /// A buffer's first values, in the given shape.
@@ -153,30 +160,47 @@ impl Graph {
     /// # Panics
     /// If the buffer is too small, is on another device or belongs to another context.
     pub fn load<const N: usize>(&self, buffer: &Buffer, shape: [usize; N]) -> Tensor<'_> {
+        self.load_at(buffer, 0, shape)
+    }
+
+    /// `offset` is a multiple of 64 values, which any backend takes for aligned.
+    fn load_at<const N: usize>(&self, buffer: &Buffer, offset: usize, shape: [usize; N]) -> Tensor<'_> {
         let ([width, n_rows], ne) = (buffer.shape(), dims(shape));
         assert!(
-            ne.iter().product::<i64>() as usize <= width * n_rows,
+            offset.is_multiple_of(64) && offset + ne.iter().product::<i64>() as usize <= width * n_rows,
             "load: {shape:?} from [{width}, {n_rows}]"
         );
         let leaf = self.import(buffer);
         let nb = |dim: usize| ne[..dim].iter().product::<i64>() as usize * size_of::<f32>();
         // SAFETY: the view is contiguous and inside the buffer.
         self.tensor(|context| unsafe {
-            sys::ggml_view_4d(context, leaf, ne[0], ne[1], ne[2], ne[3], nb(1), nb(2), nb(3), 0)
+            sys::ggml_view_4d(
+                context,
+                leaf,
+                ne[0],
+                ne[1],
+                ne[2],
+                ne[3],
+                nb(1),
+                nb(2),
+                nb(3),
+                offset * size_of::<f32>(),
+            )
         })
     }
 
-    /// Rows of the matrix that a buffer starts with: those at `rows`, or else the first `n_rows`.
+    /// Rows of the matrix at `offset` in a buffer: those at `rows`, or else the first `n_rows`.
     pub(crate) fn load_rows<'g>(
         &'g self,
         buffer: &Buffer,
+        offset: usize,
         shape: [usize; 2],
         n_rows: usize,
         rows: Option<Index<'g>>,
     ) -> Tensor<'g> {
         match rows {
-            Some(rows) => self.load(buffer, shape).select_rows(rows),
-            None => self.load(buffer, [shape[0], n_rows]),
+            Some(rows) => self.load_at(buffer, offset, shape).select_rows(rows),
+            None => self.load_at(buffer, offset, [shape[0], n_rows]),
         }
     }
 
@@ -207,14 +231,27 @@ impl Graph {
         self.expand(self.node(|context| unsafe { sys::ggml_set_rows(context, to, from, rows) }));
     }
 
+    /// [`store_rows`](Self::store_rows), or without `rows`, [`store`](Self::store).
+    pub(crate) fn store_at<'g>(&'g self, buffer: &Buffer, rows: Option<Index<'g>>, values: Tensor<'g>) {
+        match rows {
+            Some(rows) => self.store_rows(buffer, rows, values),
+            None => self.store(buffer, values),
+        }
+    }
+
     /// The given rows of a matrix, as `[width, rows.len()]`.
     ///
     /// # Panics
     /// If the indices may be out of bounds, or the matrix is on another device.
     pub fn lookup<'g>(&'g self, table: &Weights, rows: Index<'g>) -> Tensor<'g> {
-        assert!(rows.bound() <= table.shape()[1], "lookup: {rows:?} in {:?}", table.shape());
-        dims([table.shape()[0], rows.len()]);
-        let (table, rows) = (self.leaf(&table.0), rows.flat(self));
+        self.get_rows(self.leaf(&table.0), table.shape(), rows)
+    }
+
+    /// Rows of a leaf of any type and of this shape, as F32.
+    pub(super) fn get_rows<'g>(&'g self, table: Raw, shape: [usize; 2], rows: Index<'g>) -> Tensor<'g> {
+        assert!(rows.bound() <= shape[1], "lookup: {rows:?} in {shape:?}");
+        dims([shape[0], rows.len()]);
+        let rows = rows.flat(self);
         // SAFETY: the indices are one row, and in bounds.
         self.tensor(|context| unsafe { sys::ggml_get_rows(context, table, rows) })
     }
@@ -260,6 +297,19 @@ impl Graph {
         // SAFETY: the tensor was just created.
         unsafe { set_name(raw, &self.scope.borrow(), "") };
         raw
+    }
+
+    /// A view of some columns of a tensor of four-byte values, which keeps its strides.
+    ///
+    /// # Safety
+    /// The tensor is this graph's, and has those columns.
+    pub(super) unsafe fn columns(&self, raw: Raw, columns: Range<usize>) -> Raw {
+        // SAFETY: as the caller promises.
+        self.node(|context| unsafe {
+            let (ne, nb) = ((*raw).ne, (*raw).nb);
+            let (width, offset) = (columns.len() as i64, columns.start * size_of::<f32>());
+            sys::ggml_view_4d(context, raw, width, ne[1], ne[2], ne[3], nb[1], nb[2], nb[3], offset)
+        })
     }
 
     /// As [`node`](Self::node), for a contiguous F32 result.

@@ -2,12 +2,13 @@
 //!
 //! A bad index aborts on the CPU and writes out of bounds on a GPU, so none can be made.
 
+use std::ops::Range;
 use std::{fmt, ptr};
 
 use ggml_sys as sys;
 
 use super::builder::Raw;
-use super::{Graph, Tensor};
+use super::{Graph, Tensor, View};
 
 /// The most values that a row can gather. A GPU spends a whole thread group on each.
 pub const MAX_GATHER: usize = 4096;
@@ -49,8 +50,25 @@ impl<'g> Index<'g> {
         self.graph.tensor(|context| unsafe { sys::ggml_cast(context, self.raw, sys::GGML_TYPE_F32) })
     }
 
+    /// Some columns, where they lie. The result serves only to gather, to concatenate, or as floats.
+    pub(crate) fn columns(self, columns: Range<usize>) -> Self {
+        assert!(!columns.is_empty() && columns.end <= self.shape()[0], "columns: {columns:?} of {self:?}");
+        // SAFETY: the columns lie inside the tensor.
+        Self { raw: unsafe { self.graph.columns(self.raw, columns) }, ..self }
+    }
+
+    /// Each row followed by the same row of `other`.
+    pub(crate) fn concat(self, other: Self) -> Self {
+        assert!(self.shape()[1] == other.shape()[1], "concat: {self:?} and {other:?}");
+        let (second, bound) = (other.within(self.graph), self.bound.max(other.bound));
+        // SAFETY: both are I32 matrices with as many rows, and CONCAT takes any strides.
+        let raw = self.graph.node(|context| unsafe { sys::ggml_concat(context, self.raw, second, 0) });
+        Self { raw, bound, ..self }
+    }
+
     pub(super) fn reshape(self, [width, n_rows]: [usize; 2]) -> Self {
-        assert_eq!(width * n_rows, self.len());
+        // SAFETY: the tensor is live.
+        assert!(width * n_rows == self.len() && unsafe { sys::ggml_is_contiguous(self.raw) });
         // SAFETY: the tensor is contiguous, and the sizes agree.
         let raw = self
             .graph
@@ -63,7 +81,7 @@ impl<'g> Index<'g> {
         self.reshape([self.len(), 1]).within(graph)
     }
 
-    fn within(self, graph: &Graph) -> Raw {
+    pub(super) fn within(self, graph: &Graph) -> Raw {
         assert!(ptr::eq(graph, self.graph), "the index belongs to another graph");
         self.raw
     }
@@ -88,10 +106,7 @@ impl<'g> Tensor<'g> {
     pub(crate) fn clamp_to_index(self, bound: usize) -> Index<'g> {
         self.matrix("to_index");
         assert!((1..=1 << 24).contains(&bound), "to_index: the bound {bound} is not from 1 to 2^24");
-        let clamped = self.clamp(0.0, (bound - 1) as f32).raw;
-        // SAFETY: every backend copies F32 to I32.
-        let raw = self.graph.node(|context| unsafe { sys::ggml_cast(context, clamped, sys::GGML_TYPE_I32) });
-        Index { graph: self.graph, raw, bound }
+        View::from(self.clamp(0.0, (bound - 1) as f32)).trusted_index(bound)
     }
 
     /// From each row of a matrix, the values at that row's indices.
@@ -105,9 +120,7 @@ impl<'g> Tensor<'g> {
             shape[1] == n_rows && shape[0] <= MAX_GATHER && columns.bound <= width,
             "gather: {columns:?} from [{width}, {n_rows}], at most {MAX_GATHER} a row"
         );
-        let (from, columns) = (self.reshape([1, width, n_rows]).raw, columns.within(self.graph));
-        // SAFETY: each value is a ggml row of its own, and the indices are in bounds.
-        self.graph.tensor(|context| unsafe { sys::ggml_get_rows(context, from, columns) }).reshape(shape)
+        View::from(self).gather(columns)
     }
 
     /// The given rows of a matrix, as `[width, rows.len()]`.

@@ -9,6 +9,9 @@ use ggml_sys as sys;
 use super::{Graph, backend_call, rpc};
 use crate::{Error, Result};
 
+/// Vulkan spreads a pool's results over one axis of its grid, and aborts if that is too long.
+const MAX_VULKAN_POOL: usize = 65_535 * 512;
+
 /// How a graph is printed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 #[non_exhaustive]
@@ -88,14 +91,20 @@ impl Graph {
         }
     }
 
-    /// The nodes that read or write `size` values or more.
+    /// The nodes that are not views. A GPU launches a kernel for each.
+    pub(crate) fn n_launches(&self) -> usize {
+        self.nodes().filter(|node| !is_view(node)).count()
+    }
+
+    /// The nodes that read or write about `size` values or more.
     pub(crate) fn n_passes_over(&self, size: usize) -> usize {
         let touched = |node: &sys::ggml_tensor| match node.op {
             sys::GGML_OP_GET_ROWS => n_values(node),
             sys::GGML_OP_SET_ROWS => sources(node).next().map_or(0, n_values),
             _ => sources(node).next().map_or(0, n_values).max(n_values(node)),
         };
-        self.nodes().filter(|node| !is_view(node) && touched(node) >= size).count()
+        // A pass that leaves out a last partial block still counts.
+        self.nodes().filter(|node| !is_view(node) && touched(node) >= size - size / 8).count()
     }
 
     /// The memory that the nodes need, with reuse.
@@ -124,6 +133,8 @@ impl Graph {
             // SAFETY: the device and the node are live.
             let supported =
                 backend_call(|| unsafe { sys::ggml_backend_dev_supports_op(device.raw(), node) })?;
+            let is_too_large = node.op == sys::GGML_OP_POOL_1D && n_values(node) > MAX_VULKAN_POOL;
+            let supported = supported && !(is_too_large && device.name().starts_with("Vulkan"));
             if !supported && (!allow_cpu_fallback || device.is_cpu() || !node.view_src.is_null()) {
                 let op = format!("{} {:?}", op(node), shape(node));
                 return Err(Error::UnsupportedOp {

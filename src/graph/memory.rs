@@ -191,7 +191,11 @@ impl Buffer {
     /// # Errors
     /// If the range is out of bounds, or the device fails.
     pub fn write(&self, offset: usize, values: &[f32]) -> Result<()> {
-        let (offset, bytes) = (self.byte_offset(offset, values.len())?, bytemuck::cast_slice(values));
+        self.write_bytes(self.byte_offset(offset, values.len())?, bytemuck::cast_slice(values))
+    }
+
+    pub(super) fn write_bytes(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        assert!(offset + bytes.len() <= self.n_bytes(), "a write beyond the buffer");
         if bytes.is_empty() {
             return Ok(());
         }

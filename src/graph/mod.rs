@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod bits;
 mod builder;
 mod device;
 mod gguf;
@@ -21,8 +22,10 @@ mod runner;
 mod stream;
 mod tensor;
 mod threads;
+mod view;
 
 pub use attention::{AttentionMask, KvCache};
+pub(crate) use bits::Bits;
 pub use builder::Graph;
 pub use device::{Device, Memory};
 pub use gguf::{Gguf, GgufValue};
@@ -37,6 +40,7 @@ pub use rpc::serve;
 pub(crate) use runner::Runner;
 pub use tensor::Tensor;
 pub(crate) use threads::Threads;
+pub(crate) use view::View;
 
 /// Calls into ggml, and turns a C++ exception into an error.
 fn backend_call<T>(call: impl FnOnce() -> T) -> crate::Result<T> {

@@ -2,6 +2,8 @@
 //!
 //! There is no `SOFT_MAX` here: above 16,384 columns Vulkan's gives NaN on masked rows.
 
+use std::ops::Range;
+
 use ggml_sys as sys;
 
 use super::{Index, MAX_GATHER, Tensor};
@@ -81,19 +83,19 @@ impl<'g> Tensor<'g> {
         self.finite(ORDER_LIMIT).order_finite()
     }
 
-    // The rest are for values that are finite and below `ORDER_LIMIT` already.
+    // The rest are for values that hold no NaN. Those that reach `TOP_K` are also below `ORDER_LIMIT`.
 
-    pub(crate) fn row_max_finite(self) -> Self {
+    fn row_max_finite(self) -> Self {
         self.gather(self.any_argmax())
     }
 
-    pub(crate) fn argmax_finite(self) -> Index<'g> {
+    fn argmax_finite(self) -> Index<'g> {
         // Each backend breaks ties in its own way. The sign is 0 at every maximum and -1 elsewhere.
         let column = self.graph.arange(self.width()) / (1 << 24) as f32;
         ((self - self.row_max_finite()).sign() - column).any_argmax()
     }
 
-    pub(crate) fn top_k_finite(self, k: usize) -> Index<'g> {
+    fn top_k_finite(self, k: usize) -> Index<'g> {
         let [width, n_rows] = self.matrix("top_k");
         assert!((1..=width).contains(&k) && width <= 1 << 24, "top_k: {k} of [{width}, {n_rows}]");
         if k == 1 {
@@ -106,11 +108,30 @@ impl<'g> Tensor<'g> {
         Index { graph: self.graph, raw, bound: width }.to_tensor().clamp_to_index(width)
     }
 
-    /// As [`top_k_finite`](Self::top_k_finite), for narrow rows. An RPC client remembers the size of
-    /// a `TOP_K` by its result's shape, while on Metal that size follows the input, so a narrow one
-    /// would leave too little room for a wide one after it.
-    pub(crate) fn top_k_by_sorting(self, k: usize) -> Index<'g> {
-        self.argsort().to_tensor().slice(0..k).clamp_to_index(self.width())
+    /// The [`columns`](Index::columns) that have these ranks in each row of a matrix. Ties fall either way.
+    pub(crate) fn ranks(self, ranks: Range<usize>) -> Index<'g> {
+        self.argsort().columns(ranks)
+    }
+
+    /// The largest of every `size` values along each row of a matrix. Those beyond the last whole group are
+    /// dropped. One GPU thread reads a whole group.
+    pub(crate) fn pool_max(self, size: usize) -> Self {
+        let [width, n_rows] = self.matrix("pool");
+        // ggml works out the result's width in F32.
+        assert!((1..=width).contains(&size) && width < 1 << 22, "pool: {size} of [{width}, {n_rows}]");
+        let size = size as i32;
+        // SAFETY: the tensor is contiguous F32, and has a whole group.
+        self.graph.tensor(|context| unsafe {
+            sys::ggml_pool_1d(context, self.raw, sys::GGML_OP_POOL_MAX, size, size, 0)
+        })
+    }
+
+    /// The column of the largest value in each row, for rows that hold a value above `f32::MIN`.
+    pub(crate) fn bare_argmax(self) -> Index<'g> {
+        let [width, n_rows] = self.matrix("argmax");
+        // SAFETY: the tensor is a contiguous F32 matrix.
+        let raw = self.graph.node(|context| unsafe { sys::ggml_argmax(context, self.raw) });
+        Index { graph: self.graph, raw, bound: width }.reshape([1, n_rows])
     }
 
     pub(crate) fn order_finite(self) -> Permutation<'g> {
@@ -133,10 +154,7 @@ impl<'g> Tensor<'g> {
     }
 
     fn any_argmax(self) -> Index<'g> {
-        let [width, n_rows] = self.matrix("argmax");
-        // SAFETY: the tensor is a contiguous F32 matrix.
-        let raw = self.graph.node(|context| unsafe { sys::ggml_argmax(context, self.raw) });
         // CUDA and Metal answer -1 for a row of NaN.
-        Index { graph: self.graph, raw, bound: width }.reshape([1, n_rows]).to_tensor().clamp_to_index(width)
+        self.bare_argmax().to_tensor().clamp_to_index(self.width())
     }
 }

@@ -190,19 +190,18 @@ impl<'g> Tensor<'g> {
 
     /// A copy of some columns.
     pub fn slice(self, columns: Range<usize>) -> Self {
+        self.view(columns).copy()
+    }
+
+    /// A ggml view of some columns.
+    pub(super) fn strided(self, columns: Range<usize>) -> Raw {
         assert!(
             !columns.is_empty() && columns.end <= self.width(),
             "slice: {columns:?} of {:?}",
             self.shape()
         );
-        // SAFETY: the view keeps the tensor's strides and lies inside it.
-        let view = self.graph.node(|context| unsafe {
-            let (ne, nb) = ((*self.raw).ne, (*self.raw).nb);
-            let (width, offset) = (columns.len() as i64, columns.start * size_of::<f32>());
-            sys::ggml_view_4d(context, self.raw, width, ne[1], ne[2], ne[3], nb[1], nb[2], nb[3], offset)
-        });
-        // SAFETY: CONT takes any strides.
-        self.graph.tensor(|context| unsafe { sys::ggml_cont(context, view) })
+        // SAFETY: the columns lie inside the tensor.
+        unsafe { self.graph.columns(self.raw, columns) }
     }
 
     /// A copy of one column.
@@ -233,6 +232,25 @@ impl<'g> Tensor<'g> {
         // SAFETY: the padding is not negative.
         self.graph
             .tensor(|context| unsafe { sys::ggml_pad(context, self.raw, (width - own) as i32, 0, 0, 0) })
+    }
+
+    /// Each row of a matrix followed by `value`, up to `width`. That adds at most as many columns as it has,
+    /// unless the value is 0.
+    pub(crate) fn pad_with(self, width: usize, value: f32) -> Self {
+        let [own, n_rows] = self.matrix("pad");
+        if width == own {
+            return self;
+        } else if value == 0.0 {
+            return self.pad(width);
+        }
+        assert!((own..=2 * own).contains(&width), "pad: [{own}, {n_rows}] to {width}");
+        // A fill takes its shape from a contiguous tensor, so this one's first values stand in for it.
+        // SAFETY: the view is contiguous, and no larger than the tensor.
+        let tail = self.graph.tensor(|context| unsafe {
+            let n = width - own;
+            sys::ggml_view_2d(context, self.raw, n as i64, n_rows as i64, n * size_of::<f32>(), 0)
+        });
+        self.concat(tail.filled(value))
     }
 
     pub(super) fn matrix(self, op: &str) -> [usize; 2] {

@@ -71,7 +71,9 @@ impl<'g> Nodes<'g> {
     pub(crate) fn push(&mut self, op: Op) {
         self.take_back_tensors();
         match &mut self.target {
-            Target::Draft { width, narrows: true, .. } => *width = Rows::width_after(op, *width),
+            Target::Draft { width, narrows: true, .. } => {
+                *width = op.window().map_or(*width, |window| window.min(*width))
+            }
             Target::Draft { .. } | Target::Kernel { .. } => {}
             Target::Device(nodes) => nodes.lower(op),
         }

@@ -6,11 +6,13 @@ pub(crate) mod inputs;
 pub(crate) mod noise;
 mod op;
 mod readback;
+mod sieve;
 mod sizes;
 
 use inputs::{Field, RowInputs};
 pub(crate) use op::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, MIROSTAT_TOKENS, Op, neutral};
 pub use readback::{Ranking, Readback};
+pub(crate) use sieve::{MAX_FAN, Sieve};
 pub(crate) use sizes::MAX_ROWS;
 pub use sizes::{Cost, Form, HeadParams};
 

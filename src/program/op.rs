@@ -1,6 +1,7 @@
 //! The operations that a chain is made of.
 
 use super::inputs::{Column, List, RowInputs};
+use crate::graph::MAX_GATHER;
 
 /// The input with which an op leaves a row as it is. A list is neutral when it is empty.
 pub(crate) mod neutral {
@@ -68,6 +69,14 @@ pub(crate) enum Op {
 }
 
 impl Op {
+    /// The most tokens that the op leaves in any row, if they are few enough for a GPU to gather.
+    pub(crate) fn window(self) -> Option<usize> {
+        match self {
+            Self::KeepBest { capacity, .. } if capacity <= MAX_GATHER => Some(capacity.max(1)),
+            _ => None,
+        }
+    }
+
     /// Whether the op leaves this row as it is.
     #[inline]
     pub(crate) fn is_neutral(self, row: RowInputs<'_>) -> bool {

@@ -86,6 +86,8 @@ impl HeadParams {
 pub struct Cost {
     /// Nodes in the graph, views included.
     pub n_nodes: usize,
+    /// Nodes that are not views. A GPU launches a kernel for each.
+    pub n_launches: usize,
     /// Nodes that read or write as many values as there are logits.
     pub n_wide_passes: usize,
     /// Device memory for intermediate tensors, inputs and results, beyond the logits themselves.

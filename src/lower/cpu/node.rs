@@ -74,7 +74,7 @@ impl KernelForm {
         let (graph, shape) = (logits.graph(), [self.header_width, self.maxima.shape()[1]]);
         // A sampler that takes tensors makes a node of ours while the graph is sealed.
         graph.admit(&self.maxima);
-        graph.scope("inputs", || graph.load_rows(&self.inputs, shape, logits.n_rows(), rows))
+        graph.scope("inputs", || graph.load_rows(&self.inputs, 0, shape, logits.n_rows(), rows))
     }
 
     /// The logits after `ops`, with -inf for tokens that are gone.

@@ -1,42 +1,70 @@
 //! The end of every chain: the draw, and what is read back.
 
-use super::rows::{Rows, is_alive};
+use super::rows::{Rows, if_gone};
+use super::sieve::TAG;
 use super::{DeviceNodes, gumbel};
 use crate::Ranking;
 use crate::graph::{Index, Tensor};
 use crate::program::inputs::column;
 
-impl<'g> DeviceNodes<'g> {
-    /// Draws, fills the tables, and returns a column of tokens, where -1 is a row with none.
-    pub(crate) fn draw(self) -> Tensor<'g> {
-        let Self { form, program, raw, input_rows, header, mut rows, noise, observed, .. } = self;
-        let (graph, tables, n_tokens, row) = (header.graph(), &form.tables, program.n_tokens, &mut rows);
-        let noise = noise
-            .zip(form.noise_table.as_ref())
-            .map(|(noise, table)| gumbel::noise(noise, table, row.window(), n_tokens));
-        let drawn = row.scores(noise).argmax_finite();
-        let any_alive = is_alive(row.best());
-        let token = ids_or_none(row, drawn, any_alive).named("token");
+/// Log-probabilities that a stateful sampler learns from, with the tags that they had in a window.
+#[derive(Clone, Copy)]
+pub(super) struct Observed<'g> {
+    logprobs: Tensor<'g>,
+    tags: Option<Tensor<'g>>,
+}
 
-        let slots = header.column(column::SLOT).clamp_to_index(tables.tokens.shape()[1]);
-        let has_feedback = tables.tokens.shape()[0] > 1;
-        if !has_feedback && program.readback == Default::default() {
+impl<'g> Observed<'g> {
+    pub(super) fn new(rows: &mut Rows<'g>) -> Self {
+        Self { logprobs: rows.logprobs(), tags: rows.tags() }
+    }
+
+    fn of(self, ids: Tensor<'g>) -> Tensor<'g> {
+        match self.tags {
+            Some(tags) => ((1.0 - (tags - ids * TAG).abs().step()) * self.logprobs).sum(),
+            None => self.logprobs.gather(ids.clamp_to_index(self.logprobs.width())),
+        }
+    }
+}
+
+impl<'g> DeviceNodes<'g> {
+    /// Draws, fills the tables, and returns a column of tokens, which is negative for a row with none.
+    pub(crate) fn draw(self) -> Tensor<'g> {
+        let Self { form, program, raw, input_rows, header, mut rows, shifts, observed, .. } = self;
+        let (graph, tables, n_tokens, row) = (header.graph(), &form.tables, program.n_tokens, &mut rows);
+        let mut noise = None;
+        let (drawn, id) = row.draw(|row| {
+            let inputs = shifts.zip(form.noise_table.as_ref());
+            noise = inputs
+                .map(|(shifts, table)| gumbel::negated_noise(graph, shifts, table, row.tags(), n_tokens));
+            noise
+        });
+        let token = (id + if_gone(row.best().copy())).named("token");
+
+        let slots = header.view(column::SLOT..column::SLOT + 1).trusted_index(tables.tokens.shape()[1]);
+        if !program.feedback && program.readback == Default::default() {
             graph.store_rows(&tables.tokens, slots, token);
             return token;
         }
         let logprobs = row.logprobs();
-        let report =
-            if has_feedback { token.concat(observed.unwrap_or(logprobs).gather(drawn)) } else { token };
-        graph.store_rows(&tables.tokens, slots, report);
+        let feedback = || observed.map_or_else(|| logprobs.gather(drawn), |observed| observed.of(id));
+        graph.store_rows(
+            &tables.tokens,
+            slots,
+            if program.feedback { token.concat(feedback()) } else { token },
+        );
 
         let sections = program.readback.sections().map(|(ranking, n, _)| match ranking {
             Ranking::Raw => {
                 let mut raw = Rows::new(raw, n_tokens);
                 let (scores, logprobs) = (raw.settled(), raw.logprobs());
-                section(&mut raw, scores, logprobs, token.clamp_to_index(n_tokens), n)
+                section(&mut raw, scores, logprobs, id.clamp_to_index(n_tokens), n)
             }
             Ranking::Final | Ranking::Drawn => {
-                let scores = row.scores(noise.filter(|_| ranking == Ranking::Drawn));
+                let scores = match noise.filter(|_| ranking == Ranking::Drawn) {
+                    Some(noise) => row.gaps() - noise,
+                    None => row.settled(),
+                };
                 section(row, scores, logprobs, drawn, n)
             }
         });
@@ -44,29 +72,19 @@ impl<'g> DeviceNodes<'g> {
             graph.store_rows(table, slots, values);
         }
         if let Some(table) = &tables.distribution {
-            let [_, n_rows] = row.shape();
-            let probs = logprobs.exp();
-            let spread = |ids: Tensor<'g>| {
-                let zeros = token.filled(0.0).repeat([n_tokens, n_rows]);
-                zeros.scatter_in_place(ids.clamp_to_index(n_tokens), probs)
-            };
-            let probs = row.window().map_or(probs, spread);
-            match input_rows {
-                Some(rows) => graph.store_rows(table, rows, probs),
-                None => graph.store(table, probs),
+            let mut probs = logprobs.exp();
+            if row.tags().is_some() {
+                let zeros = token.filled(0.0).repeat([n_tokens, token.n_rows()]);
+                probs = zeros.scatter_in_place(row.ids().clamp_to_index(n_tokens), probs);
             }
+            graph.store_at(table, input_rows, probs);
         }
         token
     }
 }
 
-/// The ids at some columns, or -1 where `valid` is 0.
-fn ids_or_none<'g>(row: &Rows<'g>, columns: Index<'g>, valid: Tensor<'g>) -> Tensor<'g> {
-    let ids = row.window().map_or_else(|| columns.to_tensor(), |ids| ids.gather(columns));
-    (ids + 1.0) * valid - 1.0
-}
-
 /// The drawn token's log-probability, then the ids with the `n` best scores in no order, then theirs.
+/// An id is negative where there is no such token.
 fn section<'g>(
     row: &mut Rows<'g>,
     scores: Tensor<'g>,
@@ -79,7 +97,7 @@ fn section<'g>(
         return own;
     }
     let top = row.top(scores, n.min(scores.width()));
-    let alive = is_alive(row.settled().gather(top));
-    let ids = (ids_or_none(row, top, alive) + 1.0).pad(n) - 1.0;
-    own.concat(ids).concat(logprobs.gather(top).pad(n))
+    let ids = row.ids_at(top) + if_gone(row.settled().gather(top));
+    let ids = if n > ids.width() { (ids + 1.0).pad(n) - 1.0 } else { ids };
+    own.concat(ids).concat(logprobs.gather(top).pad_with(n, 0.0))
 }

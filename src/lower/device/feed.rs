@@ -1,124 +1,170 @@
-//! The device form's inputs.
+//! The device form's inputs, in one array for one upload.
 //!
-//! A list's two header columns are its last block and its number of blocks less one. Reading past the end
-//! repeats the last block, so a list uploads only what is live.
+//! A scalar costs the host nothing and a GPU a launch, so each row's header goes on with values that are
+//! worked out for each op. Lists of edits lie just before the headers, so that what is live is one range.
 
-use super::DeviceNodes;
-use crate::graph::{Buffer, Index, Tensor};
-use crate::program::inputs::{LIST_BLOCK, List, Staging};
-use crate::program::noise::BLOCK;
-use crate::program::{Op, Program};
+use parking_lot::Mutex;
+
+use super::gumbel;
+use super::masks::Masks;
+use super::rows::{LEAST_GAP, MAX_TEMPERATURE};
+use crate::graph::{Buffer, Index, Tensor, View};
+use crate::program::inputs::{LIST_BLOCK, RowInputs, Staging};
+use crate::program::{Op, Program, neutral};
 use crate::{Device, Result};
 
-/// Mask bits in each F32.
-pub(super) const MASK_BITS: usize = 16;
+const EDITS_IN_BLOCK: usize = LIST_BLOCK / 4;
+/// A share of the mass that no prefix reaches, whatever the rounding.
+const MORE_THAN_ALL: f32 = 2.0;
 
-pub(super) struct Feed {
-    buffer: Buffer,
-    n_rows_max: usize,
+/// The columns that an op adds to each header.
+pub(super) fn width(op: Op, n_tokens: usize) -> usize {
+    match op {
+        Op::Tensors | Op::Xtc(_) | Op::DynamicTemperature { .. } | Op::Mirostat(_) | Op::MirostatV2(_) => 0,
+        Op::Mask(_) | Op::KeepBest { .. } | Op::KeepMass(_) | Op::KeepWithin(_) => 1,
+        Op::Typical(_) | Op::TopNSigma(_) | Op::Adaptive(_) => 1,
+        Op::Edit { .. } | Op::Temperature(_) => 2,
+        Op::Noise(_) => gumbel::n_shifts(n_tokens),
+    }
 }
 
-/// The list that an op reads, and the most blocks that it takes in one row.
-fn list_of(op: Op, n_tokens: usize) -> Option<(List, usize)> {
-    let (list, len) = match op {
-        Op::Edit { edits, capacity } => (edits, 4 * capacity.max(1)),
-        Op::Mask(mask) => (mask, n_tokens.div_ceil(32) * (32 / MASK_BITS)),
-        Op::Noise(noise) => (noise, 2 * (BLOCK + n_tokens.div_ceil(BLOCK))),
-        _ => return None,
-    };
-    Some((list, len.div_ceil(LIST_BLOCK)))
+/// The most blocks that an op's edits take in one row.
+fn n_blocks(op: Op) -> usize {
+    if let Op::Edit { capacity, .. } = op { capacity.max(1).div_ceil(EDITS_IN_BLOCK) } else { 0 }
+}
+
+pub(super) struct Feed {
+    /// Room for lists, which ends with a block of edits that change nothing; then the headers.
+    buffer: Buffer,
+    /// The blocks before the headers.
+    n_list_blocks: usize,
+    /// The width of a header, and the most rows.
+    shape: [usize; 2],
+    pub masks: Option<Masks>,
+    scratch: Mutex<Vec<f32>>,
 }
 
 impl Feed {
     pub(super) fn new(device: &Device, program: &Program, n_rows_max: usize) -> Result<Self> {
-        let lists: usize =
-            program.ops.iter().filter_map(|&op| list_of(op, program.n_tokens)).map(|list| list.1).sum();
-        let n_blocks = (program.header_width() * n_rows_max).div_ceil(LIST_BLOCK) + 2 + lists * n_rows_max;
-        Ok(Self { buffer: Buffer::new(device, "inputs", [LIST_BLOCK, n_blocks])?, n_rows_max })
+        let ops = || program.ops.iter().copied();
+        let width = program.header_width() + ops().map(|op| width(op, program.n_tokens)).sum::<usize>();
+        let n_list_blocks = match ops().map(n_blocks).sum::<usize>() {
+            0 => 0,
+            n => n * n_rows_max + 1,
+        };
+        let n_masks = ops().filter(|op| matches!(op, Op::Mask(_))).count() * n_rows_max;
+        let n_blocks = n_list_blocks + (width * n_rows_max).div_ceil(LIST_BLOCK);
+        Ok(Self {
+            buffer: Buffer::new(device, "inputs", [LIST_BLOCK, n_blocks])?,
+            n_list_blocks,
+            shape: [width, n_rows_max],
+            masks: (n_masks > 0).then(|| Masks::new(device, program.n_tokens, n_masks)).transpose()?,
+            scratch: Mutex::default(),
+        })
     }
 
     pub(super) fn n_bytes(&self) -> usize {
-        self.buffer.n_bytes()
+        self.buffer.n_bytes() + self.masks.as_ref().map_or(0, Masks::n_bytes)
     }
 
-    /// The rows' headers, and all blocks.
-    pub(super) fn load<'g>(
-        &self,
-        program: &Program,
-        logits: Tensor<'g>,
-        rows: Option<Index<'g>>,
-    ) -> (Tensor<'g>, Tensor<'g>) {
-        let graph = logits.graph();
-        let header = graph.scope("inputs", || {
-            graph.load_rows(&self.buffer, [program.header_width(), self.n_rows_max], logits.n_rows(), rows)
-        });
-        (header, graph.load(&self.buffer, self.buffer.shape()).named("lists"))
+    /// The header of each row of logits. `rows` gives each its row of inputs.
+    pub(super) fn headers<'g>(&self, logits: Tensor<'g>, rows: Option<Index<'g>>) -> Tensor<'g> {
+        let (graph, offset) = (logits.graph(), self.n_list_blocks * LIST_BLOCK);
+        self.masks.iter().for_each(|masks| masks.admit(graph));
+        graph.scope("inputs", || graph.load_rows(&self.buffer, offset, self.shape, logits.n_rows(), rows))
     }
 
-    /// Uploads the headers, two constant blocks for empty lists, then the live lists.
+    /// An op's edits at their full capacity, as `[values, rows]`. Reading past a list's end repeats its last
+    /// block, so a list uploads only what is live.
+    pub(super) fn edits<'g>(&self, op: Op, last: View<'g>, span: View<'g>, logits: Tensor<'g>) -> Tensor<'g> {
+        let (graph, n_rows, n_blocks) = (logits.graph(), logits.n_rows(), n_blocks(op));
+        let wanted = graph.arange(n_blocks).repeat([n_blocks, n_rows]);
+        let blocks = ((wanted - span).clamp(f32::MIN, 0.0) + last).clamp_to_index(self.n_list_blocks);
+        let all = graph.load(&self.buffer, [LIST_BLOCK, self.n_list_blocks]).named("lists");
+        all.select_rows(blocks).reshape([n_blocks * LIST_BLOCK, n_rows])
+    }
+
+    /// Returns the bytes written.
     pub(super) fn upload(&self, program: &Program, staging: &Staging) -> Result<usize> {
-        let (header_width, n_blocks) = (program.header_width(), program.n_tokens.div_ceil(BLOCK));
-        let zero_block = (header_width * self.n_rows_max).div_ceil(LIST_BLOCK);
-        let mut data = vec![0.0; (zero_block + 1) * LIST_BLOCK];
-        data.extend([[0.0, 1.0, 0.0, 0.0]; LIST_BLOCK / 4].as_flattened());
-        for (index, row) in staging.rows().enumerate() {
-            data[index * header_width..][..header_width].copy_from_slice(row.header);
-            for (op, (list, _)) in
-                program.ops.iter().filter_map(|&op| Some((op, list_of(op, program.n_tokens)?)))
-            {
-                let start = data.len();
-                if let Op::Edit { .. } = op {
-                    // Writing one edit twice is harmless, so the last fills its block.
-                    let edits = row.edits(list);
-                    let padded = edits.iter().chain(edits.last().into_iter().cycle());
-                    data.extend(padded.take(edits.len().next_multiple_of(LIST_BLOCK / 4)).flatten());
-                } else if let Op::Mask(_) = op {
-                    // Inverted, so that the block of zeros allows everything.
-                    let pieces = row.mask(list).iter().flat_map(|word| [!word & 0xffff, !word >> MASK_BITS]);
-                    data.extend(pieces.map(|piece| piece as f32));
-                } else if let Some(key) = row.key(list) {
-                    data.resize(start + 2 * (BLOCK + n_blocks), 0.0);
-                    super::gumbel::write_shifts(key, &mut data[start..]);
-                }
-                data.resize(data.len().next_multiple_of(LIST_BLOCK), 0.0);
-                let columns = match (data.len() - start) / LIST_BLOCK {
-                    0 => [zero_block + usize::from(matches!(op, Op::Edit { .. })), 0],
-                    n => [data.len() / LIST_BLOCK - 1, n - 1],
-                };
-                data[index * header_width + list.0..][..2]
-                    .copy_from_slice(&columns.map(|value| value as f32));
-            }
+        let blocks_of = |row: RowInputs<'_>, op| match op {
+            Op::Edit { edits, .. } => row.edits(edits).len().div_ceil(EDITS_IN_BLOCK),
+            _ => 0,
+        };
+        let n_live: usize =
+            staging.rows().flat_map(|row| program.ops.iter().map(move |&op| blocks_of(row, op))).sum();
+        let n_blocks = self.n_list_blocks.min(n_live + 1);
+
+        let data = &mut *self.scratch.lock();
+        data.clear();
+        data.resize(n_blocks * LIST_BLOCK + staging.rows().len() * self.shape[0], 0.0);
+        let (lists, headers) = data.split_at_mut(n_blocks * LIST_BLOCK);
+        let edits = lists.as_chunks_mut().0;
+        edits[n_live * EDITS_IN_BLOCK..].fill([0.0, 1.0, 0.0, 0.0]);
+        let first_block = self.n_list_blocks - n_blocks;
+        let mut lists = Lists { edits, first_block, n_used: 0, masks: Vec::new() };
+        for (row, mut header) in staging.rows().zip(headers.chunks_mut(self.shape[0])) {
+            let mut take = |n| header.split_off_mut(..n).expect("the header has every op's columns");
+            take(row.header.len()).copy_from_slice(row.header);
+            program.ops.iter().for_each(|&op| write(op, row, take(width(op, row.n_tokens)), &mut lists));
         }
-        self.buffer.write(0, &data)?;
-        Ok(size_of_val(&data[..]))
+
+        let mask_bytes = self.masks.as_ref().map_or(Ok(0), |masks| masks.upload(&lists.masks))?;
+        self.buffer.write(first_block * LIST_BLOCK, data)?;
+        Ok(size_of_val(&data[..]) + mask_bytes)
     }
 }
 
-/// A list for each row.
-#[derive(Clone, Copy)]
-pub(super) struct Lists<'g> {
-    column: usize,
-    header: Tensor<'g>,
-    blocks: Tensor<'g>,
-    n_blocks: usize,
+/// The lists of a step, while they are filled.
+struct Lists<'a> {
+    edits: &'a mut [[f32; 4]],
+    /// The block of the buffer at which `edits` starts.
+    first_block: usize,
+    /// The blocks that are filled.
+    n_used: usize,
+    masks: Vec<&'a [u32]>,
 }
 
-impl<'g> DeviceNodes<'g> {
-    pub(super) fn lists(&self, op: Op) -> Lists<'g> {
-        let (List(column), n_blocks) = list_of(op, self.program.n_tokens).expect("the op reads a list");
-        Lists { column, header: self.header, blocks: self.blocks, n_blocks }
+impl Lists<'_> {
+    /// Returns the list's last block, and its number of blocks less one.
+    fn add_edits(&mut self, edits: &[[f32; 4]]) -> [usize; 2] {
+        let Some(&last) = edits.last() else {
+            return [self.first_block + self.edits.len() / EDITS_IN_BLOCK - 1, 0];
+        };
+        let n_blocks = edits.len().div_ceil(EDITS_IN_BLOCK);
+        let blocks = &mut self.edits[self.n_used * EDITS_IN_BLOCK..][..n_blocks * EDITS_IN_BLOCK];
+        blocks[..edits.len()].copy_from_slice(edits);
+        // Writing one edit twice is harmless, so the last fills its block.
+        blocks[edits.len()..].fill(last);
+        self.n_used += n_blocks;
+        [self.first_block + self.n_used - 1, n_blocks - 1]
     }
 }
 
-impl<'g> Lists<'g> {
-    /// The lists at their full capacity, as `[values, rows]`.
-    pub(super) fn fetch(self) -> Tensor<'g> {
-        let (last, span) = (self.header.column(self.column), self.header.column(self.column + 1));
-        let n_rows = self.header.n_rows();
-        let wanted = self.header.graph().arange(self.n_blocks).repeat([self.n_blocks, n_rows]);
-        let blocks = (wanted - span).clamp(f32::MIN, 0.0) + last;
-        self.blocks
-            .select_rows(blocks.clamp_to_index(self.blocks.n_rows()))
-            .reshape([self.n_blocks * LIST_BLOCK, n_rows])
+/// Fills an op's columns, which start as zeros.
+fn write<'a>(op: Op, row: RowInputs<'a>, out: &mut [f32], lists: &mut Lists<'a>) {
+    let is_neutral = op.is_neutral(row);
+    match op {
+        Op::Edit { edits, .. } => {
+            out.copy_from_slice(&lists.add_edits(row.edits(edits)).map(|block| block as f32))
+        }
+        Op::Mask(_) if is_neutral => out[0] = Masks::NONE,
+        Op::Mask(mask) => out[0] = Masks::add(&mut lists.masks, row.mask(mask)),
+        Op::KeepBest { k, .. } => out[0] = row[k].floor().max(1.0),
+        Op::KeepMass(_) | Op::Typical(_) if is_neutral => out[0] = MORE_THAN_ALL,
+        // Above 0, so that the best token stays.
+        Op::KeepMass(p) => out[0] = row[p].max(1e-30),
+        Op::Typical(p) => out[0] = row[p],
+        Op::KeepWithin(gap) => out[0] = row[gap].next_up().max(LEAST_GAP),
+        // The divisor, and whether more than the best token is left. A greedy row keeps its scale.
+        Op::Temperature(t) if row[t] <= 0.0 => out.copy_from_slice(&[1.0, 0.0]),
+        Op::Temperature(t) => {
+            out.copy_from_slice(&[row[t].clamp(MAX_TEMPERATURE.recip(), MAX_TEMPERATURE), 1.0])
+        }
+        // What is added to the gap.
+        Op::TopNSigma(_) => out[0] = if is_neutral { neutral::GAP } else { 0.0 },
+        // Whether the logits are reshaped.
+        Op::Adaptive(_) => out[0] = f32::from(!is_neutral),
+        Op::Noise(noise) => row.key(noise).into_iter().for_each(|key| gumbel::write_shifts(key, out)),
+        Op::Tensors | Op::Xtc(_) | Op::DynamicTemperature { .. } | Op::Mirostat(_) | Op::MirostatV2(_) => {}
     }
 }

@@ -1,7 +1,7 @@
 //! The keyed noise in stock ggml ops. Every step up to the uniform value is exact in F32.
 
-use super::feed::Lists;
-use crate::graph::{Tensor, Weights};
+use super::sieve::TAG;
+use crate::graph::{Graph, Tensor, View, Weights};
 use crate::program::noise::{self, BLOCK, Key, TABLE_ROWS};
 use crate::{Device, Result};
 
@@ -9,6 +9,11 @@ use crate::{Device, Result};
 pub(super) fn table(device: &Device) -> Result<Weights> {
     let values: Vec<_> = noise::table().iter().map(|&bits| bits as f32 / (1 << 23) as f32).collect();
     Weights::new(device, "noise_table", BLOCK, &values)
+}
+
+/// The values that [`write_shifts`] writes.
+pub(super) fn n_shifts(n_tokens: usize) -> usize {
+    2 * (BLOCK + n_tokens.div_ceil(BLOCK))
 }
 
 /// Writes what a key adds to the table: each lane's shift, each lane's low bits, each block's shift, and
@@ -26,40 +31,41 @@ pub(super) fn write_shifts(key: Key, out: &mut [f32]) {
     }
 }
 
-/// Gumbel noise for the given ids, or for the whole vocabulary.
-pub(super) fn noise<'g>(
-    list: Lists<'g>,
+/// Minus the Gumbel noise of the tokens with these tags, or of the whole vocabulary.
+pub(super) fn negated_noise<'g>(
+    graph: &'g Graph,
+    shifts: View<'g>,
     table: &Weights,
-    ids: Option<Tensor<'g>>,
+    tags: Option<Tensor<'g>>,
     n_tokens: usize,
 ) -> Tensor<'g> {
-    let list = list.fetch();
-    let (graph, n_rows, n_blocks) = (list.graph(), list.n_rows(), n_tokens.div_ceil(BLOCK));
-    let [lane_shift, low] = [0, BLOCK].map(|start| list.slice(start..start + BLOCK));
+    let n_blocks = n_tokens.div_ceil(BLOCK);
+    let [lane_shift, low] = [0, BLOCK].map(|start| shifts.view(start..start + BLOCK));
     let [block_shift, table_row] =
-        [0, n_blocks].map(|start| list.slice(2 * BLOCK + start..2 * BLOCK + start + n_blocks));
+        [0, n_blocks].map(|start| shifts.view(2 * BLOCK + start..2 * BLOCK + start + n_blocks));
+    let index = |values: Tensor<'g>, bound| View::from(values).trusted_index(bound);
 
-    let uniform = match ids {
-        Some(ids) => {
-            let block = (ids / BLOCK as f32).floor();
-            let lane = ids - block * BLOCK as f32;
-            let (by_block, by_lane) = (block.clamp_to_index(n_blocks), lane.clamp_to_index(BLOCK));
-            let place = (table_row.gather(by_block) * BLOCK as f32 + lane).clamp_to_index(TABLE_ROWS * BLOCK);
+    let uniform = match tags {
+        Some(tags) => {
+            // The whole part is a token's block, and the fraction is its lane.
+            let blocks = (tags / (TAG * BLOCK as f32)).clamp(0.0, (n_tokens - 1) as f32 / BLOCK as f32);
+            let lanes = blocks.fract();
+            let (by_block, by_lane) = (index(blocks, n_blocks), index(lanes * BLOCK as f32, BLOCK));
+            let place = index((table_row.gather(by_block) + lanes) * BLOCK as f32, TABLE_ROWS * BLOCK);
             let base = graph.constant(table).reshape([1, TABLE_ROWS * BLOCK]).select_rows(place);
-            let sum = base.reshape([ids.width(), n_rows])
-                + block_shift.gather(by_block)
-                + lane_shift.gather(by_lane);
+            let sum = base.reshape(place.shape()) + block_shift.gather(by_block) + lane_shift.gather(by_lane);
             sum.fract() + low.gather(by_lane)
         }
         None => {
-            let base =
-                graph.lookup(table, table_row.clamp_to_index(TABLE_ROWS)).reshape([BLOCK, n_blocks, n_rows]);
-            let [lane_shift, low] = [lane_shift, low].map(|lanes| lanes.reshape([BLOCK, 1, n_rows]));
-            let sum = base + block_shift.reshape([1, n_blocks, n_rows]) + lane_shift;
+            let rows = table_row.trusted_index(TABLE_ROWS);
+            let n_rows = rows.shape()[1];
+            let base = graph.lookup(table, rows).reshape([BLOCK, n_blocks, n_rows]);
+            let [lane_shift, low] = [lane_shift, low].map(|lanes| lanes.copy().reshape([BLOCK, 1, n_rows]));
+            let sum = base + block_shift.copy().reshape([1, n_blocks, n_rows]) + lane_shift;
             (sum.fract() + low).reshape([BLOCK * n_blocks, n_rows]).slice(0..n_tokens)
         }
     };
-    (-exponential(uniform.named("uniform")).ln()).named("gumbel")
+    exponential(uniform.named("uniform")).ln().named("noise")
 }
 
 /// `-ln(1 - u)`. The winners have a `u` near 0, where `1 - u` loses it, so the part of `u` below

@@ -3,16 +3,20 @@
 mod draw;
 mod feed;
 mod gumbel;
+mod masks;
 mod ops;
+mod reduce;
 mod rows;
+mod sieve;
 
+use draw::Observed;
 use feed::Feed;
 pub(crate) use rows::Rows;
 
 use super::tables::Tables;
-use crate::graph::{Index, Tensor, Weights};
+use crate::graph::{Index, Tensor, View, Weights};
 use crate::program::inputs::Staging;
-use crate::program::{HeadParams, Program};
+use crate::program::{HeadParams, Op, Program};
 use crate::{Device, Result};
 
 /// The whole chain on the device: its inputs, its results and the table of its noise.
@@ -49,11 +53,13 @@ pub(super) struct DeviceNodes<'g> {
     /// For each row of logits, its row of inputs; or they are in order.
     input_rows: Option<Index<'g>>,
     pub header: Tensor<'g>,
-    blocks: Tensor<'g>,
+    /// The ops that are yet to come, and the first header column that is theirs.
+    ops: &'g [Op],
+    next_column: usize,
     pub rows: Rows<'g>,
-    noise: Option<feed::Lists<'g>>,
-    /// The log-probabilities that a stateful sampler learns from, if not the final ones.
-    observed: Option<Tensor<'g>>,
+    /// Each row's shifts of the noise table.
+    shifts: Option<View<'g>>,
+    observed: Option<Observed<'g>>,
 }
 
 impl<'g> DeviceNodes<'g> {
@@ -63,8 +69,9 @@ impl<'g> DeviceNodes<'g> {
         raw: Tensor<'g>,
         input_rows: Option<Index<'g>>,
     ) -> Self {
-        let (header, blocks) = form.feed.load(program, raw, input_rows);
+        let (header, ops, next_column) =
+            (form.feed.headers(raw, input_rows), &program.ops[..], program.header_width());
         let rows = Rows::new(raw, program.n_tokens);
-        Self { form, program, raw, input_rows, header, blocks, rows, noise: None, observed: None }
+        Self { form, program, raw, input_rows, header, ops, next_column, rows, shifts: None, observed: None }
     }
 }

@@ -2,81 +2,104 @@
 
 use std::f32::consts::LN_2;
 
-use super::DeviceNodes;
-use super::rows::{Rows, count_for_mass, first, is_alive};
-use crate::graph::Tensor;
+use super::draw::Observed;
+use super::reduce::sum;
+use super::rows::{LEAST_GAP, Rows, first, is_alive, room_in_mass};
+use super::{DeviceNodes, feed};
+use crate::graph::{Tensor, View};
 use crate::program::inputs::column;
 use crate::program::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, MIROSTAT_TOKENS, Op, neutral};
 
 impl<'g> DeviceNodes<'g> {
+    /// Adds the nodes of the program's next op.
     pub(crate) fn lower(&mut self, op: Op) {
-        let header = self.header;
-        let input = |column, name| header.column(column).named(name);
-        let min_keep = || input(column::MIN_KEEP, "min_keep");
+        // A temperature and min-p spare the best tokens whatever the others are, so a top-k that follows
+        // them can narrow the row first.
+        let cut = self.ops.iter().find(|op| !matches!(op, Op::Temperature(_) | Op::KeepWithin(_)));
+        if let Some(width) = cut.and_then(|cut| cut.window()) {
+            self.rows.narrow(width);
+        }
+        let (header, start, n_tokens) = (self.header, self.next_column, self.program.n_tokens);
+        assert!(
+            self.ops.split_off_first() == Some(&op),
+            "a sampler takes other steps each time that it is built"
+        );
+        self.next_column += feed::width(op, n_tokens);
+
+        // A value as the sampler wrote it, and one that `feed` worked out from it.
+        let input = |column: usize, name| header.view(column..column + 1).named(name);
+        let fed = |index, name| input(start + index, name);
+        let min_keep = input(column::MIN_KEEP, "min_keep");
+        let (rows, some_min_keep) = (&mut self.rows, self.program.min_keep.then_some(min_keep));
         match op {
-            Op::Edit { .. } => self.rows.edit(self.lists(op)),
-            Op::Mask(_) => self.rows.mask(self.lists(op)),
-            Op::KeepBest { k, capacity } => self.rows.keep_best(input(k, "k"), capacity),
-            Op::KeepMass(p) => self.rows.keep_mass(input(p, "p"), min_keep()),
-            Op::KeepWithin(gap) => {
-                self.rows.keep_within(input(gap, "gap"), self.program.min_keep.then(min_keep))
+            Op::Edit { .. } => rows.edit(self.form.feed.edits(op, fed(0, "last"), fed(1, "span"), self.raw)),
+            Op::Mask(_) => {
+                let masks = self.form.feed.masks.as_ref().expect("a program with a mask has room for it");
+                rows.widened(|logits, _| masks.apply(logits, fed(0, "mask")));
             }
-            Op::Temperature(t) => self.rows.divide(input(t, "t")),
-            Op::Typical(p) => typical(&mut self.rows, input(p, "p"), min_keep()),
-            Op::TopNSigma(n) => top_n_sigma(&mut self.rows, input(n, "n")),
-            Op::Xtc(threshold) => xtc(&mut self.rows, input(threshold, "threshold"), min_keep()),
+            Op::KeepBest { .. } => rows.limit(fed(0, "k")),
+            Op::KeepMass(_) => rows.keep_mass(fed(0, "p"), some_min_keep),
+            Op::KeepWithin(_) => rows.keep_within(fed(0, "gap"), some_min_keep),
+            Op::Temperature(_) => rows.divide(fed(0, "t"), fed(1, "several")),
+            Op::Typical(_) => typical(rows, fed(0, "p"), min_keep),
+            Op::TopNSigma(n) => top_n_sigma(rows, input(n, "n"), fed(0, "slack")),
+            Op::Xtc(threshold) => xtc(rows, input(threshold, "threshold").copy(), min_keep.copy()),
             Op::DynamicTemperature { low, high, exponent } => {
                 dynamic_temperature(
-                    &mut self.rows,
+                    rows,
                     input(low, "low"),
                     input(high, "high"),
                     input(exponent, "exponent"),
                 );
             }
-            Op::Mirostat(mu) => mirostat(&mut self.rows, input(mu, "mu"), self.program.n_tokens),
-            Op::MirostatV2(mu) => mirostat_v2(&mut self.rows, input(mu, "mu")),
+            Op::Mirostat(mu) => mirostat(rows, input(mu, "mu").copy(), n_tokens),
+            Op::MirostatV2(mu) => mirostat_v2(rows, input(mu, "mu").copy()),
             Op::Adaptive(aim) => {
-                self.observed = Some(self.rows.logprobs());
-                adaptive(&mut self.rows, input(aim, "aim"));
+                rows.order_by_id();
+                self.observed = Some(Observed::new(rows));
+                adaptive(rows, input(aim, "aim"), fed(0, "on").copy());
             }
-            Op::Noise(_) => self.noise = Some(self.lists(op)),
-            Op::Tensors => {}
+            Op::Noise(_) => self.shifts = Some(header.view(start..self.next_column).named("shifts")),
+            Op::Tensors => rows.order_by_id(),
         }
     }
 }
 
-fn typical<'g>(row: &mut Rows<'g>, p: Tensor<'g>, min_keep: Tensor<'g>) {
-    let logprobs = row.logprobs();
-    let probs = logprobs.exp();
-    let minus_entropy = (probs * logprobs).sum();
-    let (order, closeness) = row.order_by(-(logprobs - minus_entropy).abs());
-    let count = count_for_mass(order.apply(probs), p, true).max(min_keep);
-    row.keep(first(closeness, order.apply(closeness), count));
+/// A gap for [`Rows::keep_within`] that keeps the tokens which are exactly `gap` below the best too.
+fn inclusive(gap: Tensor<'_>) -> View<'_> {
+    gap.relu().affine(1.0 + f32::EPSILON, LEAST_GAP).into()
 }
 
-fn top_n_sigma<'g>(row: &mut Rows<'g>, n: Tensor<'g>) {
+fn typical<'g>(row: &mut Rows<'g>, p: View<'g>, min_keep: View<'g>) {
+    row.order_by_id();
+    let logprobs = row.logprobs();
+    let probs = logprobs.exp();
+    let (order, closeness) = row.order_by(-(logprobs - sum(probs * logprobs)).abs());
+    // The mass must exceed `p`, so a token that leaves no room at all stays.
+    let count = sum(1.0 - (-room_in_mass(order.apply(probs), p)).step());
+    row.keep(first(closeness, order.apply(closeness), (count - min_keep).relu() + min_keep));
+}
+
+fn top_n_sigma<'g>(row: &mut Rows<'g>, n: View<'g>, slack: View<'g>) {
     let (gaps, alive) = (row.gaps(), row.alive());
-    let count = alive.sum().clamp(1.0, f32::MAX);
-    let deviations = (gaps - (gaps * alive).sum() / count) * alive;
-    let sigma = ((deviations * deviations).sum() / count).sqrt();
-    row.keep_within(
-        (sigma * n).clamp(0.0, neutral::GAP) + n.step().affine(-neutral::GAP, neutral::GAP),
-        None,
-    );
+    let count = sum(alive).clamp(1.0, f32::MAX);
+    let deviations = (gaps - sum(gaps * alive) / count) * alive;
+    let sigma = (sum(deviations * deviations) / count).sqrt();
+    row.keep_within(inclusive((sigma * n).clamp(0.0, neutral::GAP) + slack), None);
 }
 
 fn xtc<'g>(row: &mut Rows<'g>, threshold: Tensor<'g>, min_keep: Tensor<'g>) {
     let alive = row.alive();
-    let n_dropped = ((row.logprobs().exp().ge(threshold) * alive).sum() - 1.0).relu();
-    let dropped = row.best_tokens(n_dropped * (alive.sum() - n_dropped).ge(min_keep));
+    let n_dropped = (sum(row.logprobs().exp().ge(threshold) * alive) - 1.0).relu();
+    let dropped = row.best_tokens(n_dropped * (sum(alive) - n_dropped).ge(min_keep));
     row.keep(1.0 - dropped);
 }
 
-fn dynamic_temperature<'g>(row: &mut Rows<'g>, low: Tensor<'g>, high: Tensor<'g>, exponent: Tensor<'g>) {
+fn dynamic_temperature<'g>(row: &mut Rows<'g>, low: View<'g>, high: View<'g>, exponent: View<'g>) {
     let logprobs = row.logprobs();
-    let entropy = -(logprobs.exp() * logprobs).sum();
-    let flatness = (entropy / row.alive().sum().clamp(2.0, f32::MAX).ln()).clamp(f32::MIN_POSITIVE, 1.0);
-    row.divide(low + (high - low) * (flatness.ln() * exponent).exp());
+    let entropy = -sum(logprobs.exp() * logprobs);
+    let flatness = (entropy / sum(row.alive()).clamp(2.0, f32::MAX).ln()).clamp(f32::MIN_POSITIVE, 1.0);
+    row.divide_by_any((high - low) * (flatness.ln() * exponent).exp() + low);
 }
 
 fn mirostat<'g>(row: &mut Rows<'g>, mu: Tensor<'g>, n_tokens: usize) {
@@ -95,22 +118,21 @@ fn mirostat<'g>(row: &mut Rows<'g>, mu: Tensor<'g>, n_tokens: usize) {
     let excess = excess.abs().clamp(1e-4, f32::MAX) * excess.step().affine(2.0, -1.0);
     let ratio = excess / (1.0 - (excess * -(n_tokens as f32).ln()).exp());
     let log_k = (ratio.ln() + mu * LN_2) / slope.clamp(1e-6, 1e6);
-    row.limit(log_k.clamp(0.0, 20.0).exp().floor());
+    row.limit(log_k.clamp(0.0, 20.0).exp().floor().into());
 }
 
 fn mirostat_v2<'g>(row: &mut Rows<'g>, mu: Tensor<'g>) {
-    let gap = mu * LN_2 - row.gaps().exp().sum().ln();
-    row.keep_within(gap, None);
+    let gap = mu * LN_2 - sum(row.gaps().exp()).ln();
+    row.keep_within(inclusive(gap), None);
     // Where even the best is too surprising, a temperature of 0 leaves it alone among its ties.
-    row.divide(1.0 - (-gap).step());
+    row.divide_by_any(1.0 - (-gap).step());
 }
 
-fn adaptive<'g>(row: &mut Rows<'g>, aim: Tensor<'g>) {
+fn adaptive<'g>(row: &mut Rows<'g>, aim: View<'g>, on: Tensor<'g>) {
     let gaps = row.gaps();
     let weights = gaps.exp();
-    let distance = (weights / weights.sum() - aim).abs() / ADAPTIVE_WIDTH;
+    let distance = (weights / sum(weights) - aim).abs() / ADAPTIVE_WIDTH;
     let reshaped =
         distance * distance / distance.affine(-ADAPTIVE_SHARPNESS.recip(), -ADAPTIVE_SHARPNESS.recip());
-    let off = (-aim).step();
-    row.replace(reshaped * (1.0 - off) + gaps * off);
+    row.replace(reshaped * on + gaps * (1.0 - on));
 }

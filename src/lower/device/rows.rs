@@ -1,44 +1,79 @@
 //! The candidates in stock ggml ops.
 //!
-//! They always stay in id order, and every value is finite, since fast-math breaks infinities. Cuts
-//! work on one sorted copy and only lower a count; the count is applied when the logits are next
-//! needed, and that is also where ties go to the lowest id.
+//! Every value is finite, since fast-math breaks infinities. Cuts by rank work on one sorted copy, and only
+//! shorten a prefix of it. That prefix is applied when the logits are next needed, and that is also where
+//! ties go to the lowest id.
 
-use super::feed::{Lists, MASK_BITS};
-use crate::graph::{Index, MAX_GATHER, Permutation, Tensor};
-use crate::program::Op;
+use super::reduce::{self, Maximum};
+use super::sieve::{self, TAG};
+use crate::graph::{Index, MAX_GATHER, Permutation, Tensor, View};
 
 /// Logits saturate here, so that their squares can be summed.
-const LIMIT: f32 = 1e15;
+pub(super) const LIMIT: f32 = 1e15;
 /// Added to the logit of a token that is gone.
-const GONE: f32 = -1e30;
+pub(super) const GONE: f32 = -1e30;
 /// Temperatures saturate at this and its reciprocal, which keeps the gone apart from the living.
-const MAX_TEMPERATURE: f32 = 1e20;
-/// Extra candidates in a narrow window, so that a tie at its edge is rarely cut by `TOP_K`.
-const WINDOW_SLACK: usize = 16;
+pub(super) const MAX_TEMPERATURE: f32 = 1e20;
+/// The narrowest gap of [`Rows::keep_within`]. A GPU takes a denormal one for 0.
+pub(super) const LEAST_GAP: f32 = 1e-30;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Rows<'g> {
     /// `[width, rows]`, before the temperature.
     logits: Tensor<'g>,
-    /// The ids of a narrow window. Otherwise the column is the id.
-    ids: Option<Tensor<'g>>,
+    /// Without one, the column is the id.
+    window: Option<Window<'g>>,
     n_tokens: usize,
     /// Whether anything else may read `logits`, so that an edit must copy them.
     shared: bool,
-    best: Option<Tensor<'g>>,
-    temperature: Option<Tensor<'g>>,
-    /// 1 in rows where only the best is left. Not yet applied to `logits`.
-    only_best: Option<Tensor<'g>>,
-    /// The logits, largest first. Those from `count` on are gone.
-    sorted: Option<Tensor<'g>>,
-    count: Option<Tensor<'g>>,
-    count_applied: bool,
+    best: Option<View<'g>>,
+    temperature: Option<View<'g>>,
+    /// 0 in rows where only the best token is left, and 1 in the others. Not yet applied to `logits`.
+    several: Option<View<'g>>,
+    prefix: Option<Prefix<'g>>,
+}
+
+/// Some of the vocabulary. Once it is settled, tokens with equal logits are in id order.
+#[derive(Clone, Copy)]
+struct Window<'g> {
+    tags: Tensor<'g>,
+    is_in_id_order: bool,
+}
+
+/// The best-first prefix that the cuts by rank have left.
+#[derive(Clone, Copy)]
+struct Prefix<'g> {
+    /// The logits, largest first. Just after a sieve, these are only the best of them.
+    sorted: Tensor<'g>,
+    /// `0, 1, …` along `sorted`.
+    ranks: Tensor<'g>,
+    /// The [`Rows::gaps_of`] `sorted`, until the temperature changes.
+    gaps: Option<Tensor<'g>>,
+    /// 1 for the ranks that are left, unless all are.
+    kept: Option<Tensor<'g>>,
+    is_applied: bool,
+}
+
+impl<'g> Prefix<'g> {
+    fn new(sorted: Tensor<'g>, is_applied: bool) -> Self {
+        let ranks = sorted.graph().arange(sorted.width());
+        Self { sorted: sorted.named("sorted"), ranks, gaps: None, kept: None, is_applied }
+    }
+
+    /// 1 for the first `count` ranks.
+    fn leading(self, count: View<'g>) -> Tensor<'g> {
+        (count.repeat([self.sorted.width(), self.sorted.n_rows()]) - self.ranks).step()
+    }
 }
 
 /// 1 where a logit is not gone.
-pub(crate) fn is_alive(logits: Tensor<'_>) -> Tensor<'_> {
+pub(super) fn is_alive(logits: Tensor<'_>) -> Tensor<'_> {
     (logits - GONE / 10.0).step()
+}
+
+/// 0 where a logit is alive, and hugely negative where it is gone.
+pub(super) fn if_gone(logits: Tensor<'_>) -> Tensor<'_> {
+    (logits - GONE / 10.0).clamp(GONE, 0.0)
 }
 
 /// 0 where `keep` is 1, and `GONE` where it is 0.
@@ -47,35 +82,21 @@ fn unless(keep: Tensor<'_>) -> Tensor<'_> {
 }
 
 /// 1 for the first `count` columns of `keys` in the order of `sorted`, which holds the same values.
-pub(crate) fn first<'g>(keys: Tensor<'g>, sorted: Tensor<'g>, count: Tensor<'g>) -> Tensor<'g> {
+pub(super) fn first<'g>(keys: Tensor<'g>, sorted: Tensor<'g>, count: Tensor<'g>) -> Tensor<'g> {
     let last = sorted.gather((count - 1.0).clamp_to_index(sorted.width()));
     let side = (keys - last).sign();
     let (above, tied) = (side.relu(), 1.0 - side.abs());
-    above + tied * tied.cumsum().lt(count - above.sum() + 0.5)
+    above + tied * tied.cumsum().lt(count - reduce::sum(above) + 0.5)
 }
 
-/// How many of the leading `weights` it takes to reach (or, with `exceed`, to pass) a share `p` of
-/// their sum. A `p` of 1 takes all.
-pub(crate) fn count_for_mass<'g>(weights: Tensor<'g>, p: Tensor<'g>, exceed: bool) -> Tensor<'g> {
-    let goal = (p + (p - (1.0 - f32::EPSILON / 2.0)).step()) * weights.sum();
-    // Count only the mass ahead of a token, so the one that crosses `p` stays.
-    let ahead = weights.cumsum() - weights;
-    if exceed { ahead.le(goal) } else { ahead.lt(goal) }.sum()
+/// By how much the mass ahead of each of `weights` falls short of a share `p` of their sum. Counting only
+/// what is ahead keeps the token that crosses `p`.
+pub(super) fn room_in_mass<'g>(weights: Tensor<'g>, p: View<'g>) -> Tensor<'g> {
+    let (through, width) = (weights.cumsum(), weights.width());
+    weights - through + through.view(width - 1..width) * p
 }
 
 impl<'g> Rows<'g> {
-    pub(crate) const LIMIT: f32 = LIMIT;
-
-    /// The number of candidates that `op` leaves of `width`.
-    pub(crate) fn width_after(op: Op, width: usize) -> usize {
-        match op {
-            Op::KeepBest { capacity, .. } if capacity <= MAX_GATHER - WINDOW_SLACK => {
-                width.min(capacity + WINDOW_SLACK)
-            }
-            _ => width,
-        }
-    }
-
     /// Any logits: NaN and -inf are gone, and so is the padding beyond `n_tokens`.
     pub(crate) fn new(logits: Tensor<'g>, n_tokens: usize) -> Self {
         let logits = if logits.width() > n_tokens { logits.slice(0..n_tokens) } else { logits };
@@ -84,55 +105,80 @@ impl<'g> Rows<'g> {
         Self::of((logits.finite(LIMIT) + unless(alive)).named("finite"), None, n_tokens)
     }
 
-    fn of(logits: Tensor<'g>, ids: Option<Tensor<'g>>, n_tokens: usize) -> Self {
-        let (best, temperature, only_best, sorted, count) = (None, None, None, None, None);
-        Self {
-            logits,
-            ids,
-            n_tokens,
-            shared: false,
-            best,
-            temperature,
-            only_best,
-            sorted,
-            count,
-            count_applied: true,
-        }
+    fn of(logits: Tensor<'g>, window: Option<Window<'g>>, n_tokens: usize) -> Self {
+        let (best, temperature, several, prefix) = (None, None, None, None);
+        Self { logits, window, n_tokens, shared: false, best, temperature, several, prefix }
     }
 
+    /// The shape of the logits once they are settled.
     pub(crate) fn shape(&self) -> [usize; 2] {
-        [self.logits.width(), self.logits.n_rows()]
+        [self.prefix.map_or(self.logits, |prefix| prefix.sorted).width(), self.logits.n_rows()]
     }
 
-    pub(crate) fn window(&self) -> Option<Tensor<'g>> {
-        self.ids
+    /// The tags of a narrow window, in the order of the settled logits.
+    pub(super) fn tags(&self) -> Option<Tensor<'g>> {
+        self.window.map(|window| window.tags)
+    }
+
+    /// The id of each of the settled logits.
+    pub(crate) fn ids(&self) -> Tensor<'g> {
+        self.tags().map_or_else(|| self.columns(), |tags| tags / TAG)
     }
 
     /// `0, 1, …` in every row.
-    pub(crate) fn columns(&self) -> Tensor<'g> {
+    fn columns(&self) -> Tensor<'g> {
         self.logits.graph().arange(self.logits.width()).repeat(self.shape())
     }
 
-    /// The logits before the temperature, with every cut applied.
+    /// The logits before the temperature, with every cut applied. This can reorder a window.
     pub(super) fn settled(&mut self) -> Tensor<'g> {
-        if let Some(only_best) = self.only_best.take() {
-            let best = self.logits.argmax_finite().to_tensor();
-            self.logits = self.logits + (self.columns() - best).abs().step() * (only_best * GONE);
-        }
-        if let (Some(sorted), Some(count), false) = (self.sorted, self.count, self.count_applied) {
-            self.logits = (self.logits + unless(first(self.logits, sorted, count))).named("cut");
-            self.count_applied = true;
+        match (self.prefix, self.several.take()) {
+            (Some(prefix), several) if several.is_some() || !prefix.is_applied => self.apply(prefix, several),
+            (None, Some(several)) => {
+                let others = (self.columns() - reduce::maximum(self.logits).column).abs().step();
+                self.logits = self.logits + others * unless(several.copy());
+            }
+            _ => {}
         }
         self.shared = true;
         self.logits
     }
 
+    fn apply(&mut self, prefix @ Prefix { sorted, kept, .. }: Prefix<'g>, several: Option<View<'g>>) {
+        let width = sorted.width();
+        let count = kept.map_or_else(|| sorted.column(0).filled(width as f32), reduce::sum);
+        let count = several.map_or(count, |several| count * several).clamp(1.0, width as f32).named("count");
+        let kept = prefix.leading(count.into());
+        let logits = match &mut self.window {
+            Some(window) => {
+                // Ordered by the last logit that stays, the survivors come first.
+                let last = sorted.gather(View::from(count - 1.0).trusted_index(width));
+                let columns = sieve::by_threshold(self.logits, window.tags, last, width);
+                *window = Window { tags: window.tags.gather(columns).named("window"), is_in_id_order: false };
+                self.logits.gather(columns) + unless(kept)
+            }
+            None => self.logits + unless(first(self.logits, sorted, count)),
+        };
+        self.logits = logits.named("cut");
+        self.prefix = Some(Prefix { kept: Some(kept), is_applied: true, ..prefix });
+    }
+
+    /// Settles a window and puts it in id order, as it must be before its logits can come to tie.
+    pub(super) fn order_by_id(&mut self) {
+        let Some(logits) = self.window.map(|_| self.settled()) else { return };
+        if let Some(Window { tags, is_in_id_order: false }) = self.window {
+            let order = (-tags).order_finite();
+            self.logits = order.apply(logits);
+            self.window = Some(Window { tags: order.apply(tags), is_in_id_order: true });
+        }
+    }
+
     /// The best logit before the temperature, as a column.
-    pub(super) fn best(&mut self) -> Tensor<'g> {
+    pub(super) fn best(&mut self) -> View<'g> {
         self.shared = true;
-        *self.best.get_or_insert_with(|| match self.sorted {
-            Some(sorted) => sorted.column(0),
-            None => self.logits.row_max_finite(),
+        *self.best.get_or_insert_with(|| match self.prefix {
+            Some(prefix) => prefix.sorted.view(0..1),
+            None => reduce::maximum(self.logits).value.into(),
         })
     }
 
@@ -141,19 +187,19 @@ impl<'g> Rows<'g> {
     }
 
     /// Each logit less the best, after the temperature. The gone have a probability of exactly 0.
-    pub(crate) fn gaps(&mut self) -> Tensor<'g> {
+    pub(super) fn gaps(&mut self) -> Tensor<'g> {
         let logits = self.settled();
         self.gaps_of(logits)
     }
 
-    pub(crate) fn gaps_of(&mut self, logits: Tensor<'g>) -> Tensor<'g> {
+    pub(super) fn gaps_of(&mut self, logits: Tensor<'g>) -> Tensor<'g> {
         let gaps = logits - self.best();
         self.temperature.map_or(gaps, |t| gaps / t).clamp(-4.0 * LIMIT, 0.0)
     }
 
     pub(crate) fn logprobs(&mut self) -> Tensor<'g> {
         let gaps = self.gaps();
-        (gaps - gaps.exp().sum().ln()).named("logprobs")
+        (gaps - reduce::sum(gaps.exp()).ln()).named("logprobs")
     }
 
     /// The logits after the temperature, saturated. Those of the gone mean nothing.
@@ -162,92 +208,162 @@ impl<'g> Rows<'g> {
         self.temperature.map_or(logits, |t| logits / t).clamp(-LIMIT, LIMIT)
     }
 
+    /// Gives the living new logits, which may be any values.
+    pub(crate) fn replace_by_any(&mut self, logits: Tensor<'g>) {
+        self.replace(logits.finite(LIMIT));
+    }
+
     /// Gives the living new logits, within `LIMIT`.
-    pub(crate) fn replace(&mut self, logits: Tensor<'g>) {
-        *self = Self::of(logits + unless(self.alive()), self.ids, self.n_tokens);
+    pub(super) fn replace(&mut self, logits: Tensor<'g>) {
+        *self = Self::of(logits + unless(self.alive()), self.window, self.n_tokens);
     }
 
     /// Drops the tokens where `keep` is 0. It is 1 elsewhere.
     pub(crate) fn keep(&mut self, keep: Tensor<'g>) {
         let logits = self.settled() + unless(keep);
-        *self = Self { temperature: self.temperature, ..Self::of(logits, self.ids, self.n_tokens) };
+        *self = Self { temperature: self.temperature, ..Self::of(logits, self.window, self.n_tokens) };
     }
 
-    pub(crate) fn divide(&mut self, t: Tensor<'g>) {
-        let greedy = 1.0 - t.step();
-        let saturate = |t: Tensor<'g>| t.clamp(MAX_TEMPERATURE.recip(), MAX_TEMPERATURE);
-        // A greedy row has one token left, and keeps its scale.
-        let t = saturate(t + greedy);
-        self.temperature = Some(self.temperature.map_or(t, |earlier| saturate(earlier * t)));
-        match self.sorted {
-            Some(_) => {
-                self.limit(greedy.affine(1.0 - self.logits.width() as f32, self.logits.width() as f32))
-            }
-            None => self.only_best = Some(self.only_best.map_or(greedy, |earlier| earlier.max(greedy))),
-        }
+    /// Divides by a saturated temperature, and leaves only the best token where `several` is 0.
+    pub(super) fn divide(&mut self, t: View<'g>, several: View<'g>) {
+        let product =
+            |earlier: View<'g>| (earlier * t).clamp(MAX_TEMPERATURE.recip(), MAX_TEMPERATURE).into();
+        self.temperature = Some(self.temperature.map_or(t, product));
+        self.several = Some(self.several.map_or(several, |earlier| (earlier * several).into()));
+        self.prefix.iter_mut().for_each(|prefix| prefix.gaps = None);
     }
 
-    /// The logits before the temperature, largest first, with those beyond the count gone.
-    pub(crate) fn ranked(&mut self) -> Tensor<'g> {
-        let sorted = self.sorted();
-        self.count.map_or(sorted, |count| sorted + unless(self.columns().lt(count)))
+    /// As [`divide`](Self::divide), by a temperature that the graph has worked out, and that may be 0.
+    pub(super) fn divide_by_any(&mut self, t: Tensor<'g>) {
+        let several = t.step();
+        self.divide(
+            (t + (1.0 - several)).clamp(MAX_TEMPERATURE.recip(), MAX_TEMPERATURE).into(),
+            several.into(),
+        );
     }
 
-    /// Leaves at most the best `count` tokens of each row.
-    pub(crate) fn limit(&mut self, count: Tensor<'g>) {
-        self.sorted();
-        let count = count.clamp(1.0, self.logits.width() as f32);
-        self.count = Some(self.count.map_or(count, |earlier| earlier.min(count)).named("count"));
-        self.count_applied = false;
+    fn prefix(&mut self) -> Prefix<'g> {
+        self.shared = true;
+        *self.prefix.get_or_insert_with(|| Prefix::new(self.logits.order_finite().apply(self.logits), true))
     }
 
-    /// 1 for the best `count` tokens of each row.
-    pub(crate) fn best_tokens(&mut self, count: Tensor<'g>) -> Tensor<'g> {
-        let sorted = self.sorted();
-        first(self.settled(), sorted, count)
+    fn sorted_gaps(&mut self) -> Tensor<'g> {
+        let prefix = self.prefix();
+        let gaps = prefix.gaps.unwrap_or_else(|| self.gaps_of(prefix.sorted));
+        self.prefix = Some(Prefix { gaps: Some(gaps), ..prefix });
+        gaps
     }
 
-    /// Each row's order by `keys`, which are within `LIMIT`, with the gone last; and those keys.
-    pub(crate) fn order_by(&mut self, keys: Tensor<'g>) -> (Permutation<'g>, Tensor<'g>) {
-        let keys = keys + unless(self.alive());
-        (keys.order_finite(), keys)
+    /// The logits before the temperature, largest first, with those beyond the prefix gone.
+    pub(super) fn ranked(&mut self) -> Tensor<'g> {
+        let Prefix { sorted, kept, .. } = self.prefix();
+        kept.map_or(sorted, |kept| sorted + unless(kept))
     }
 
-    /// The columns of the `k` largest of `scores`, in no order.
-    pub(super) fn top(&self, scores: Tensor<'g>, k: usize) -> Index<'g> {
-        if self.ids.is_some() { scores.top_k_by_sorting(k) } else { scores.top_k_finite(k) }
+    /// Shortens the prefix to the ranks where `keep` is 1, or to `min_keep` of them if that is more.
+    fn shorten(&mut self, keep: Tensor<'g>, min_keep: Option<View<'g>>) {
+        let prefix = self.prefix();
+        let keep = min_keep.map_or(keep, |min_keep| (keep + prefix.leading(min_keep)).step());
+        let kept = prefix.kept.map_or(keep, |kept| kept * keep).named("kept");
+        self.prefix = Some(Prefix { kept: Some(kept), is_applied: false, ..prefix });
     }
 
-    /// Keeps `k` tokens, and narrows to a window if `capacity` allows.
-    pub(super) fn keep_best(&mut self, k: Tensor<'g>, capacity: usize) {
-        self.narrow(capacity.saturating_add(WINDOW_SLACK));
-        self.limit(k.floor());
+    /// Leaves at most the best `count` tokens of each row, and at least one.
+    pub(super) fn limit(&mut self, count: View<'g>) {
+        let keep = self.prefix().leading(count);
+        self.shorten(keep, None);
     }
 
-    pub(crate) fn keep_mass(&mut self, p: Tensor<'g>, min_keep: Tensor<'g>) {
-        let ranked = self.ranked();
-        let weights = self.gaps_of(ranked).exp();
-        self.limit(count_for_mass(weights, p, false).max(min_keep));
+    pub(super) fn keep_mass(&mut self, p: View<'g>, min_keep: Option<View<'g>>) {
+        let weights = self.sorted_gaps().exp();
+        let weights = self.prefix().kept.map_or(weights, |kept| weights * kept);
+        self.shorten(room_in_mass(weights, p).step(), min_keep);
     }
 
-    /// Keeps tokens whose scaled logit is within `gap` of the best, and at least `min_keep`.
-    pub(crate) fn keep_within(&mut self, gap: Tensor<'g>, min_keep: Option<Tensor<'g>>) {
-        let floor = -gap.relu();
-        if self.sorted.is_none() && min_keep.is_none() {
-            let keep = self.gaps().ge(floor);
+    /// Keeps the tokens whose scaled logit is less than `gap` below the best, and at least `min_keep`.
+    pub(super) fn keep_within(&mut self, gap: View<'g>, min_keep: Option<View<'g>>) {
+        if self.prefix.is_none() && min_keep.is_none() {
+            let keep = (self.gaps() + gap).step();
             let best = self.best;
             self.keep(keep);
             self.best = best;
         } else {
-            let sorted = self.sorted();
-            let count = self.gaps_of(sorted).ge(floor).sum();
-            self.limit(min_keep.map_or(count, |min_keep| count.max(min_keep)));
+            let keep = (self.sorted_gaps() + gap).step();
+            self.shorten(keep, min_keep);
         }
     }
 
-    pub(super) fn edit(&mut self, list: Lists<'g>) {
-        let (list, n_rows) = (list.fetch(), self.logits.n_rows());
-        let n_edits = list.width() / 4;
+    /// 1 for the best `count` of the settled logits.
+    pub(super) fn best_tokens(&mut self, count: Tensor<'g>) -> Tensor<'g> {
+        first(self.settled(), self.prefix().sorted, count)
+    }
+
+    /// Each row's order by `keys`, which are within `LIMIT`, with the gone last; and those keys.
+    pub(super) fn order_by(&mut self, keys: Tensor<'g>) -> (Permutation<'g>, Tensor<'g>) {
+        let keys = keys + unless(self.alive());
+        (keys.order_finite(), keys)
+    }
+
+    /// The columns of the `n` best `scores`, in no order. They go with the settled logits.
+    pub(super) fn top(&self, scores: Tensor<'g>, n: usize) -> Index<'g> {
+        if let Some(tags) = self.tags() {
+            return sieve::best(scores, tags, n);
+        }
+        let (candidates, tags) = sieve::candidates(scores, n);
+        (tags.gather(sieve::best(candidates, tags, n)) / TAG).clamp_to_index(self.n_tokens)
+    }
+
+    /// The column of the settled logits that wins, and its id. `noise` gives what is subtracted from each.
+    pub(super) fn draw(
+        &mut self,
+        noise: impl FnOnce(&Self) -> Option<Tensor<'g>>,
+    ) -> (Index<'g>, Tensor<'g>) {
+        // The best token of a greedy row wins anyway, once it has no noise.
+        let unsettled = if self.prefix.is_none() { self.several.take() } else { None };
+        let logits = self.settled();
+        let noise = noise(self);
+        let scores = noise.map(|noise| self.gaps() - unsettled.map_or(noise, |several| noise * several));
+        self.several = unsettled;
+        let drawn = match (scores, self.tags()) {
+            // Scores with noise tie only by rounding, so any backend's order will do.
+            (Some(scores), Some(_)) if unsettled.is_none() => scores.ranks(0..1),
+            _ => {
+                let Maximum { value, column } = reduce::maximum(scores.unwrap_or(logits));
+                self.best = self.best.or(Some(value.into()));
+                let drawn = column.clamp_to_index(logits.width());
+                if self.window.is_none() {
+                    return (drawn, column);
+                }
+                drawn
+            }
+        };
+        (drawn, self.ids_at(drawn))
+    }
+
+    /// The ids at some columns of the settled logits.
+    pub(super) fn ids_at(&self, columns: Index<'g>) -> Tensor<'g> {
+        self.tags().map_or_else(|| columns.to_tensor(), |tags| tags.gather(columns) / TAG)
+    }
+
+    /// Keeps the best `width` tokens in a window, if there are more.
+    pub(super) fn narrow(&mut self, width: usize) {
+        if width >= self.shape()[0] {
+            return;
+        }
+        let logits = if self.prefix.is_some() { self.settled() } else { self.logits };
+        let (logits, tags) =
+            self.tags().map_or_else(|| sieve::candidates(logits, width), |tags| (logits, tags));
+        *self = Self {
+            temperature: self.temperature,
+            several: self.several,
+            prefix: Some(Prefix::new(logits.gather(logits.ranks(0..width)), false)),
+            ..Self::of(logits, Some(Window { tags, is_in_id_order: false }), self.n_tokens)
+        };
+    }
+
+    /// Applies edits `[id, shrink, add, ban]`, given as `[4 · edits, rows]`.
+    pub(super) fn edit(&mut self, list: Tensor<'g>) {
+        let (n_edits, n_rows) = (list.width() / 4, self.logits.n_rows());
         let edits = list.reshape([4, n_edits, n_rows]);
         let [ids, shrink, add, ban] = [0, 1, 2, 3].map(|i| edits.column(i).reshape([n_edits, n_rows]));
         let apply = |x: Tensor<'g>, shrink: Tensor<'g>, add: Tensor<'g>, ban: Tensor<'g>| {
@@ -255,101 +371,40 @@ impl<'g> Rows<'g> {
             edited.clamp(-LIMIT, LIMIT) + unless(is_alive(x)) + ban * GONE
         };
         let ids = ids.clamp_to_index(self.n_tokens);
-        self.widened(|wide| {
+        self.widened(|logits, shared| {
             if n_edits > MAX_GATHER {
                 // Too many to gather: spread the edits over the vocabulary instead.
-                let spread = |neutral, values| wide.logits.filled(neutral).scatter_in_place(ids, values);
-                return apply(wide.logits, spread(1.0, shrink), spread(0.0, add), spread(0.0, ban));
+                let spread = |neutral, values| logits.filled(neutral).scatter_in_place(ids, values);
+                return apply(logits, spread(1.0, shrink), spread(0.0, add), spread(0.0, ban));
             }
-            let edited = apply(wide.logits.gather(ids), shrink, add, ban);
-            if wide.shared {
-                wide.logits.scatter(ids, edited)
-            } else {
-                wide.logits.scatter_in_place(ids, edited)
-            }
+            let edited = apply(logits.gather(ids), shrink, add, ban);
+            if shared { logits.scatter(ids, edited) } else { logits.scatter_in_place(ids, edited) }
         });
-    }
-
-    pub(super) fn mask(&mut self, list: Lists<'g>) {
-        let (pieces, [_, n_rows], n_tokens) = (list.fetch(), self.shape(), self.n_tokens);
-        let (graph, n_pieces) = (pieces.graph(), pieces.width());
-        // Bit i of a piece is the first binary digit of the fraction of piece / 2^(i + 1). The powers
-        // are rounded to whole numbers and then scaled, so that they are exact on every backend.
-        let powers = (graph.arange(MASK_BITS).affine(-2f32.ln(), (MASK_BITS - 1) as f32 * 2f32.ln()).exp()
-            + 0.5)
-            .floor();
-        let pieces = pieces.reshape([1, n_pieces * n_rows]).repeat([MASK_BITS, n_pieces * n_rows]);
-        let fractions = (pieces * (powers / (1 << MASK_BITS) as f32)).fract();
-        let banned = (fractions - (0.5 - 0.5f32.powi(MASK_BITS as i32 + 1))).step();
-        let banned = banned.reshape([MASK_BITS * n_pieces, n_rows]).slice(0..n_tokens);
-        self.widened(|wide| wide.logits + banned * GONE);
     }
 
     /// The logits over the whole vocabulary after the temperature, with -inf for the gone.
     /// Only the CPU can be trusted with that.
     pub(crate) fn with_infinities(mut self) -> Tensor<'g> {
-        self.widened(|wide| wide.logits);
+        self.widened(|logits, _| logits);
         self.logits + is_alive(self.logits).ln()
     }
 
-    /// What a draw maximises: the gaps plus `noise`, or without noise just the logits.
-    pub(super) fn scores(&mut self, noise: Option<Tensor<'g>>) -> Tensor<'g> {
-        // The best token of a greedy row wins anyway, once it has no noise.
-        let only_best = self.only_best.take();
-        let scores = match noise {
-            Some(noise) => self.gaps() + only_best.map_or(noise, |only_best| noise * (1.0 - only_best)),
-            None => self.settled(),
-        };
-        self.only_best = only_best;
-        scores
-    }
-
-    /// Replaces the logits by a function of them over the whole vocabulary, after the temperature.
-    fn widened(&mut self, change: impl FnOnce(&Self) -> Tensor<'g>) {
+    /// Replaces the logits by a function of them over the whole vocabulary, after the temperature. That is
+    /// told whether anything else may read them.
+    pub(super) fn widened(&mut self, change: impl FnOnce(Tensor<'g>, bool) -> Tensor<'g>) {
         let [width, n_rows] = self.shape();
         if self.temperature.is_some() {
             let scaled = self.scaled();
             self.replace(scaled);
-        } else if self.sorted.is_some() {
+        } else if self.prefix.is_some() {
             self.settled();
         }
-        if let Some(ids) = self.ids {
-            let gone = ids.column(0).filled(GONE).repeat([self.n_tokens, n_rows]);
-            *self = Self::of(
-                gone.scatter_in_place(ids.clamp_to_index(self.n_tokens), self.logits),
-                None,
-                self.n_tokens,
-            );
+        if let Some(tags) = self.tags() {
+            let gone = tags.column(0).filled(GONE).repeat([self.n_tokens, n_rows]);
+            let ids = self.ids().clamp_to_index(self.n_tokens);
+            *self = Self::of(gone.scatter_in_place(ids, self.logits), None, self.n_tokens);
         }
-        *self = Self::of(change(self), None, self.n_tokens);
+        *self = Self::of(change(self.logits, self.shared), None, self.n_tokens);
         self.narrow(width);
-    }
-
-    fn narrow(&mut self, width: usize) {
-        if width >= self.logits.width() || width > MAX_GATHER {
-            return;
-        }
-        let logits = self.settled();
-        let columns = self.top(logits, width).to_tensor();
-        let columns = (-columns).order_finite().apply(columns).named("window");
-        let index = columns.clamp_to_index(logits.width());
-        let ids = self.ids.map_or(columns, |ids| ids.gather(index));
-        *self = Self {
-            temperature: self.temperature,
-            ..Self::of(logits.gather(index), Some(ids), self.n_tokens)
-        };
-    }
-
-    fn sorted(&mut self) -> Tensor<'g> {
-        if let Some(sorted) = self.sorted {
-            return sorted;
-        }
-        let only_best = self.only_best.take();
-        let sorted = self.logits.order_finite().apply(self.logits).named("sorted");
-        (self.sorted, self.shared) = (Some(sorted), true);
-        if let Some(only_best) = only_best {
-            self.limit(only_best.affine(1.0 - sorted.width() as f32, sorted.width() as f32));
-        }
-        sorted
     }
 }
