@@ -8,14 +8,8 @@ prefix=${XDG_CACHE_HOME:-$HOME/.cache}/ggml-sampler/vulkan
 driver=$prefix/share/vulkan/icd.d/lvp_icd.$(uname -m).json
 
 if [ ! -e "$driver" ] || [ ! -x "$prefix/bin/glslc" ]; then
-    if ! has micromamba; then
-        echo "Installing lavapipe needs micromamba, which is missing. Get it from your package manager," >&2
-        echo "or as https://mamba.readthedocs.io describes, and try again." >&2
-        exit 1
-    fi
-    echo "Installing lavapipe and a shader compiler into $prefix." >&2
     # Later versions of glslang emit shaders that the validator beside them rejects.
-    micromamba create -y -q -p "$prefix" -c conda-forge \
+    install_from_conda "$prefix" \
         shaderc=2026.2 glslang=16.3 libvulkan-headers libvulkan-loader spirv-headers mesa-lavapipe
 fi
 

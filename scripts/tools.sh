@@ -37,6 +37,17 @@ install_tool() {
     }
 }
 
+# Arguments: a prefix, then the packages of conda-forge to install there.
+install_from_conda() {
+    if ! has micromamba; then
+        echo "Installing into $1 needs micromamba, which is missing. Get it from your package manager," >&2
+        echo "or as https://mamba.readthedocs.io describes, and try again." >&2
+        exit 1
+    fi
+    echo "Installing into $1." >&2
+    micromamba create -y -q -c conda-forge -p "$@"
+}
+
 has cmake || install_tool cmake cmake cmake cmake
 has_libclang || install_tool libclang libclang-dev clang-devel clang
 
