@@ -1,9 +1,11 @@
 //! Compares a sampler's graph forms with its host form.
 
+use crate::program::Op;
 use crate::program::noise::Key;
 use crate::samplers::{Row, Sampler};
 use crate::{
-    Batch, Chain, Context, ContextParams, Device, Error, Form, Logits, Readback, Result, Token, decode_sample,
+    Batch, Chain, Context, ContextParams, Device, Error, Form, HeadParams, Layout, Logits, Readback, Result,
+    Token, decode_sample,
 };
 
 const N_ROWS: usize = 8;
@@ -30,7 +32,15 @@ const TOLERANCE: f64 = 1e-4;
 pub fn check_sampler(sampler: impl Sampler, device: &Device) -> Result<()> {
     let finish = |chain: Chain| chain.dist(0).readback(Readback::default().distribution());
     let (with, without) = (finish(Chain::new().then(sampler)), finish(Chain::new()));
-    for form in [Form::Auto, Form::Portable] {
+    let layout = Layout::from(&with);
+    let takes_tensors =
+        layout.compile(device, &HeadParams::new(N_VOCAB, N_ROWS))?.program.ops.contains(&Op::Tensors);
+    let forms = [
+        device.is_cpu().then_some(Form::Kernel),
+        Some(Form::Device),
+        (!takes_tensors).then_some(Form::Shortlist),
+    ];
+    for form in forms.into_iter().flatten() {
         let params = ContextParams::default().n_seq_max(N_ROWS).form(form);
         let mut ctx = Context::with_forward(Logits::scripted(device, N_VOCAB, script), &with, params)?;
         for seed in 0..N_BATCHES {
@@ -53,7 +63,7 @@ pub fn check_sampler(sampler: impl Sampler, device: &Device) -> Result<()> {
                     if found.is_nan() || (found - expected).abs() > TOLERANCE {
                         let values = if neutral { "neutral values" } else { "its own values" };
                         return Err(Error::Mismatch(format!(
-                            "with {values} in the {form:?} form, token {token} has probability {found}, but {expected} on the host"
+                            "with {values} in the {form} form, token {token} has probability {found}, but {expected} on the host"
                         )));
                     }
                 }

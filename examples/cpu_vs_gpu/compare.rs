@@ -1,4 +1,4 @@
-//! Draws from equal logits in two places, and decides whether rounding explains each difference.
+//! Draws from equal logits in every form, and decides whether rounding explains each difference.
 
 use std::time::{Duration, Instant};
 
@@ -82,6 +82,44 @@ impl Random {
     }
 }
 
+/// A kind of row.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rows {
+    /// As [`Random::logits`].
+    Usual,
+    /// Rounded to whole numbers, so that ties lie across every cut and the edge of every list.
+    Tied,
+    /// All equal.
+    Flat,
+    /// With NaN and -inf in places, and in some rows +inf.
+    NotFinite,
+    /// -inf in all but about 30 places.
+    Sparse,
+}
+
+impl Rows {
+    pub const ALL: [Self; 5] = [Self::Usual, Self::Tied, Self::Flat, Self::NotFinite, Self::Sparse];
+
+    fn logits(self, random: &mut Random, n_vocab: usize) -> Vec<f32> {
+        let mut logits = random.logits(n_vocab);
+        match self {
+            Self::Usual => {}
+            Self::Tied => logits.iter_mut().for_each(|logit| *logit = logit.round()),
+            Self::Flat => logits.fill(-3.0),
+            Self::NotFinite => {
+                let odd = [f32::NAN, f32::NEG_INFINITY].repeat([3, 300][random.below(2)]);
+                for logit in odd.into_iter().chain(vec![f32::INFINITY; random.below(3)]) {
+                    logits[random.below(n_vocab)] = logit;
+                }
+            }
+            Self::Sparse => {
+                logits.iter_mut().filter(|_| random.below(n_vocab) >= 30).for_each(|x| *x = f32::NEG_INFINITY)
+            }
+        }
+        logits
+    }
+}
+
 /// Whether the host form draws each of `tokens` from logits within 2·10⁻⁴ of these. If so, the
 /// difference between them is a near tie, or one of them lies on a cut-off.
 pub fn rounding_explains(
@@ -104,13 +142,17 @@ pub fn rounding_explains(
     Ok(false)
 }
 
-/// What [`compare`] saw.
+/// The forms that [`compare`] holds against the kernel.
+pub const FORMS: [Form; 2] = [Form::Device, Form::Shortlist];
+
+/// What [`compare`] saw of one form.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Tally {
     pub draws: usize,
     pub differences: usize,
     pub unexplained: usize,
-    /// The median step, with the CPU kernels and on the other side.
+    pub whole_rows: usize,
+    /// The median step, with the kernel and in this form.
     pub step: [Duration; 2],
 }
 
@@ -118,29 +160,31 @@ impl std::ops::AddAssign for Tally {
     fn add_assign(&mut self, other: Self) {
         self.draws += other.draws;
         self.differences += other.differences;
+        self.whole_rows += other.whole_rows;
         self.unexplained += other.unexplained;
     }
 }
 
-/// Draws `n_steps` batches with the CPU kernels and with the portable form on `device`. Every row
+/// Draws `n_steps` batches with the CPU's kernel and in each of [`FORMS`] on `device`. Every row
 /// has a new seed, and new logits come every eight steps.
 pub fn compare(
     device: &Device,
     chain: &Chain,
     params: ContextParams,
+    rows: Rows,
     [n_vocab, n_rows, n_steps]: [usize; 3],
-) -> Result<Tally> {
+) -> Result<[Tally; 2]> {
     let params = params.n_seq_max(n_rows);
-    let mut sides = [
-        Context::with_forward(Logits::new(&Device::cpu(), n_vocab), chain, params.clone())?,
-        Context::with_forward(Logits::new(device, n_vocab), chain, params.form(Form::Portable))?,
-    ];
-    let (mut random, mut tally, mut logits) =
-        (Random((n_vocab * n_rows) as u64), Tally::default(), Vec::new());
-    let mut times = [Vec::new(), Vec::new()];
+    let context = |device: &Device, form| {
+        Context::with_forward(Logits::new(device, n_vocab), chain, params.clone().form(form))
+    };
+    let mut sides =
+        [context(&Device::cpu(), Form::Kernel)?, context(device, FORMS[0])?, context(device, FORMS[1])?];
+    let (mut random, mut logits) = (Random((n_vocab * n_rows) as u64), Vec::new());
+    let (mut tallies, mut times) = ([Tally::default(); 2], [Vec::new(), Vec::new(), Vec::new()]);
     for step in 0..n_steps {
         if step % 8 == 0 {
-            logits = (0..n_rows).flat_map(|_| random.logits(n_vocab)).collect();
+            logits = (0..n_rows).flat_map(|_| rows.logits(&mut random, n_vocab)).collect();
             sides.iter_mut().try_for_each(|ctx| ctx.load_logits(&logits))?;
         }
         let chain_of = |seq| chain.clone().seed((step * n_rows + seq) as u64);
@@ -158,19 +202,21 @@ pub fn compare(
             times.push(start.elapsed());
         }
         for (seq, logits) in logits.chunks(n_vocab).enumerate() {
-            let tokens = [0, 1].map(|side| outputs[side].token(seq).ok());
-            tally.draws += 1;
-            if tokens[0] != tokens[1] {
-                tally.differences += 1;
-                tally.unexplained += usize::from(!rounding_explains(
-                    &chain_of(seq),
-                    Row::new(sides[0].history(seq)?),
-                    logits,
-                    tokens,
-                )?);
+            let row = Row::new(sides[0].history(seq)?);
+            for (tally, other) in tallies.iter_mut().zip(&outputs[1..]) {
+                let tokens = [&outputs[0], other].map(|outputs| outputs.token(seq).ok());
+                tally.draws += 1;
+                if tokens[0] != tokens[1] {
+                    tally.differences += 1;
+                    tally.unexplained +=
+                        usize::from(!rounding_explains(&chain_of(seq), row, logits, tokens)?);
+                }
             }
         }
     }
-    tally.step = times.map(|mut times| *times.select_nth_unstable(n_steps / 2).1);
-    Ok(tally)
+    let medians = times.map(|mut times| *times.select_nth_unstable(n_steps / 2).1);
+    for (side, tally) in (1..).zip(&mut tallies) {
+        (tally.step, tally.whole_rows) = ([medians[0], medians[side]], sides[side].stats().whole_rows);
+    }
+    Ok(tallies)
 }

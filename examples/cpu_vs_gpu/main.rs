@@ -1,4 +1,5 @@
-//! Runs every sampler and usual chain on the CPU and on each other device, and compares the tokens.
+//! Runs every sampler and usual chain on the CPU, and in both forms on each other device, and compares the
+//! tokens.
 //!
 //!     cargo run --release --features cuda --example cpu_vs_gpu -- -m model.gguf
 
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
-use compare::{Tally, chains, compare};
+use compare::{FORMS, Rows, Tally, chains, compare};
 use ggml_sampler::{
     Batch, Chain, Context, ContextParams, Device, Model, ModelParams, Result, Token, decode_sample,
 };
@@ -27,6 +28,9 @@ struct Args {
     /// The vocabulary sizes.
     #[arg(long, value_delimiter = ',', default_value = "49152,151936,262144")]
     vocab: Vec<usize>,
+    /// In place of rows like a model's, ones that are tied, flat, not finite or nearly empty.
+    #[arg(long)]
+    hard: bool,
     /// The numbers of rows.
     #[arg(long, value_delimiter = ',', default_value = "1,8,32")]
     rows: Vec<usize>,
@@ -38,31 +42,34 @@ fn main() -> Result<ExitCode> {
     args.rpc.as_deref().map(Device::rpc).transpose()?;
     let mut devices: Vec<_> = Device::all().into_iter().filter(|device| !device.is_cpu()).collect();
     if devices.is_empty() {
-        println!(
-            "No second device was found. Comparing the CPU kernels with the portable form on the CPU instead."
-        );
+        println!("No second device was found. Comparing the kernel with the other forms on the CPU instead.");
         devices.push(Device::cpu());
     }
 
     let mut unexplained = 0;
     for device in &devices {
         println!("\n{} ({})", device.name(), device.description());
-        println!(
-            "{:<20} {:>7} {:>4} {:>13} {:>11} {:>11}",
-            "chain", "vocab", "rows", "equal", "kernels µs", "device µs"
-        );
+        print!("chain                kind        vocab rows form      ");
+        println!("        equal whole rows   kernel µs     form µs");
         let mut total = Tally::default();
-        for (name, chain) in chains() {
+        let kinds = if args.hard { &Rows::ALL[1..] } else { &Rows::ALL[..1] };
+        for ((name, chain), &kind) in
+            chains().iter().flat_map(|chain| kinds.iter().map(move |kind| (chain, kind)))
+        {
             for (&vocab, &rows) in
                 args.vocab.iter().flat_map(|vocab| args.rows.iter().map(move |rows| (vocab, rows)))
             {
-                let tally =
-                    compare(device, &chain, ContextParams::default(), [vocab, rows, args.steps.into()])?;
-                let [cpu, other] = tally.step.map(|step| step.as_micros());
-                let equal = format!("{}/{}", tally.draws - tally.differences, tally.draws);
-                let flag = if tally.unexplained > 0 { "  NOT ROUNDING" } else { "" };
-                println!("{name:<20} {vocab:>7} {rows:>4} {equal:>13} {cpu:>11} {other:>11}{flag}");
-                total += tally;
+                let tallies =
+                    compare(device, chain, ContextParams::default(), kind, [vocab, rows, args.steps.into()])?;
+                for (form, tally) in FORMS.into_iter().zip(tallies) {
+                    let ([cpu, other], whole) = (tally.step.map(|step| step.as_micros()), tally.whole_rows);
+                    let (kind, equal) =
+                        (format!("{kind:?}"), format!("{}/{}", tally.draws - tally.differences, tally.draws));
+                    let flag = if tally.unexplained > 0 { "  NOT ROUNDING" } else { "" };
+                    print!("{name:<20} {kind:<9} {vocab:>7} {rows:>4} {form:<9} ");
+                    println!("{equal:>13} {whole:>10} {cpu:>11} {other:>11}{flag}");
+                    total += tally;
+                }
             }
         }
         let Tally { draws, differences, .. } = total;
@@ -84,7 +91,7 @@ fn main() -> Result<ExitCode> {
 
 fn generations(path: &Path, device: &Device) -> Result<Vec<Vec<Token>>> {
     let model = Model::load_with(path, ModelParams::default().devices([device.clone()]))?;
-    let chain = Chain::new().top_k(40).max_top_k(40).top_p(0.95).temperature(0.8).dist(0);
+    let chain = Chain::new().top_k(40).top_p(0.95).temperature(0.8).dist(0);
     let mut ctx = Context::new(&model, &chain, ContextParams::default().n_ctx(256))?;
     let generate = |seed| {
         let (chain, mut tokens, mut batch) = (chain.clone().seed(seed), Vec::new(), Batch::new());

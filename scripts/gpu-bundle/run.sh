@@ -1,5 +1,6 @@
 #!/bin/sh
-# Builds one of ggml's GPU backends, once, then compares it with the CPU and times decode steps.
+# Builds one of ggml's GPU backends, once, then compares it with the CPU and times decode steps in
+# every form.
 #
 # Usage: run.sh cuda|vulkan [PROGRAM [ARGUMENT...]]
 #
@@ -31,4 +32,6 @@ if [ $# -gt 0 ]; then
     exec "bin/$program" "$@"
 fi
 bin/cpu_vs_gpu
+bin/cpu_vs_gpu --hard --vocab 50257,262144 --rows 4 --steps 8
 bin/decode --device "$device"
+bin/decode --device "$device" --greedy

@@ -39,7 +39,7 @@ impl Compiled {
         let (graph, n_tokens) = (Graph::new(device, MAX_TENSORS), outline.n_tokens);
         let program = try_build(|| {
             let logits = graph.placeholder("logits", [params.width, 1]);
-            let draft = Nodes::draft(logits, n_tokens, !Lowering::is_kernel(device, params));
+            let draft = Nodes::draft(logits, n_tokens, !params.form.is_kernel_on(device));
             let (nodes, fields) = build(&samplers, draft, n_tokens);
             Program { ops: nodes.ops, fields, ..outline }
         })?;
@@ -76,7 +76,10 @@ impl Compiled {
             fields == program.fields && nodes.ops == program.ops,
             "a sampler declares other inputs or steps each time that it is built"
         );
-        let token = logits.graph().scope("draw", || nodes.draw());
+        let Some(token) = nodes.draw() else {
+            let reason = "a node uses the drawn tokens, which the graph never has in the shortlist form";
+            return logits.graph().unavailable(logits.n_rows(), program.n_tokens, reason);
+        };
         logits.graph().require(token);
         // These two nodes run only if something uses the tokens.
         token.clamp_to_index(program.n_tokens)
@@ -91,6 +94,7 @@ impl Compiled {
         let (graph, params) = (self.largest()?, &self.params);
         let logits = params.width * params.n_rows_max * size_of::<f32>();
         Ok(Cost {
+            form: self.lowering.form(),
             n_nodes: graph.n_nodes(),
             n_launches: graph.n_launches(),
             n_wide_passes: graph.n_passes_over(params.n_tokens * params.n_rows_max),

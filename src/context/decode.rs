@@ -135,6 +135,7 @@ impl Context {
         let outputs = head.read();
         self.stats.bytes_written += std::mem::take(&mut head.bytes_written);
         self.stats.bytes_read += std::mem::take(&mut head.reports.bytes_read);
+        self.stats.whole_rows += head.reports.whole_rows.len();
         self.stats.forward += start.elapsed();
         outputs
     }

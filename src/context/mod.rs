@@ -20,7 +20,7 @@ use crate::constraint::Constraint;
 use crate::engine::{Engine, OwnGraph};
 use crate::graph::DumpFormat;
 use crate::samplers::Traits;
-use crate::{Chain, ContextParams, Error, Forward, Layout, Limits, Logits, Result, Token, Vocabulary};
+use crate::{Chain, ContextParams, Error, Form, Forward, Layout, Limits, Logits, Result, Token, Vocabulary};
 
 /// A model's memory and its sampling graph, reserved once.
 ///
@@ -31,6 +31,7 @@ pub struct Context {
     pub(crate) engine: Box<dyn Engine>,
     id: u64,
     layout: Layout,
+    form: Form,
     limits: Limits,
     histories: Vec<Vec<Token>>,
     sequences: Vec<Sequence>,
@@ -74,6 +75,7 @@ impl Context {
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             stats: Stats { sampling_nodes: engine.head().n_nodes(), ..Stats::default() },
+            form: engine.head().form(),
             engine,
             layout,
             limits,
@@ -96,6 +98,11 @@ impl Context {
     /// The nodes that sampling adds to each graph.
     pub fn n_nodes(&self) -> usize {
         self.stats.sampling_nodes
+    }
+
+    /// The form that the layout was built in: [`Form::Kernel`], [`Form::Device`] or [`Form::Shortlist`].
+    pub fn form(&self) -> Form {
+        self.form
     }
 
     /// The model's tokens, if it has any.
@@ -121,7 +128,7 @@ impl Context {
             .try_for_each(|chain| layout.covers(chain))?;
         self.engine.set_layout(&layout)?;
         self.stats.sampling_nodes = self.engine.head().n_nodes();
-        self.layout = layout;
+        (self.layout, self.form) = (layout, self.engine.head().form());
         Ok(())
     }
 

@@ -12,7 +12,7 @@ pub enum Queueing {
     /// The steps were queued, and the host read once for every 64 of them, or more often if the cache
     /// was nearly full.
     Queued,
-    /// One at a time, because the model cannot queue or cannot rewind.
+    /// One at a time, because the model cannot queue or cannot rewind, or the form is the shortlist.
     EngineCannot,
     /// One at a time, because a constraint, a sampler or a read-back needs the host between steps.
     NeedsHost,

@@ -14,6 +14,8 @@ pub struct Stats {
     pub bytes_written: usize,
     /// Bytes of results read from the device.
     pub bytes_read: usize,
+    /// Outputs whose shortlist proved too little, so that their whole row of logits was read.
+    pub whole_rows: usize,
     /// Graphs of a [`Forward`](crate::Forward) model that did not fit the reserved plan.
     pub replans: usize,
     /// Time in the graph, which holds both the model and the samplers, with uploads and reads.

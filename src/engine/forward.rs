@@ -86,8 +86,16 @@ pub trait Forward: Send + Any {
 
     /// Whether steps may be queued: the graph takes its tokens from [`Pass::tokens`], `write` does
     /// not look at token ids, which are then placeholders, and `read` is not needed.
+    ///
+    /// In [`Form::Shortlist`](crate::Form::Shortlist) they never are.
     fn can_queue(&self) -> bool {
         false
+    }
+
+    /// Whether a node may use the tokens that [`Pass::sample`] returns. If none does, and steps are not
+    /// queued, [`Form::Auto`](crate::Form::Auto) may pick the shortlist.
+    fn uses_drawn_tokens(&self) -> bool {
+        true
     }
 }
 
@@ -200,7 +208,8 @@ impl<'g> Pass<'g> {
     }
 
     /// Attaches the context's chain to `[n_logits, n_outputs]` logits. Returns the drawn tokens, as
-    /// `[1, n_outputs]`, for later nodes to use.
+    /// `[1, n_outputs]`, for later nodes to use. In [`Form::Shortlist`](crate::Form::Shortlist), using
+    /// them is an [`Error::Graph`].
     ///
     /// # Panics
     /// If the logits have another shape, or on a second call.

@@ -80,6 +80,10 @@ impl Forward for Logits {
         1
     }
 
+    fn uses_drawn_tokens(&self) -> bool {
+        false
+    }
+
     fn vocabulary(&self) -> Option<&Vocabulary> {
         self.vocabulary.as_ref()
     }

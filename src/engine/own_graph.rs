@@ -6,7 +6,7 @@ use super::forward::{Input, PASS_TENSORS, Shape};
 use super::{Engine, Forward, Logits, Pass, Step};
 use crate::error::within;
 use crate::graph::{Buffer, DumpFormat, Graph, Runner, try_build};
-use crate::{ContextParams, Head, HeadParams, Layout, Limits, Result, Vocabulary};
+use crate::{ContextParams, Form, Head, HeadParams, Layout, Limits, Result, Vocabulary};
 
 /// The most steps that are queued before the host reads.
 pub(crate) const MAX_QUEUED: usize = 64;
@@ -91,7 +91,9 @@ impl OwnGraph {
 
 fn new_head(forward: &dyn Forward, limits: Limits, layout: &Layout, params: &ContextParams) -> Result<Head> {
     let mut head = HeadParams::new(forward.n_logits(), limits.n_sampling_outputs_max);
-    head.n_steps = if forward.can_queue() { MAX_QUEUED } else { 1 };
+    let queues = forward.can_queue() && params.form != Form::Shortlist;
+    head.n_steps = if queues { MAX_QUEUED } else { 1 };
+    let head = head.uses_drawn_tokens(queues || forward.uses_drawn_tokens());
     let head = head.n_vocab(limits.n_vocab).n_ctx(limits.n_ctx).form(params.form);
     Head::new(forward.device(), layout, head.allow_cpu_fallback(params.allow_cpu_fallback))
 }

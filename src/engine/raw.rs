@@ -4,15 +4,16 @@
 
 use ggml_sys::{ggml_cgraph, ggml_context, ggml_tensor};
 
-use crate::Result;
 use crate::candidates::Compiled;
 use crate::graph::Foreign;
 use crate::head::Subgraph;
 use crate::lower::N_LEAFS;
+use crate::{Form, Result};
 
 impl Subgraph {
     /// Adds the nodes to a raw graph, after `logits`, and returns the tokens as an I32 tensor of
     /// `[1, rows]`. That tensor is not in the graph until the host expands something that uses it.
+    /// In [`Form::Shortlist`] the graph never has the tokens, and the result is null.
     ///
     /// `logits` is contiguous F32 of `[n_logits, rows]`, where `rows` may be 0. Row `i` uses the
     /// inputs that were staged `i`th; or, if `rows` is not null, those staged `rows[i]`th, which
@@ -42,8 +43,9 @@ impl Subgraph {
     ) -> Result<*mut ggml_tensor> {
         let foreign = Foreign { context, cgraph, logits, rows, rows_bound: self.0.params.n_rows_max };
         // SAFETY: as the caller promises.
-        unsafe {
+        let tokens = unsafe {
             foreign.extend(&self.0.device, self.n_tensors() - N_LEAFS, N_LEAFS, &*self.0, Compiled::attach)
-        }
+        }?;
+        Ok(if self.0.lowering.form() == Form::Shortlist { std::ptr::null_mut() } else { tokens })
     }
 }

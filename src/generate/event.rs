@@ -112,6 +112,8 @@ pub struct RequestStats {
     pub sampling_nodes: usize,
     /// Bytes read from the device in those passes, for all the rows of their batches.
     pub bytes_read: usize,
+    /// Its own outputs in those passes whose shortlist proved too little, so that their whole row was read.
+    pub whole_rows: usize,
     /// How often it gave up its cache to older requests, and had to decode its tokens again.
     pub preemptions: usize,
     /// From submission to its first token.

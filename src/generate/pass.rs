@@ -46,13 +46,15 @@ impl Pass<'_> {
         }
         let bytes_read = self.ctx.stats().bytes_read;
         let outcomes = self.decode(&mut entries).map(|outputs| {
-            let stats = self.ctx.stats();
+            let (stats, whole_rows) = (self.ctx.stats(), self.ctx.engine.head().reports.whole_rows.clone());
             let outcome = |entry: &mut Entry| {
                 let job = self.slots.job_mut(entry.slot);
                 job.stats.forward_passes += 1;
                 job.stats.sampling_nodes = stats.sampling_nodes;
                 job.stats.bytes_read += stats.bytes_read - bytes_read;
                 let sampled = entry.samples(job);
+                let rows = entry.first_row..=entry.first_row + entry.tree.n_verified();
+                job.stats.whole_rows += whole_rows.iter().filter(|row| sampled && rows.contains(row)).count();
                 (entry.slot, if sampled { self.verify(entry, &outputs) } else { Ok(()) })
             };
             entries.iter_mut().map(outcome).collect()

@@ -32,6 +32,8 @@ pub struct Graph {
     leafs: RefCell<Vec<Arc<Allocation>>>,
     /// Whether new leafs are refused.
     sealed: Cell<bool>,
+    /// Tensors that will never have values, each with the reason.
+    unavailable: RefCell<Vec<(Raw, &'static str)>>,
     scope: RefCell<String>,
     /// What the graph's custom ops point to.
     keep_alive: RefCell<Vec<Arc<dyn Any + Send + Sync>>>,
@@ -92,6 +94,7 @@ impl Graph {
             max_leafs: Self::size_for(budget),
             leafs: RefCell::default(),
             sealed: Cell::new(false),
+            unavailable: RefCell::default(),
             scope: RefCell::default(),
             keep_alive: RefCell::default(),
         }
@@ -276,6 +279,13 @@ impl Graph {
         self.expand(index.raw);
     }
 
+    /// A column of indices that no node may use. One that does is a panic with this reason.
+    pub(crate) fn unavailable(&self, n_rows: usize, bound: usize, reason: &'static str) -> Index<'_> {
+        let column = self.placeholder_index("unavailable", n_rows, bound).reshape([1, n_rows]);
+        self.unavailable.borrow_mut().push((column.raw, reason));
+        column
+    }
+
     /// Sets the most tensors that may be created, within what the graph was made for.
     pub(crate) fn set_budget(&self, budget: usize) {
         assert!(Self::size_for(budget) <= self.max_leafs, "the budget exceeds the graph's memory");
@@ -344,6 +354,9 @@ impl Graph {
     pub(super) fn expand(&self, raw: Raw) {
         let mut path = vec![raw];
         while let Some(&node) = path.last() {
+            if let Some((_, reason)) = self.unavailable.borrow().iter().find(|&&(raw, _)| raw == node) {
+                panic!("{reason}");
+            }
             // SAFETY: sources are null or live. `node` and `leaf` keep the counts within the graph's size.
             unsafe {
                 let is_new = |source: &sys::ggml_tensor| {

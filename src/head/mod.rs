@@ -15,7 +15,7 @@ use crate::lower::Reports;
 use crate::program::inputs::{Staging, Wants};
 use crate::program::noise::Key;
 use crate::samplers::{Row, Sampler, Stage, State, Traits};
-use crate::{Chain, Device, Error, HeadParams, Layout, Ranking, Readback, Result, RowError, Token};
+use crate::{Chain, Device, Error, Form, HeadParams, Layout, Ranking, Readback, Result, RowError, Token};
 
 /// A layout's subgraph on one tensor of logits, with its inputs and results.
 ///
@@ -75,6 +75,11 @@ impl Head {
         self.subgraph.clone()
     }
 
+    /// The form that was built: [`Form::Kernel`], [`Form::Device`] or [`Form::Shortlist`].
+    pub fn form(&self) -> Form {
+        self.subgraph.0.lowering.form()
+    }
+
     /// The nodes that [`attach`](Self::attach) adds to a graph.
     pub fn n_nodes(&self) -> usize {
         self.subgraph.n_nodes()
@@ -90,7 +95,8 @@ impl Head {
     /// use. A row that has no token gives 0 there.
     ///
     /// # Panics
-    /// If the logits are not `[n_logits, rows]`, or have too many rows.
+    /// If the logits are not `[n_logits, rows]`, or have too many rows. In [`Form::Shortlist`], a node
+    /// that uses the tokens is a panic when it is added to the graph.
     pub fn attach<'g>(&'g self, logits: Tensor<'g>) -> Index<'g> {
         self.subgraph.0.attach(logits, None)
     }
@@ -149,7 +155,7 @@ impl Head {
         Ok(())
     }
 
-    /// Sends the staged rows to the device, in one write.
+    /// Sends the staged rows to the device, in one write, and one more if any has a mask.
     ///
     /// # Errors
     /// If the device fails.
@@ -161,13 +167,14 @@ impl Head {
         Ok(())
     }
 
-    /// Reads the staged rows' results. Tokens alone take one read.
+    /// Reads the staged rows' results. Tokens alone take one read, and in [`Form::Shortlist`] one more for
+    /// each row whose list proves too little.
     ///
     /// # Errors
     /// If the device fails.
     pub fn read(&mut self) -> Result<Outputs> {
         let Compiled { program, lowering, .. } = &*self.subgraph.0;
-        lowering.read(&self.asked, &mut self.reports)?;
+        lowering.read(program, &self.staging, &self.asked, &mut self.reports)?;
         let Reports { tokens, logprobs, distributions, .. } = &mut self.reports;
         let (mut outputs, mut distributions) = (Outputs::default(), distributions.drain(..));
         for (slot, report) in tokens.chunks(program.report_width()).enumerate() {

@@ -4,6 +4,7 @@
 mod cpu;
 mod device;
 mod nodes;
+mod shortlist;
 mod tables;
 
 pub(crate) use device::Rows;
@@ -22,6 +23,7 @@ pub(crate) const N_LEAFS: usize = 7;
 pub(crate) enum Lowering {
     Kernel(cpu::KernelForm),
     Device(device::DeviceForm),
+    Shortlist(shortlist::ShortlistForm),
 }
 
 impl Lowering {
@@ -31,15 +33,21 @@ impl Lowering {
             let n_rows = format_args!("{} rows", params.n_rows_max);
             return Err(Error::invalid("layout", n_rows, "its inputs would exceed 4 GiB"));
         }
-        Ok(if Self::is_kernel(device, params) {
-            Self::Kernel(cpu::KernelForm::new(device, program, params)?)
-        } else {
-            Self::Device(device::DeviceForm::new(device, program, params)?)
+        Ok(match Form::choose(device, program, params)? {
+            Form::Kernel => Self::Kernel(cpu::KernelForm::new(device, program, params)?),
+            Form::Shortlist => Self::Shortlist(shortlist::ShortlistForm::new(device, program, params)?),
+            Form::Auto | Form::Portable | Form::Device => {
+                Self::Device(device::DeviceForm::new(device, program, params)?)
+            }
         })
     }
 
-    pub(crate) fn is_kernel(device: &Device, params: &HeadParams) -> bool {
-        device.is_cpu() && params.form == Form::Auto
+    pub(crate) fn form(&self) -> Form {
+        match self {
+            Self::Kernel(_) => Form::Kernel,
+            Self::Device(_) => Form::Device,
+            Self::Shortlist(_) => Form::Shortlist,
+        }
     }
 
     /// The device memory that outlives a graph.
@@ -47,6 +55,7 @@ impl Lowering {
         match self {
             Self::Kernel(form) => form.n_bytes(),
             Self::Device(form) => form.n_bytes(),
+            Self::Shortlist(form) => form.n_bytes(),
         }
     }
 
@@ -55,15 +64,24 @@ impl Lowering {
         match self {
             Self::Kernel(form) => form.upload(staging),
             Self::Device(form) => form.upload(program, staging),
+            Self::Shortlist(form) => form.upload(program, staging),
         }
     }
 
-    /// Fills `reports` with what each row since the last read has `asked` for.
-    pub(crate) fn read(&self, asked: &[Readback], reports: &mut Reports) -> Result<()> {
+    /// Fills `reports` with what each staged row has `asked` for.
+    pub(crate) fn read(
+        &self,
+        program: &Program,
+        staging: &Staging,
+        asked: &[Readback],
+        reports: &mut Reports,
+    ) -> Result<()> {
         reports.distributions.clear();
+        reports.whole_rows.clear();
         match self {
             Self::Kernel(form) => form.tables.read(asked, reports),
             Self::Device(form) => form.tables.read(asked, reports),
+            Self::Shortlist(form) => form.read(program, staging, asked, reports),
         }
     }
 }

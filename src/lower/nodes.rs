@@ -3,6 +3,7 @@
 use super::Lowering;
 use super::cpu::KernelForm;
 use super::device::{DeviceNodes, Rows};
+use super::shortlist::ShortlistForm;
 use crate::graph::{Index, Tensor};
 use crate::program::{Op, Program};
 
@@ -37,6 +38,11 @@ enum Target<'g> {
         tensors: Option<Rows<'g>>,
     },
     Device(DeviceNodes<'g>),
+    /// The kernel runs the ops after the read, so they add no nodes.
+    Shortlist {
+        form: &'g ShortlistForm,
+        rows: Option<Index<'g>>,
+    },
 }
 
 impl<'g> Nodes<'g> {
@@ -64,6 +70,10 @@ impl<'g> Nodes<'g> {
                 let nodes = DeviceNodes::new(form, program, logits, rows);
                 (nodes.header, Target::Device(nodes))
             }
+            Lowering::Shortlist(form) => {
+                let header = logits.graph().placeholder("header", [program.header_width(), logits.n_rows()]);
+                (header, Target::Shortlist { form, rows })
+            }
         };
         Self { logits, n_tokens: program.n_tokens, header, ops: Vec::new(), target }
     }
@@ -74,7 +84,7 @@ impl<'g> Nodes<'g> {
             Target::Draft { width, narrows: true, .. } => {
                 *width = op.window().map_or(*width, |window| window.min(*width))
             }
-            Target::Draft { .. } | Target::Kernel { .. } => {}
+            Target::Draft { .. } | Target::Kernel { .. } | Target::Shortlist { .. } => {}
             Target::Device(nodes) => nodes.lower(op),
         }
         self.ops.push(op);
@@ -94,18 +104,27 @@ impl<'g> Nodes<'g> {
                 Rows::new(form.logits(*from, *rows, &ops[*first..ops.len() - 1]), *n_tokens)
             }),
             Target::Device(nodes) => &mut nodes.rows,
+            Target::Shortlist { .. } => {
+                panic!("a sampler takes tensors, but did not when it was first built")
+            }
         }
     }
 
-    /// Adds the draw. Returns a column of tokens, which is negative for a row that has none.
-    pub(crate) fn draw(mut self) -> Tensor<'g> {
+    /// Adds the draw. Returns a column of tokens, which is negative for a row that has none, if the graph
+    /// gets to know them.
+    pub(crate) fn draw(mut self) -> Option<Tensor<'g>> {
         self.take_back_tensors();
+        let (logits, graph) = (self.logits, self.logits.graph());
         match self.target {
-            Target::Draft { .. } => unreachable!("a draft is only asked for its ops"),
+            Target::Draft { .. } => None,
             Target::Kernel { form, rows, from, first, .. } => {
-                form.draw(from, self.logits, rows, &self.ops[first..])
+                Some(graph.scope("draw", || form.draw(from, logits, rows, &self.ops[first..])))
             }
-            Target::Device(nodes) => nodes.draw(),
+            Target::Device(nodes) => Some(graph.scope("draw", || nodes.draw())),
+            Target::Shortlist { form, rows } => {
+                form.attach(logits, rows);
+                None
+            }
         }
     }
 
@@ -118,7 +137,7 @@ impl<'g> Nodes<'g> {
                     (*from, *first) = (rows.with_infinities(), self.ops.len());
                 }
             }
-            Target::Device(_) => {}
+            Target::Device(_) | Target::Shortlist { .. } => {}
         }
     }
 }

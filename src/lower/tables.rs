@@ -22,6 +22,8 @@ pub(crate) struct Reports {
     /// One for each row that asked, in order.
     pub distributions: Vec<Vec<f32>>,
     pub bytes_read: usize,
+    /// The rows whose shortlist proved too little, in order.
+    pub whole_rows: Vec<usize>,
 }
 
 impl Reports {

@@ -2,19 +2,23 @@
 //!
 //! Samplers write a program, and each form lowers it. Nothing here knows of a backend.
 
+mod form;
 pub(crate) mod inputs;
 pub(crate) mod noise;
 mod op;
 mod readback;
+mod shortlist;
 mod sieve;
 mod sizes;
 
+pub use form::Form;
 use inputs::{Field, RowInputs};
-pub(crate) use op::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, MIROSTAT_TOKENS, Op, neutral};
+pub(crate) use op::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, MIROSTAT_TOKENS, Need, Op, neutral};
 pub use readback::{Ranking, Readback};
+pub(crate) use shortlist::{Groups, N_GROUPS, Packed, Request, Shortlist};
 pub(crate) use sieve::{MAX_FAN, Sieve};
 pub(crate) use sizes::MAX_ROWS;
-pub use sizes::{Cost, Form, HeadParams};
+pub use sizes::{Cost, HeadParams};
 
 /// What a layout does to every row of logits. The draw follows the last op.
 #[derive(Debug, Clone, Default)]

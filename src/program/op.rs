@@ -68,7 +68,29 @@ pub(crate) enum Op {
     Tensors,
 }
 
+/// How much of a row an op must know, beyond the logits that it changes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Need {
+    Nothing,
+    /// The best few logits.
+    Best,
+    /// Those, and the sum of all weights.
+    Mass,
+    /// Every logit that is still alive.
+    All,
+}
+
 impl Op {
+    pub(crate) fn need(self) -> Need {
+        match self {
+            Self::Edit { .. } | Self::Mask(_) | Self::Temperature(_) | Self::Noise(_) => Need::Nothing,
+            Self::KeepBest { .. } | Self::KeepWithin(_) => Need::Best,
+            Self::KeepMass(_) | Self::Xtc(_) | Self::MirostatV2(_) => Need::Mass,
+            Self::Typical(_) | Self::TopNSigma(_) | Self::DynamicTemperature { .. } => Need::All,
+            Self::Mirostat(_) | Self::Adaptive(_) | Self::Tensors => Need::All,
+        }
+    }
+
     /// The most tokens that the op leaves in any row, if they are few enough for a GPU to gather.
     pub(crate) fn window(self) -> Option<usize> {
         match self {

@@ -1,20 +1,9 @@
 //! The sizes of a head, and what it costs.
 
-use crate::Token;
+use crate::{Form, Token};
 
 /// The most output rows in a batch. Vulkan's running sum is unsafe beyond it.
 pub(crate) const MAX_ROWS: usize = 512;
-
-/// Which nodes a chain is built from.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Form {
-    /// SIMD kernels when the logits are on the local CPU, and the portable form elsewhere.
-    #[default]
-    Auto,
-    /// Stock ggml ops on every device.
-    Portable,
-}
 
 /// The sizes that a [`Head`](crate::Head) is built for.
 #[derive(Debug, Clone)]
@@ -31,6 +20,7 @@ pub struct HeadParams {
     pub(crate) n_steps: usize,
     /// Whether graphs say which row of inputs each row of logits has.
     pub(crate) indexed: bool,
+    pub(crate) uses_drawn_tokens: bool,
 }
 
 impl HeadParams {
@@ -46,6 +36,7 @@ impl HeadParams {
             suppressed: Vec::new(),
             n_steps: 1,
             indexed: false,
+            uses_drawn_tokens: true,
         }
     }
 
@@ -62,6 +53,12 @@ impl HeadParams {
     /// Which form of the chain is built.
     pub fn form(self, form: Form) -> Self {
         Self { form, ..self }
+    }
+
+    /// Whether later nodes may use the drawn tokens. Default: yes. If none does, [`Form::Auto`] may pick
+    /// [`Form::Shortlist`].
+    pub fn uses_drawn_tokens(self, uses: bool) -> Self {
+        Self { uses_drawn_tokens: uses, ..self }
     }
 
     /// See [`ContextParams::allow_cpu_fallback`](crate::ContextParams::allow_cpu_fallback).
@@ -84,6 +81,8 @@ impl HeadParams {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Cost {
+    /// The form that was built, which is never [`Form::Auto`] or [`Form::Portable`].
+    pub form: Form,
     /// Nodes in the graph, views included.
     pub n_nodes: usize,
     /// Nodes that are not views. A GPU launches a kernel for each.
@@ -91,6 +90,7 @@ pub struct Cost {
     /// Nodes that read or write as many values as there are logits.
     pub n_wide_passes: usize,
     /// Device memory for intermediate tensors, inputs and results, beyond the logits themselves.
-    /// The CPU kernels also use up to three rows of logits for each busy thread.
+    /// The kernel also uses up to three rows of logits on the host for each busy thread, and with a
+    /// shortlist one more.
     pub device_bytes: usize,
 }

@@ -4,20 +4,20 @@ use ggml_sampler::samplers::Penalties;
 use ggml_sampler::*;
 
 use crate::compare::Random;
-use crate::{contexts, device, sample};
+use crate::{contexts, forms, sample};
 
 const INF: f32 = f32::INFINITY;
 const NAN: f32 = f32::NAN;
 
-/// The tokens that each row can draw, which both forms must agree on.
+/// The tokens that each row can draw, which all forms must agree on.
 fn kept(chain: Chain, rows: &[&[f32]]) -> Vec<Vec<usize>> {
-    let [kernel, portable] =
+    let [kernel, on_device, shortlisted] =
         sample(&chain.dist(0).readback(Readback::default().distribution()), rows).map(|outputs| {
             let alive =
                 |probs: &[f32]| (0..probs.len()).filter(|&token| probs[token] > 0.0).collect::<Vec<_>>();
             outputs.iter().map(|row| alive(row.as_ref().unwrap().distribution().unwrap())).collect::<Vec<_>>()
         });
-    assert_eq!(kernel, portable);
+    assert_eq!([&on_device, &shortlisted], [&kernel; 2]);
     kernel
 }
 
@@ -118,7 +118,7 @@ fn ties_go_to_the_lowest_id_at_any_batch_size() {
 fn padding_is_never_drawn() {
     let vocabulary =
         Vocabulary::from_pieces(["a", "b", "c", "d", "e", "f"].map(|piece| (piece, TokenKind::Text)));
-    for (device, form) in [(Device::cpu(), Form::Auto), (device(), Form::Portable)] {
+    for (device, form) in forms() {
         let (model, chain) =
             (Logits::new(&device, 8).with_vocabulary(vocabulary.clone()), Chain::new().greedy());
         let mut ctx = Context::with_forward(model, &chain, ContextParams::default().form(form)).unwrap();
@@ -199,7 +199,7 @@ fn masks_are_exact_for_every_bit_and_leave_nothing_behind() {
 }
 
 #[test]
-fn a_mask_costs_two_bits_a_token_and_no_mask_costs_nothing() {
+fn a_mask_costs_about_a_bit_a_token_and_no_mask_costs_nothing() {
     let (masked, plain) = (Chain::new().bitmask().greedy(), Chain::new().greedy());
     for mut ctx in contexts(&masked, 65_536, ContextParams::default()) {
         let mut logits = vec![0.0; 65_536];
@@ -209,7 +209,7 @@ fn a_mask_costs_two_bits_a_token_and_no_mask_costs_nothing() {
         let without = ctx.stats().bytes_written;
         let outputs = decode_sample(&mut ctx, Batch::new().push(0, 0).mask(&[4; 2048]), &masked).unwrap();
         assert_eq!(outputs.tokens().unwrap(), [2]);
-        assert!(without < 1024 && ctx.stats().bytes_written - 2 * without <= 65_536 / 4);
+        assert!(without < 1024 && ctx.stats().bytes_written - 2 * without <= 65_536 / 7);
         assert!(decode_sample(&mut ctx, Batch::new().push(0, 0).mask(&[4; 2048]), &plain).is_err());
     }
 }

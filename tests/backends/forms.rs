@@ -1,4 +1,4 @@
-//! Both graph forms against the double-precision host form.
+//! Every graph form against the double-precision host form.
 
 use ggml_sampler::samplers::{Dry, Penalties};
 use ggml_sampler::*;

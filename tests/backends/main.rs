@@ -1,14 +1,16 @@
-//! The portable form against the CPU kernels and the host form. It runs on the CPU, or on the device
-//! that `GGML_SAMPLER_TEST_DEVICE` names.
+//! The device form and the shortlist against the kernel and the host form. They run on the CPU, or on
+//! the device that `GGML_SAMPLER_TEST_DEVICE` names.
 
 mod cases;
+mod choice;
 #[path = "../../examples/cpu_vs_gpu/compare.rs"]
 #[allow(dead_code)]
 mod compare;
+mod edges;
 mod forms;
 mod readback;
 
-use compare::{Tally, chains, compare};
+use compare::{Rows, Tally, chains, compare};
 use ggml_sampler::{
     Batch, Chain, Context, ContextParams, Device, Form, Layout, Logits, Outputs, decode_sample,
 };
@@ -18,17 +20,21 @@ fn device() -> Device {
         .map_or_else(|_| Device::cpu(), |name| Device::by_name(&name).unwrap())
 }
 
-/// The CPU kernels, and the portable form on the device under test.
-fn contexts(layout: impl Into<Layout>, n_vocab: usize, params: ContextParams) -> [Context; 2] {
+/// The kernel, then the device form and the shortlist on the device under test.
+fn forms() -> [(Device, Form); 3] {
+    [(Device::cpu(), Form::Kernel), (device(), Form::Device), (device(), Form::Shortlist)]
+}
+
+fn contexts(layout: impl Into<Layout>, n_vocab: usize, params: ContextParams) -> [Context; 3] {
     let layout = layout.into();
-    [(Device::cpu(), Form::Auto), (device(), Form::Portable)].map(|(device, form)| {
+    forms().map(|(device, form)| {
         Context::with_forward(Logits::new(&device, n_vocab), &layout, params.clone().form(form).threads(1))
             .unwrap()
     })
 }
 
-/// One batch with a row for each sequence, in both forms.
-fn sample(chain: &Chain, rows: &[&[f32]]) -> [Outputs; 2] {
+/// One batch with a row for each sequence, in every form.
+fn sample(chain: &Chain, rows: &[&[f32]]) -> [Outputs; 3] {
     contexts(chain, rows[0].len(), ContextParams::default().n_seq_max(rows.len())).map(|mut ctx| {
         let mut batch = Batch::new();
         (0..rows.len()).fold(&mut batch, |batch, seq| batch.prompt(seq, &[0]));
@@ -37,30 +43,42 @@ fn sample(chain: &Chain, rows: &[&[f32]]) -> [Outputs; 2] {
     })
 }
 
-fn agreement(shapes: &[[usize; 3]]) -> Tally {
-    let mut total = Tally::default();
+/// How the device form and the shortlist compare with the kernel, over every chain.
+fn agreement(shapes: &[[usize; 3]]) -> [Tally; 2] {
+    let mut totals = [Tally::default(); 2];
     for (name, chain) in chains() {
         for &shape in shapes {
-            let tally = compare(&device(), &chain, ContextParams::default().threads(1), shape).unwrap();
-            assert_eq!(tally.unexplained, 0, "{name} at {shape:?}: {tally:?}");
-            total += tally;
+            let tallies =
+                compare(&device(), &chain, ContextParams::default().threads(1), Rows::Usual, shape).unwrap();
+            for (total, tally) in totals.iter_mut().zip(tallies) {
+                assert_eq!(tally.unexplained, 0, "{name} at {shape:?}: {tallies:?}");
+                *total += tally;
+            }
         }
     }
-    println!("{}: {} of {} draws differ", device().name(), total.differences, total.draws);
-    total
+    for (form, Tally { differences, draws, .. }) in compare::FORMS.into_iter().zip(totals) {
+        println!("{}, {form} form, {shapes:?}: {differences} of {draws} draws differ", device().name());
+    }
+    totals
 }
 
 #[test]
 fn at_most_one_draw_in_ten_thousand_differs() {
-    let steps = if device().is_cpu() { 128 } else { 16 };
-    let total = agreement(&[[1000, 32, steps]]);
-    assert!(total.differences * 10_000 <= total.draws, "{total:?}");
+    // Up to 2,000 logits, a shortlist is the whole row.
+    for shape in
+        if device().is_cpu() { [[1000, 32, 128], [2500, 32, 32]] } else { [[1000, 32, 16], [2500, 32, 2]] }
+    {
+        for total in agreement(&[shape]) {
+            assert!(total.differences * 10_000 <= total.draws, "{total:?}");
+        }
+    }
 }
 
 #[test]
 fn draws_agree_at_real_widths() {
-    let total = agreement(&[[50_257, 3, 2], [262_144, 1, 1]]);
-    assert!(total.differences <= 1, "{total:?}");
+    for total in agreement(&[[50_257, 3, 2], [262_144, 1, 1]]) {
+        assert!(total.differences <= 1, "{total:?}");
+    }
 }
 
 #[test]

@@ -42,6 +42,8 @@ fn bytes_read_follow_what_was_asked() {
         for (chain, values) in [(&plain, 1), (&top, 12), (&whole, 5001), (&plain, 1)] {
             let before = ctx.stats().bytes_read;
             decode_sample(&mut ctx, Batch::new().push(0, 0), chain).unwrap();
+            // A shortlist is 64 groups with their places, 8 tokens beyond the last group, and 384 chosen ones.
+            let values = if ctx.form() == Form::Shortlist { 64 * 17 + 8 + 384 } else { values };
             assert_eq!(ctx.stats().bytes_read - before, 4 * values);
         }
     }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use crate::common::{Arch, Tiny};
+use crate::common::{Arch, Quant, Size, Tiny, smollm2};
 use crate::{Run, command, run};
 
 static MODEL: LazyLock<String> = LazyLock::new(|| Tiny::new(Arch::Dense).path().display().to_string());
@@ -65,6 +65,27 @@ fn has_llama_cpps_defaults_and_flags() {
     assert_ne!(tokens("--presence-penalty -9 --repeat-last-n -1", &[]), default);
     assert_ne!(tokens("--mirostat 2 --mirostat-lr 0.2 -ctk q8_0 -fa off", &[]), default);
     assert_eq!(tokens("-l 99+100", &[]), json!(vec![99; 24]));
+}
+
+#[test]
+fn every_form_gives_the_kernels_text() {
+    let model = smollm2(Size::M135, Quant::Q8_0).expect("this test needs SmolLM2").display().to_string();
+    let schema = r#"{"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+        "required": ["name", "age"], "additionalProperties": false}"#;
+    let base =
+        ["generate", "-m", &model, "-t", "1", "-p", "Invent a sailor.", "-s", "7", "-n", "40", "--json"];
+    let draft = ["--model-draft", &model, "--draft-fixed", "--draft", "3"];
+    for job in [&[][..], &["--json-schema", schema], &draft] {
+        let [kernel, device, shortlist] = ["auto", "device", "shortlist"]
+            .map(|form| run(&[&base[..], job, &["--form", form]].concat(), "").ok().lines().remove(0));
+        assert_eq!([&device["text"], &shortlist["text"]], [&kernel["text"]; 2], "{job:?}");
+        let stat = |line: &Value, name: &str| line["stats"][name].as_u64().unwrap();
+        assert!(stat(&kernel, "sampling_nodes") == 1 && stat(&device, "sampling_nodes") > 100);
+        assert!(stat(&shortlist, "bytes_read") > 1000 * stat(&kernel, "bytes_read"));
+        assert_eq!(stat(&shortlist, "whole_rows"), 0);
+    }
+    generate("--form device --portable", &[]).fails_with("cannot be used with");
+    generate("--form gpu", &[]).fails_with("auto, device, shortlist");
 }
 
 #[test]

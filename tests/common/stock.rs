@@ -97,6 +97,22 @@ impl Stock {
         }
     }
 
+    /// The logits after each token of a [`step`](Self::step), back to back.
+    pub fn all_logits(&mut self) -> &[f32] {
+        // SAFETY: the context owns a row for each sequence, until it decodes again.
+        unsafe {
+            std::slice::from_raw_parts(
+                sys::llama_get_logits(self.raw),
+                self.lengths.len() * self.model.vocabulary().n_tokens(),
+            )
+        }
+    }
+
+    pub fn wait(&mut self) {
+        // SAFETY: the context is valid.
+        unsafe { sys::llama_synchronize(self.raw) }
+    }
+
     /// Samples after the last batch's last token, on the host.
     pub fn sample(&mut self, sampler: &mut Sampler) -> Token {
         self.sample_at(-1, sampler)
@@ -143,6 +159,36 @@ impl Sampler {
     pub fn greedy() -> Self {
         // SAFETY: no preconditions.
         Self::chain(unsafe { [sys::llama_sampler_init_greedy()] })
+    }
+
+    /// In a graph, it samples nothing and keeps the logits from being copied: what is left is the model.
+    pub fn nothing() -> Self {
+        unsafe extern "C-unwind" fn init(
+            _: *mut sys::llama_sampler,
+            _: sys::ggml_backend_buffer_type_t,
+            _: u32,
+        ) -> bool {
+            true
+        }
+        unsafe extern "C-unwind" fn apply(
+            _: *mut sys::llama_sampler,
+            _: *mut sys::ggml_context,
+            _: *mut sys::ggml_cgraph,
+            data: *mut sys::llama_sampler_data,
+        ) {
+            // SAFETY: llama.cpp passes the row's data.
+            unsafe { (*data).logits = ptr::null_mut() }
+        }
+        static INTERFACE: sys::llama_sampler_i = sys::llama_sampler_i {
+            backend_init: Some(init),
+            backend_apply: Some(apply),
+            // SAFETY: every other method is optional.
+            ..unsafe { std::mem::zeroed() }
+        };
+        // SAFETY: llama.cpp only reads the interface.
+        Self::chain([unsafe {
+            sys::llama_sampler_init(ptr::from_ref(&INTERFACE).cast_mut(), ptr::null_mut())
+        }])
     }
 
     /// Top-k 40, top-p 0.95, min-p 0.05, temperature and a draw.

@@ -13,9 +13,9 @@ use serde_json::Value;
 use crate::common::{Arch, Tiny, Vocab};
 use crate::support::{END, Toy};
 
-/// Runs `test` on both forms of the graph, for a model whose every row is `logits`.
+/// Runs `test` on every form of the graph, for a model whose every row is `logits`.
 fn with_context(toy: &Toy, logits: &'static [f32], chain: &Chain, test: impl Fn(&mut Context)) {
-    for form in [Form::Auto, Form::Portable] {
+    for form in [Form::Auto, Form::Portable, Form::Shortlist] {
         let model = Logits::scripted(&Device::cpu(), logits.len(), |_: &[Token], row: &mut [f32]| {
             row.copy_from_slice(logits);
         });

@@ -11,6 +11,8 @@ mod contexts;
 mod lfm2;
 mod models;
 mod rows;
+#[cfg(all(feature = "hub", feature = "chat"))]
+mod shortlist;
 mod tokenizers;
 
 use std::path::Path;

@@ -67,6 +67,12 @@ fn dense_in_the_portable_form() {
     check(&tiny(Arch::Dense), precise().form(Form::Portable));
 }
 
+/// Micro-batches overwrite the logits before a row can be read whole.
+#[test]
+fn dense_with_a_shortlist() {
+    check(&load(&Tiny::new(Arch::Dense).n_vocab(2500).path()), precise().form(Form::Shortlist));
+}
+
 #[test]
 fn dense_with_a_cache_for_each_sequence() {
     assert_eq!(check(&tiny(Arch::Dense), precise().kv_unified(false)).trees, 0);

@@ -75,7 +75,11 @@ fn assert_mostly_as_on_the_cpu(tokens: &[Token]) {
 
 #[test]
 fn no_replan_on_the_named_device_or_the_cpu() {
-    strictly(|| assert_mostly_as_on_the_cpu(&mixed_batches(&named_device(), Form::Portable)));
+    strictly(|| {
+        for form in [Form::Device, Form::Shortlist] {
+            assert_mostly_as_on_the_cpu(&mixed_batches(&named_device(), form));
+        }
+    });
 }
 
 #[test]

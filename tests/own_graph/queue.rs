@@ -5,8 +5,8 @@ use std::time::Duration;
 use ggml_sampler::constraint::{Grammar, GrammarCache};
 use ggml_sampler::samplers::Penalties;
 use ggml_sampler::{
-    Batch, Chain, Context, ContextParams, Device, Error, Logits, Model, Queueing, Ranking, Readback, Run,
-    Token, decode_sample, decode_sample_n,
+    Batch, Chain, Context, ContextParams, Device, Error, Form, Logits, Model, Queueing, Ranking, Readback,
+    Run, Token, decode_sample, decode_sample_n,
 };
 
 use crate::relay::{Link, Relay};
@@ -231,4 +231,10 @@ fn sixteen_queued_steps_wait_for_one_reply() {
     let queued = count_replies(&|ctx| tokens(&decode_sample_n(ctx, &batch, &usual(), 16, &[]).unwrap()));
     assert_eq!((single.0, queued.0), (16, 1));
     assert_eq!(single.1, queued.1);
+}
+
+#[test]
+fn a_shortlist_takes_single_steps() {
+    let new = || tiny(&Device::cpu(), &usual(), params().n_seq_max(4).form(Form::Shortlist));
+    check(new, &three_prompts(), &usual(), 8, &[], Queueing::EngineCannot);
 }

@@ -105,6 +105,21 @@ fn on_host(seed: u64, logits: &[f32], history: &[Token]) -> Token {
 }
 
 #[test]
+fn a_raw_graph_with_a_shortlist_has_no_tensor_of_tokens() {
+    let mut head = new_head(HeadParams::new(N_VOCAB, 4).form(Form::Shortlist));
+    let host = Host::new(head.n_tensors() + 4, head.n_tensors() + 4);
+    let logits = host.input(sys::GGML_TYPE_F32, [N_VOCAB, 1]);
+    assert!(host.attach(&head, logits, ptr::null_mut()).unwrap().is_null());
+    host.allocate();
+    let values = random(N_VOCAB, 0);
+    host.write(logits, &values);
+    head.stage(&chain(1), Row::new(&[7])).unwrap();
+    head.upload().unwrap();
+    host.run();
+    assert_eq!(head.read().unwrap().tokens().unwrap(), [on_host(1, &values, &[7])]);
+}
+
+#[test]
 fn a_raw_graph_draws_the_hosts_tokens_and_can_use_them() {
     for form in [Form::Auto, Form::Portable] {
         let mut head = new_head(HeadParams::new(N_VOCAB, 4).form(form));

@@ -8,7 +8,7 @@ use std::process::{Command, Output};
 use std::{env, thread};
 
 use ggml_sampler::generate::{Finish, Generator, Request};
-use ggml_sampler::{Context, Device, Token};
+use ggml_sampler::{Context, Device, Form, Token};
 
 use crate::common::{Arch, Tiny};
 use crate::load;
@@ -99,6 +99,31 @@ fn dense() {
     mixed_batches_on(Arch::Dense);
 }
 
+/// Wide enough for both levels of a sieve, and for some tokens beyond them.
+const WIDE: usize = 17_000;
+
+#[test]
+fn a_wide_vocabulary_in_each_form() {
+    never_reallocates(|devices| {
+        let model = load(&Tiny::new(Arch::Dense).n_vocab(WIDE).path(), devices);
+        for form in [Form::Device, Form::Shortlist] {
+            let ctx = Context::new(&model, &workload::chain(0), workload::params().form(form)).unwrap();
+            assert_eq!(ctx.form(), form);
+            mixed_batches(ctx, 60);
+        }
+    });
+}
+
+#[test]
+fn auto_keeps_the_chain_on_a_remote_device() {
+    never_reallocates(|devices| {
+        let expected = if devices[0].is_remote() { Form::Device } else { Form::Shortlist };
+        let (model, chain) =
+            (load(&Tiny::new(Arch::Dense).path(), devices), ggml_sampler::Chain::new().top_p(0.9).dist(0));
+        assert_eq!(Context::new(&model, &chain, workload::params()).unwrap().form(), expected);
+    });
+}
+
 #[test]
 fn sliding_window() {
     mixed_batches_on(Arch::SlidingWindow);
@@ -183,16 +208,33 @@ fn a_thousand_requests_with_different_parameters() {
 #[cfg(feature = "grammar")]
 #[test]
 fn speculation_with_trees_penalties_and_a_grammar() {
+    speculate(Form::Device, 1024, 12);
+}
+
+#[cfg(feature = "grammar")]
+#[test]
+fn the_same_on_a_wide_vocabulary() {
+    speculate(Form::Device, WIDE, 4);
+}
+
+#[cfg(feature = "grammar")]
+#[test]
+fn the_same_with_a_shortlist() {
+    speculate(Form::Shortlist, WIDE, 4);
+}
+
+#[cfg(feature = "grammar")]
+fn speculate(form: Form, n_vocab: usize, n_requests: usize) {
     use ggml_sampler::constraint::{Grammar, GrammarCache};
     use ggml_sampler::generate::{ModelDrafter, Speculation};
 
     never_reallocates(|devices| {
-        let target = load(&Tiny::new(Arch::Dense).path(), devices.clone());
+        let target = load(&Tiny::new(Arch::Dense).n_vocab(n_vocab).path(), devices.clone());
         // The same embeddings and first layer make a draft that is sometimes right.
-        let draft = load(&Tiny::new(Arch::Dense).size(64, 1).path(), devices);
+        let draft = load(&Tiny::new(Arch::Dense).n_vocab(n_vocab).size(64, 1).path(), devices);
         let speculation = Speculation::default().max_tokens(6).branches(3).fixed(true);
         let chain = |seed| workload::chain(seed).constrained();
-        let params = workload::params().n_ctx(1024);
+        let params = workload::params().n_ctx(1024).form(form);
         let target_ctx =
             Context::new(&target, &chain(0), speculation.target_params(params.clone(), 2)).unwrap();
         let draft_ctx =
@@ -203,7 +245,7 @@ fn speculation_with_trees_penalties_and_a_grammar() {
         let grammars = GrammarCache::new(target.vocabulary(), 1).unwrap();
         let grammar = Grammar::regex(r"(\[[a-m ]{4,20}\], )+").unwrap();
         let mut n_trees = 0;
-        for index in 0..12 {
+        for index in 0..n_requests {
             let request = Request::new(prompt(index), chain(index as u64)).max_tokens(30);
             generator.submit(request.constraint(grammars.checkout(&grammar).unwrap())).unwrap();
         }

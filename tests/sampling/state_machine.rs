@@ -108,7 +108,7 @@ fn any_sequence_of_calls_matches_the_model() {
         Chain::new().bitmask().mirostat_v2(1.5, 0.8, 2),
     ];
     let (mut n_rows, mut n_refused) = (0, 0);
-    for (seed, form) in [(1, Form::Auto), (2, Form::Auto), (3, Form::Portable)] {
+    for (seed, form) in [(1, Form::Auto), (2, Form::Auto), (3, Form::Portable), (4, Form::Shortlist)] {
         let params =
             ContextParams::default().n_ctx(N_CTX).n_seq_max(N_SEQ).n_sampling_outputs_max(4).form(form);
         let mut ctx = crate::scripted(Layout::covering(&chains), N_VOCAB, params);

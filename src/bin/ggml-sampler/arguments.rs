@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, Command};
 
 pub const HELP: &str = "As in llama.cpp, a long flag may have a single dash: -ngl 99, -ctk q8_0.";
@@ -37,6 +38,14 @@ pub fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -
         Some(value) => method(builder, value),
         None => builder,
     }
+}
+
+/// Parses one of the names into its value.
+pub fn one_of<T: Copy + Send + Sync>(
+    choices: &'static [(&'static str, T)],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.iter().map(|&(name, _)| name))
+        .map(|name| choices.iter().find(|choice| choice.0 == name).expect("clap checked the name").1)
 }
 
 /// Expands `\n`, `\r`, `\t`, `\\` and escaped quotes, as llama.cpp does. Any other backslash stays.

@@ -3,7 +3,7 @@
 use ggml_sampler::{ContextParams, Device, Form, HeadParams, Layout};
 use indicatif::BinaryBytes;
 
-use crate::arguments::set;
+use crate::arguments::{one_of, set};
 use crate::{Error, Result, output, sampling};
 
 #[derive(clap::Args)]
@@ -19,13 +19,19 @@ pub struct Flags {
     /// CPU threads [default: one for each processor, up to 8]
     #[arg(short, long, value_name = "N", value_parser = threads)]
     threads: Option<std::option::Option<usize>>,
-    /// Sample with stock ggml ops on the CPU too, as on other devices
-    #[arg(long)]
+    /// How the chain is built: all on the device, or as a shortlist that the CPU finishes [default: auto]
+    #[arg(long, value_parser = one_of(FORMS))]
+    form: Option<Form>,
+    /// The same as --form device
+    #[arg(long, conflicts_with = "form")]
     portable: bool,
     /// Let a node that the device cannot run go to the CPU
     #[arg(long)]
     allow_cpu_fallback: bool,
 }
+
+const FORMS: &[(&str, Form)] =
+    &[("auto", Form::Auto), ("device", Form::Device), ("shortlist", Form::Shortlist)];
 
 /// -1 is llama.cpp's way to ask for the default.
 fn threads(text: &str) -> Result<Option<usize>, std::num::ParseIntError> {
@@ -59,8 +65,8 @@ impl Flags {
         Ok(self.chosen(|_| false)?.into_iter().next().unwrap_or_else(Device::cpu))
     }
 
-    fn form(&self) -> Form {
-        if self.portable { Form::Portable } else { Form::Auto }
+    pub fn form(&self) -> Form {
+        if self.portable { Form::Device } else { self.form.unwrap_or_default() }
     }
 
     pub fn has_threads(&self) -> bool {
@@ -104,7 +110,10 @@ impl Shape {
         let chain = if self.constrained { chain.constrained() } else { chain };
         chain.check(self.n_vocab)?;
         let params = HeadParams::new(self.n_vocab, self.n_sampling_outputs_max).form(self.devices.form());
-        Ok((Layout::from(&chain), params.allow_cpu_fallback(self.devices.allow_cpu_fallback)))
+        Ok((
+            Layout::from(&chain),
+            params.uses_drawn_tokens(false).allow_cpu_fallback(self.devices.allow_cpu_fallback),
+        ))
     }
 }
 

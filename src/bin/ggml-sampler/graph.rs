@@ -34,8 +34,10 @@ pub fn run(args: &Args) -> Result<()> {
     let memory = BinaryBytes(cost.device_bytes as u64);
     Ok(writeln!(
         io::stderr(),
-        "[{} nodes, {} of them vocabulary-wide; {memory}]",
+        "[{} nodes, {} launches, {} of them vocabulary-wide; {memory}; {} form]",
         cost.n_nodes,
-        cost.n_wide_passes
+        cost.n_launches,
+        cost.n_wide_passes,
+        cost.form
     )?)
 }

@@ -206,11 +206,18 @@ fn head_maker(
         .n_ctx(options.limits.n_ctx)
         .allow_cpu_fallback(params.allow_cpu_fallback)
         .suppressed(model.suppressed_tokens())
+        .uses_drawn_tokens(false)
         .indexed();
     // A remote device claims every operation, so the scheduler could hand it a CPU kernel's address.
-    let form = if model.devices().iter().any(Device::is_remote) { Form::Portable } else { params.form };
-    let layout = layout.clone();
-    move |device| Head::new(device, &layout, head.form(form))
+    let (is_remote, form, layout) =
+        (model.devices().iter().any(Device::is_remote), params.form, layout.clone());
+    move |device| match form {
+        Form::Kernel if is_remote => {
+            Err(Error::invalid("form", form, "a model with a remote device cannot have it"))
+        }
+        Form::Auto if is_remote => Head::new(device, &layout, head.form(Form::Device)),
+        form => Head::new(device, &layout, head.form(form)),
+    }
 }
 
 /// Owns a `llama_context`, and keeps its model alive.

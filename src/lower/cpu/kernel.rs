@@ -8,7 +8,7 @@ use crate::program::{self, Op};
 use crate::{Ranking, Readback};
 
 /// One row's share of the result tables.
-pub(super) struct Report<'a> {
+pub(crate) struct Report<'a> {
     /// The sections of `logprobs`, and how many of each one's tokens to fill in.
     pub layout: Readback,
     pub asked: Readback,

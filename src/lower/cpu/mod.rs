@@ -9,8 +9,10 @@ mod kernel;
 mod node;
 mod proof;
 mod race;
+mod request;
 mod row;
 mod select;
+mod shortlist;
 mod simd;
 mod softmax;
 mod source;
@@ -19,7 +21,10 @@ mod survivors;
 mod tests;
 mod unseen;
 
+pub(crate) use kernel::Report;
 pub(crate) use node::KernelForm;
+pub(crate) use request::plan;
+pub(crate) use shortlist::{Finisher, Reply};
 use survivors::{Survivors, Workspace};
 
 use crate::program::noise::BLOCK;

@@ -28,6 +28,17 @@ const FEW: usize = 64;
 #[repr(align(64))]
 struct Coarse([u16; BLOCK]);
 
+impl Coarse {
+    #[inline(always)]
+    fn of_lanes(key: Key) -> Self {
+        let mut lanes = Self([0; BLOCK]);
+        for j in 0..BLOCK {
+            lanes.0[j] = coarse(key.lane(j).0);
+        }
+        lanes
+    }
+}
+
 #[inline(always)]
 fn coarse(term: u32) -> u16 {
     (term >> DROPPED_BITS) as u16
@@ -94,10 +105,7 @@ impl Race<'_, '_> {
         let Self { row, floor, key, softmax, .. } = *self;
         let table = COARSE_TABLE.as_slice();
         vectorize!(row.isa, |s| {
-            let mut lanes = Coarse([0; BLOCK]);
-            for j in 0..BLOCK {
-                lanes.0[j] = coarse(key.lane(j).0);
-            }
+            let lanes = Coarse::of_lanes(key);
             for (group, maxima) in row.maxima().chunks(GROUP).enumerate() {
                 let (mut live, bounds) = bounds(s, softmax, maxima, floor, self.bar());
                 if live == 0 {
@@ -133,6 +141,40 @@ impl Race<'_, '_> {
             }
         })
     }
+}
+
+/// Adds to `ids` the tokens below `n_tokens` that have the most noise, up to `room` of them. Returns the
+/// most noise that any other has, unless there is no room to make a difference.
+pub(super) fn luckiest(isa: Isa, key: Key, n_tokens: usize, room: usize, ids: &mut Vec<u32>) -> Option<f64> {
+    let (table, start) = (COARSE_TABLE.as_slice(), ids.len());
+    // So many of the 2¹⁶ coarse sums are taken that their tokens nearly always fit.
+    let mut n_sums = ((room << 16) / n_tokens * 7 / 8).min(u16::MAX.into()) as u16;
+    while n_sums > CARRY {
+        let found = &mut *ids;
+        vectorize!(isa, |s| {
+            let lanes = Coarse::of_lanes(key);
+            for b in 0..n_tokens.div_ceil(BLOCK) {
+                let (shift, row) = key.block(b);
+                let (terms, shift) = (&table[row as usize], coarse(shift).wrapping_add(CARRY));
+                if !any_at_most(s, terms, &lanes, shift, n_sums - 1) {
+                    continue;
+                }
+                let mut sums: Block = [0.0; BLOCK];
+                for j in 0..BLOCK {
+                    sums[j] = terms.0[j].wrapping_add(lanes.0[j]).wrapping_add(shift).into();
+                }
+                for j in bitmap!(s, &sums, |sums, at| sums.lt(n_sums.into())) {
+                    found.extend(Some((b * BLOCK + j) as u32).filter(|&id| (id as usize) < n_tokens));
+                }
+            }
+        });
+        if ids.len() - start <= room {
+            return Some(noise::gumbel(u32::from(n_sums - CARRY) << DROPPED_BITS, 0));
+        }
+        ids.truncate(start);
+        n_sums -= n_sums.div_ceil(4);
+    }
+    None
 }
 
 /// Removes the lowest set bit, and returns its index.

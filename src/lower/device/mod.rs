@@ -7,11 +7,13 @@ mod masks;
 mod ops;
 mod reduce;
 mod rows;
+mod shortlist;
 mod sieve;
 
 use draw::Observed;
 use feed::Feed;
 pub(crate) use rows::Rows;
+pub(super) use shortlist::Packer;
 
 use super::tables::Tables;
 use crate::graph::{Index, Tensor, View, Weights};

@@ -16,7 +16,7 @@ use self::report::Report;
 use crate::arguments::unescape;
 use crate::{Error, Result, input, sampling};
 
-/// The widest top-k that every backend narrows to in one step.
+/// The widest top-k that is worth narrowing to.
 const MAX_NARROW: i64 = 1024;
 
 #[derive(clap::Args)]
@@ -85,7 +85,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let model = args.model.load(devices.as_deref())?;
     let draft = args.speculation.load(&args.model, devices.as_deref())?;
     let prompt = args.prompt(&model, text)?;
-    if args.model.offloads_output(&model) {
+    if args.model.needs_device_form(&model) {
         narrow(&mut params);
     }
     let n_samples = params.n.unwrap_or(1);
@@ -107,8 +107,8 @@ pub fn run(mut args: Args) -> Result<()> {
     Ok(())
 }
 
-/// Off the CPU, a layout that narrows to top-k at once saves passes over the vocabulary, and draws the
-/// same tokens. Top-n-sigma has to see all of it first.
+/// In the device form, a layout that narrows to top-k at once need not sort the vocabulary, and draws
+/// the same tokens. Top-n-sigma has to see all of it first.
 fn narrow(params: &mut SamplingParams) {
     if params.max_top_k.is_none() && params.top_n_sigma.is_none_or(|n| n <= 0.0) {
         params.max_top_k = params.top_k.filter(|k| (1..=MAX_NARROW).contains(k)).map(|k| k as usize);

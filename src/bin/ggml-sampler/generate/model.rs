@@ -1,10 +1,9 @@
 //! The flags for loading a model and for its context.
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ggml_sampler::hub::ModelSource;
-use ggml_sampler::{CacheType, ContextParams, Device, LoadMode, Model, ModelParams, SplitMode};
+use ggml_sampler::{CacheType, ContextParams, Device, Form, LoadMode, Model, ModelParams, SplitMode};
 
-use crate::arguments::set;
+use crate::arguments::{one_of, set};
 use crate::{Result, devices, progress};
 
 #[derive(clap::Args)]
@@ -107,11 +106,6 @@ const SPLIT_MODES: &[(&str, SplitMode)] = &[
     ("tensor", SplitMode::Tensor),
 ];
 
-fn one_of<T: Copy + Send + Sync>(choices: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(choices.iter().map(|&(name, _)| name))
-        .map(|name| choices.iter().find(|choice| choice.0 == name).expect("clap checked the name").1)
-}
-
 pub fn layers(text: &str) -> Result<usize, std::num::ParseIntError> {
     if matches!(text, "all" | "auto" | "-1") { Ok(usize::MAX) } else { text.parse() }
 }
@@ -154,9 +148,12 @@ impl Flags {
         )
     }
 
-    /// Whether the model's output layer, and sampling with it, is off the local CPU.
-    pub fn offloads_output(&self, model: &Model) -> bool {
-        !model.devices().is_empty() && self.n_gpu_layers != Some(0)
+    /// Whether the whole chain has to run in stock ops: if that was asked for, and over RPC.
+    pub fn needs_device_form(&self, model: &Model) -> bool {
+        match self.devices.form() {
+            Form::Auto => model.devices().iter().any(Device::is_remote),
+            form => form == Form::Device,
+        }
     }
 
     /// The context's options. Without `-c` it grows to what the samples need, each as far as the model

@@ -388,6 +388,17 @@ fn a_lucky_token_wins_from_far_behind() {
 }
 
 #[test]
+fn no_token_has_more_noise_than_the_luckiest_leave_room_for() {
+    for (seed, isa) in (0..40).flat_map(|seed| Isa::available().map(move |isa| (seed, isa))) {
+        let (key, n, room) = (Key(seed), [2000, 50_000][seed as usize % 2], [9, 300, 384][seed as usize % 3]);
+        let mut ids = Vec::new();
+        let luck = super::race::luckiest(isa, key, n, room, &mut ids).unwrap();
+        assert!(ids.len() <= room && luck < (4.0 * n as f64 / room as f64).ln(), "{luck} for {}", ids.len());
+        assert!((0..n as u32).all(|id| ids.binary_search(&id).is_ok() || key.gumbel(id) <= luck));
+    }
+}
+
+#[test]
 fn a_flat_tail_is_drawn_at_its_rate() {
     const DRAWS: f64 = 20_000.0;
     let mut logits = vec![(0.01f32 / 150_000.0).ln(); 150_001];

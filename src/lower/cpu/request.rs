@@ -1,0 +1,60 @@
+//! What the host asks of a row's shortlist, before the pass.
+
+use super::race::luckiest;
+use super::simd::Isa;
+use super::survivors::may_raise;
+use crate::program::inputs::RowInputs;
+use crate::program::{self, N_GROUPS, Need, Op, Request, Shortlist, noise};
+
+/// Beyond this temperature and its reciprocal, the device's sum is no longer accurate.
+const MAX_TEMPERATURE: f64 = 1e6;
+
+/// Fills `request` for one row.
+pub(crate) fn plan(request: &mut Request, shortlist: &Shortlist, ops: &[Op], row: RowInputs<'_>) {
+    let ops = program::active(ops, row);
+    let is_greedy = |op: &Op| matches!(op, Op::Temperature(t) if row[*t] <= 0.0);
+    // Until the first cut, the order of masks, edits and temperatures makes no difference to who is alive.
+    let n_leading = ops.clone().take_while(|op| op.need() == Need::Nothing && !is_greedy(op)).count();
+
+    request.mask.clear();
+    let mut temperature = 1.0;
+    for op in ops.clone().take(n_leading) {
+        if let Op::Temperature(t) = op {
+            temperature *= f64::from(row[t]);
+        } else if let Op::Mask(mask) = op {
+            request.mask.resize(row.mask(mask).len(), u32::MAX);
+            request.mask.iter_mut().zip(row.mask(mask)).for_each(|(word, allowed)| *word &= allowed);
+        }
+    }
+    request.temperature = temperature.clamp(MAX_TEMPERATURE.recip(), MAX_TEMPERATURE);
+    request.is_masked_later = ops.clone().skip(n_leading).any(|op| matches!(op, Op::Mask(_)));
+
+    let Request { gathered, luck, .. } = request;
+    let room = |gathered: &[u32]| shortlist.n_gathered - gathered.len();
+    let edits =
+        ops.clone().flat_map(|op| if let Op::Edit { edits, .. } = op { row.edits(edits) } else { &[] });
+    gathered.clear();
+    gathered.extend(shortlist.n_covered() as u32..shortlist.n_tokens as u32);
+    // A token that an edit raises can come from anywhere.
+    gathered
+        .extend(edits.clone().filter(|edit| may_raise(edit)).map(|edit| edit[0] as u32).take(room(gathered)));
+
+    // The list holds a small top-k, unless edits push tokens out of it.
+    let is_short = |op: Op| matches!(op, Op::KeepBest { k, .. } if (row[k] as usize) < N_GROUPS);
+    let is_held = ops.clone().any(|op| is_greedy(&op) || is_short(op) && edits.clone().next().is_none());
+    *luck = noise::gumbel(0, 0);
+    if !is_held {
+        // An unseen token that an edit lowers blurs the sum.
+        let n_lowered = if shortlist.has_sum { room(gathered) / 2 } else { 0 };
+        gathered.extend(edits.filter(|edit| !may_raise(edit)).map(|edit| edit[0] as u32).take(n_lowered));
+        // The noise is known before the logits are, and with it the only tokens that can win from far behind.
+        if let Some(key) =
+            ops.filter_map(|op| if let Op::Noise(noise) = op { row.key(noise) } else { None }).last()
+        {
+            *luck = luckiest(Isa::widest(), key, shortlist.n_covered(), room(gathered), gathered)
+                .unwrap_or(*luck);
+        }
+    }
+    gathered.sort_unstable();
+    gathered.dedup();
+}

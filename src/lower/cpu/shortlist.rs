@@ -1,0 +1,213 @@
+//! The source that knows a row from its shortlist, and reads the row itself if that proves too little.
+
+use super::block::DEAD;
+use super::kernel::{self, Report};
+use super::source::{Known, Source};
+use super::unseen::{Mass, Unseen};
+use super::{BLOCK, Workspace, scan};
+use crate::program::inputs::{RowInputs, Wants};
+use crate::program::{Groups, Op, Packed, Request, Shortlist};
+use crate::{Error, Result, Token};
+
+/// The relative error that is allowed for in a device's sum: of its exponentials, and of two levels of F32
+/// additions.
+const SUM_ERROR: f64 = 1e-5;
+/// More than the weight of a token that a device's exponential takes for 0.
+const UNDERFLOW: f64 = 1e-37;
+/// Stands for the key of a masked token, which is below every other.
+const MASKED: f32 = f32::MIN;
+
+/// The host's half of the shortlist form, with memory that every row reuses.
+pub(crate) struct Finisher {
+    workspace: Workspace,
+    listings: [Listing; 2],
+    logits: Vec<f32>,
+    maxima: Vec<f32>,
+}
+
+/// A row's shortlist, with what was asked of it.
+pub(crate) struct Reply<'a> {
+    pub shortlist: &'a Shortlist,
+    pub request: &'a Request,
+    pub packed: Packed<'a>,
+}
+
+impl Finisher {
+    pub(crate) fn new(n_tokens: usize) -> Self {
+        let (logits, maxima) = (vec![0.0; n_tokens], vec![0.0; n_tokens.div_ceil(BLOCK)]);
+        Self { workspace: Workspace::new(n_tokens), listings: Default::default(), logits, maxima }
+    }
+
+    /// Runs the kernel on a row. It calls `read` for the row's logits if there is no reply, or that proves
+    /// too little.
+    pub(crate) fn finish(
+        &mut self,
+        ops: &[Op],
+        inputs: RowInputs<'_>,
+        reply: Option<Reply<'_>>,
+        read: impl FnMut(&mut [f32]) -> Result<()>,
+        report: &mut Report<'_>,
+    ) -> Result<()> {
+        let Self { workspace, listings, logits, maxima } = self;
+        if let Some(reply) = &reply {
+            reply.list(listings, inputs.wants().contains(Wants::RAW));
+        }
+        let mut source = Shortlisted { listings: Some(listings), logits, maxima, read };
+        if reply.is_none() {
+            source.reveal()?;
+        }
+        kernel::draw(ops, inputs, &mut source, workspace, report)
+    }
+}
+
+struct Shortlisted<'a, F> {
+    /// The tokens that the mask allows, and the model's own; until the row has been read.
+    listings: Option<&'a [Listing; 2]>,
+    logits: &'a mut [f32],
+    maxima: &'a mut [f32],
+    read: F,
+}
+
+impl<F> Shortlisted<'_, F> {
+    fn known(&self, listing: usize) -> Known<'_> {
+        match self.listings.map(|listings| &listings[listing]) {
+            Some(Listing { ids, logits, unseen, .. }) => {
+                Known::Listed { n_tokens: self.logits.len(), ids, logits, unseen: *unseen }
+            }
+            None => Known::Whole { logits: self.logits, maxima: self.maxima },
+        }
+    }
+}
+
+impl<F: FnMut(&mut [f32]) -> Result<()>> Source for Shortlisted<'_, F> {
+    type Error = Error;
+
+    fn input(&self) -> Known<'_> {
+        self.known(0)
+    }
+
+    fn raw(&self) -> Known<'_> {
+        self.known(1)
+    }
+
+    fn raw_logit(&self, token: Token) -> f32 {
+        match self.input() {
+            Known::Listed { ids, logits, .. } => {
+                ids.binary_search(&token).map_or(DEAD, |place| logits[place])
+            }
+            Known::Whole { logits, .. } => logits[token as usize],
+        }
+    }
+
+    fn reveal(&mut self) -> Result<()> {
+        (self.read)(self.logits)?;
+        scan(self.logits, self.maxima);
+        self.listings = None;
+        Ok(())
+    }
+}
+
+/// The tokens that are worth knowing of a list, and the bounds on all others.
+#[derive(Default)]
+struct Listing {
+    ids: Vec<Token>,
+    logits: Vec<f32>,
+    unseen: Option<Unseen>,
+    unsorted: Vec<(Token, f32)>,
+}
+
+/// A list, and the mask under which the device picked it.
+#[derive(Clone, Copy)]
+struct Picked<'a> {
+    groups: Groups<'a>,
+    mask: Option<&'a [u32]>,
+}
+
+impl Picked<'_> {
+    fn allows(self, id: usize) -> bool {
+        self.mask.is_none_or(|mask| mask.get(id / 32).is_some_and(|word| word >> (id % 32) & 1 == 1))
+    }
+
+    /// The largest key in each group, as the device had it. It is unknown in a group with a NaN, which some
+    /// backends clamp to the upper limit and some to the lower.
+    fn maxima(self) -> impl Iterator<Item = Option<f32>> {
+        self.groups.iter().map(move |(first, logits)| {
+            let mut allowed = (first..).zip(logits).filter(|&(id, _)| self.allows(id));
+            allowed.try_fold(MASKED, |best, (_, logit)| {
+                (!logit.is_nan()).then(|| best.max(logit.clamp(-Shortlist::LIMIT, Shortlist::LIMIT)))
+            })
+        })
+    }
+
+    /// No allowed token outside the list has a larger logit: its group would have displaced the worst one.
+    /// -inf if there is no such token.
+    fn ceiling(self) -> f32 {
+        match self.maxima().flatten().fold(Shortlist::LIMIT, f32::min) {
+            Shortlist::LIMIT => f32::INFINITY,
+            MASKED => DEAD,
+            // A GPU compares denormals as 0.
+            least if !least.is_normal() => f32::MIN_POSITIVE,
+            least => least,
+        }
+    }
+
+    /// The key that the device subtracted before it summed, unless a limit or a NaN has spoilt the sums.
+    fn reference(self) -> Option<f32> {
+        let best = self.maxima().try_fold(MASKED, |best, maximum| Some(best.max(maximum?)))?;
+        (best.abs() < Shortlist::LIMIT / 2.0).then_some(best)
+    }
+}
+
+impl Reply<'_> {
+    fn list(&self, [input, raw]: &mut [Listing; 2], wants_raw: bool) {
+        let Self { request, packed, .. } = self;
+        let list = Picked { groups: packed.list, mask: request.mask() };
+        let raw_list = packed.raw_list.map(|groups| Picked { groups, mask: None });
+        let reference = packed.sum.or(packed.raw_sum).and_then(|_| raw_list.unwrap_or(list).reference());
+
+        self.fill(input, list, reference.zip(packed.sum), request.temperature);
+        if let Some(unseen) = input.unseen.as_mut().filter(|_| request.is_masked_later) {
+            unseen.thin();
+        }
+        if wants_raw {
+            // Without a mask, the longer list is of the model's own logits too.
+            let list = raw_list.filter(|_| list.mask.is_some()).unwrap_or(list);
+            self.fill(raw, list, reference.zip(packed.raw_sum), 1.0);
+        }
+    }
+
+    /// `sum` is a reference, and the device's sum relative to it at `temperature`.
+    fn fill(&self, listing: &mut Listing, list: Picked<'_>, sum: Option<(f32, f32)>, temperature: f64) {
+        let Listing { ids, logits, unseen, unsorted } = listing;
+        let (ceiling, n_covered) = (list.ceiling(), self.shortlist.n_covered());
+        unsorted.clear();
+        for (first, group) in list.groups.iter().filter(|&(first, _)| first < n_covered) {
+            let above = (first..).zip(group).filter(|&(id, &logit)| logit > ceiling && list.allows(id));
+            unsorted.extend(above.map(|(id, &logit)| (id as Token, logit)));
+        }
+        // A masked token that was asked for is listed as dead, so that an edit of it is known to be idle.
+        let gathered = self.request.gathered.iter().zip(self.packed.gathered);
+        unsorted
+            .extend(gathered.map(|(&id, &logit)| (id, if list.allows(id as usize) { logit } else { DEAD })));
+        // A stable sort sees that the gathered ids are in order already.
+        unsorted.sort_by_key(|&(id, _)| id);
+        unsorted.dedup_by_key(|&mut (id, _)| id);
+        ids.clear();
+        logits.clear();
+        ids.extend(unsorted.iter().map(|&(id, _)| id));
+        logits.extend(unsorted.iter().map(|&(_, logit)| logit));
+
+        let count = self.shortlist.n_tokens - ids.len();
+        let mass = sum.filter(|(_, total)| total.is_finite()).map(|(reference, total)| {
+            let (reference, total) = (f64::from(reference), f64::from(total));
+            let covered =
+                unsorted.iter().filter(|&&(id, logit)| (id as usize) < n_covered && !logit.is_nan());
+            let known: f64 =
+                covered.map(|&(_, logit)| ((f64::from(logit) - reference) / temperature).exp()).sum();
+            let error = SUM_ERROR * total + count as f64 * UNDERFLOW;
+            let [low, high] = [-error, error].map(|error| (total - known + error).max(0.0));
+            Mass { reference, temperature, low, high }
+        });
+        *unseen = (ceiling > DEAD).then_some(Unseen { count, ceiling, luck: self.request.luck, mass });
+    }
+}
