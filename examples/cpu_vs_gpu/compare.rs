@@ -190,7 +190,7 @@ pub fn compare(
         let chain_of = |seq| chain.clone().seed((step * n_rows + seq) as u64);
         let mut batch = Batch::new();
         for seq in 0..n_rows {
-            let history: [Token; 12] = std::array::from_fn(|_| random.below(6) as Token);
+            let history: [Token; 12] = std::array::from_fn(|_| random.below(n_vocab.min(6)) as Token);
             batch.extend(seq, &history[1..]).push(seq, history[0]);
         }
         let mut outputs = Vec::new();
