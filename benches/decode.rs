@@ -53,9 +53,13 @@ struct Options {
     /// The device that holds the model.
     #[arg(long, default_value = "CPU")]
     device: String,
-    /// A GGUF, in place of the generated model of 151,936 tokens, width 256 and 4 layers.
+    /// A GGUF, in place of the generated model of width 256 and 4 layers.
     #[arg(short, long)]
     model: Option<PathBuf>,
+    /// The generated model's tokens. Above 65,536, llama.cpp leaves the output layer on the CPU if the
+    /// device binds at most 128 MiB, as lavapipe does.
+    #[arg(long, default_value_t = 151_936, conflicts_with = "model")]
+    vocab: usize,
     /// The ways to time. By default, all.
     #[arg(long, value_delimiter = ',')]
     ways: Vec<Way>,
@@ -91,7 +95,7 @@ fn main() -> Result<()> {
     let threads = options.threads.unwrap_or(std::thread::available_parallelism()?.get());
     let generated = tempfile::NamedTempFile::new()?;
     let path = options.model.unwrap_or_else(|| {
-        Tiny::new(Arch::Dense).n_vocab(151_936).size(256, 4).write(generated.path());
+        Tiny::new(Arch::Dense).n_vocab(options.vocab).size(256, 4).write(generated.path());
         generated.path().to_owned()
     });
     let model = Model::load_with(path, ModelParams::default().devices([device.clone()]))?;

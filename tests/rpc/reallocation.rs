@@ -125,6 +125,24 @@ fn auto_keeps_the_chain_on_a_remote_device() {
 }
 
 #[test]
+fn sampling_follows_an_output_layer_that_is_on_the_cpu() {
+    never_reallocates(|devices| {
+        // With a remote device there is never a kernel, whose address the scheduler could send away.
+        let expected = if devices[0].is_remote() { Form::Device } else { Form::Kernel };
+        let params = ggml_sampler::ModelParams::default().devices(devices);
+        let model = crate::load_with(
+            &Tiny::new(Arch::Dense).path(),
+            params.override_tensor("^(output|token_embd).weight", Device::cpu()),
+        );
+        let mut ctx = Context::new(&model, &ggml_sampler::Chain::new().greedy(), workload::params()).unwrap();
+        assert_eq!(ctx.form(), expected);
+        ctx.set_layout(&workload::chain(0)).unwrap();
+        assert_eq!(ctx.form(), expected);
+        mixed_batches(ctx, 30);
+    });
+}
+
+#[test]
 fn sliding_window() {
     mixed_batches_on(Arch::SlidingWindow);
 }

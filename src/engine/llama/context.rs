@@ -150,7 +150,9 @@ impl Engine for LlamaEngine {
         let head = head_maker(model, layout, &self.options, &self.params)(&self.device)?;
         Hook::check_fits(&head.subgraph(), self.options.n_shares())?;
 
-        let hook = Hook::new(self.options.limits.n_seq_max, self.options.n_shares(), Box::new(|_| Ok(head)));
+        let mut head = Some(head);
+        let made = move |_: &Device| Ok(head.take().expect("the head is taken before any graph is built"));
+        let hook = Hook::new(self.options.limits.n_seq_max, self.options.n_shares(), Box::new(made));
         for config in hook.configs() {
             // SAFETY: the sampler is a fresh chain, which the engine keeps until it is replaced.
             unsafe { sys::llama_set_sampler(self.context.raw(), config.seq_id, config.sampler) };
@@ -201,7 +203,7 @@ fn head_maker(
     layout: &Layout,
     options: &Options,
     params: &ContextParams,
-) -> impl FnOnce(&Device) -> Result<Head> + use<> {
+) -> impl Fn(&Device) -> Result<Head> + use<> {
     let head = HeadParams::new(options.limits.n_vocab, options.n_rows_max())
         .n_ctx(options.limits.n_ctx)
         .allow_cpu_fallback(params.allow_cpu_fallback)
@@ -215,8 +217,8 @@ fn head_maker(
         Form::Kernel if is_remote => {
             Err(Error::invalid("form", form, "a model with a remote device cannot have it"))
         }
-        Form::Auto if is_remote => Head::new(device, &layout, head.form(Form::Device)),
-        form => Head::new(device, &layout, head.form(form)),
+        Form::Auto if is_remote => Head::new(device, &layout, head.clone().form(Form::Device)),
+        form => Head::new(device, &layout, head.clone().form(form)),
     }
 }
 

@@ -19,8 +19,8 @@ use crate::{Device, Error, Result, StepToken};
 /// The tensors that a sampler may create when llama.cpp measures it. One more aborts.
 const PROBE_CAPACITY: usize = sys::GGML_DEFAULT_GRAPH_SIZE as usize - 1;
 
-/// Makes the head, once llama.cpp has said which device holds the logits.
-pub(super) type MakeHead = Box<dyn FnOnce(&Device) -> Result<Head>>;
+/// Makes the head, once it is known which device holds the logits.
+pub(super) type MakeHead = Box<dyn FnMut(&Device) -> Result<Head>>;
 
 /// One sampler for each sequence. llama.cpp takes a sampler only once, so a new head needs new ones.
 pub(super) struct Hook {
@@ -116,6 +116,32 @@ fn unexpected(what: &str) -> Error {
     Error::Backend(format!("llama.cpp does not call samplers as this crate expects: {what}"))
 }
 
+/// Whether the matrix product that a row of logits comes from has its weights in the CPU's memory.
+///
+/// # Safety
+/// The tensor is live, and so are its sources.
+unsafe fn is_computed_on_cpu(row: *const sys::ggml_tensor) -> bool {
+    // SAFETY: as the caller promises.
+    unsafe {
+        let mut sources = std::iter::successors(row.as_ref(), |tensor| tensor.src[0].as_ref());
+        let weights = sources.find(|tensor| tensor.op == sys::GGML_OP_MUL_MAT).and_then(|_| sources.next());
+        weights.map(|weights| weights.buffer).filter(|buffer| !buffer.is_null()).is_some_and(|buffer| {
+            sys::ggml_backend_buffer_is_host(buffer)
+                || device_of(sys::ggml_backend_buffer_get_type(buffer)).is_cpu()
+        })
+    }
+}
+
+/// # Safety
+/// The buffer type is valid.
+unsafe fn device_of(buffer_type: sys::ggml_backend_buffer_type_t) -> Device {
+    // SAFETY: as the caller promises. The CPU's type names no device.
+    unsafe {
+        let device = sys::ggml_backend_buft_get_device(buffer_type);
+        if device.is_null() { Device::cpu() } else { Device::from_raw(device) }
+    }
+}
+
 struct Output {
     row: i32,
     seqs: SmallVec<[usize; 2]>,
@@ -143,7 +169,11 @@ struct State {
 
 impl State {
     fn init(&mut self, device: Device) -> Result<()> {
-        let Some(make_head) = self.make_head.take() else { return Ok(()) };
+        if self.subgraph.is_none() && self.error.is_none() { self.make_head(device) } else { Ok(()) }
+    }
+
+    fn make_head(&mut self, device: Device) -> Result<()> {
+        let Some(make_head) = &mut self.make_head else { return Ok(()) };
         let head = make_head(&device)?;
         Hook::check_fits(&head.subgraph(), self.n_shares)?;
         self.subgraph = Some(head.subgraph());
@@ -160,6 +190,13 @@ impl State {
         graph: *mut sys::ggml_cgraph,
         view: *mut sys::ggml_tensor,
     ) -> Result<()> {
+        // llama.cpp names the device of the output layer, even if that layer's weights had to stay on the CPU
+        // or were put there. The logits are then computed on the CPU, and that is the place to sample them.
+        let is_local_gpu = |(_, device): &(Head, Device)| !device.is_cpu() && !device.is_remote();
+        // SAFETY: the view is llama.cpp's.
+        if self.head.as_ref().is_some_and(is_local_gpu) && unsafe { is_computed_on_cpu(view) } {
+            self.make_head(Device::cpu())?;
+        }
         let Some(subgraph) = &self.subgraph else { return Ok(()) };
         // SAFETY: the tensors are llama.cpp's, and `check_fits` saw to the room in the context.
         let row = unsafe {
@@ -272,13 +309,8 @@ unsafe extern "C-unwind" fn init(
     buffer_type: sys::ggml_backend_buffer_type_t,
     _: u32,
 ) -> bool {
-    // SAFETY: llama.cpp passes our sampler and a valid buffer type. The CPU's names no device.
-    unsafe {
-        let device = sys::ggml_backend_buft_get_device(buffer_type);
-        enter(sampler, |_, state| {
-            state.init(if device.is_null() { Device::cpu() } else { Device::from_raw(device) })
-        });
-    }
+    // SAFETY: llama.cpp passes our sampler and a valid buffer type.
+    unsafe { enter(sampler, |_, state| state.init(device_of(buffer_type))) };
     true
 }
 
