@@ -343,6 +343,9 @@ impl Sampler for Chain {
 
     fn traits(&self) -> Traits {
         let any = self.samplers().fold(Traits::empty(), |traits, sampler| traits | sampler.traits());
+        // These describe one sampler's capacity or place, and a chain has neither.
+        let any =
+            any - (Traits::PENALISES | Traits::NARROWS | Traits::RESHAPES | Traits::DRAWS | Traits::RANDOM);
         let blind = self.stages.iter().all(|stage| stage.has(Traits::TOKEN_BLIND));
         if blind { any | Traits::TOKEN_BLIND } else { any - Traits::TOKEN_BLIND }
     }

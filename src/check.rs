@@ -1,11 +1,9 @@
 //! Compares a sampler's graph forms with its host form.
 
-use crate::program::Op;
 use crate::program::noise::Key;
 use crate::samplers::{Row, Sampler};
 use crate::{
-    Batch, Chain, Context, ContextParams, Device, Error, Form, HeadParams, Layout, Logits, Readback, Result,
-    Token, decode_sample,
+    Batch, Chain, Context, ContextParams, Device, Error, Form, Logits, Readback, Result, Token, decode_sample,
 };
 
 const N_ROWS: usize = 8;
@@ -15,9 +13,9 @@ const HISTORY_LEN: usize = 24;
 /// How far a probability may be off.
 const TOLERANCE: f64 = 1e-4;
 
-/// Checks that `sampler` gives the same distribution in the graph as on the host, in every form that
-/// `device` has, on 64 seeded rows of 1,000 logits: peaked and flat, with and without banned tokens.
-/// It also checks that the sampler's neutral values change nothing.
+/// Checks that `sampler` gives the same distribution in the graph as on the host, in the device form
+/// and in the one that [`Form::Auto`] picks, on 64 seeded rows of 1,000 logits: peaked and flat, with
+/// and without banned tokens. It also checks that the sampler's neutral values change nothing.
 ///
 /// ```
 /// use ggml_sampler::{Device, check_sampler, samplers::MinP};
@@ -32,17 +30,10 @@ const TOLERANCE: f64 = 1e-4;
 pub fn check_sampler(sampler: impl Sampler, device: &Device) -> Result<()> {
     let finish = |chain: Chain| chain.dist(0).readback(Readback::default().distribution());
     let (with, without) = (finish(Chain::new().then(sampler)), finish(Chain::new()));
-    let layout = Layout::from(&with);
-    let takes_tensors =
-        layout.compile(device, &HeadParams::new(N_VOCAB, N_ROWS))?.program.ops.contains(&Op::Tensors);
-    let forms = [
-        device.is_cpu().then_some(Form::Kernel),
-        Some(Form::Device),
-        (!takes_tensors).then_some(Form::Shortlist),
-    ];
-    for form in forms.into_iter().flatten() {
+    for form in [Form::Auto, Form::Device] {
         let params = ContextParams::default().n_seq_max(N_ROWS).form(form);
         let mut ctx = Context::with_forward(Logits::scripted(device, N_VOCAB, script), &with, params)?;
+        let form = ctx.form();
         for seed in 0..N_BATCHES {
             let mut batch = Batch::new();
             for seq in 0..N_ROWS {

@@ -2,7 +2,7 @@
 //!
 //! A [`Chain`] of samplers becomes one subgraph on the model's logits. A [`Context`] reserves that
 //! graph once, and [`decode_sample`] runs a [`Batch`] through the model and the samplers together,
-//! so that only token ids leave the device.
+//! so that only token ids leave the device, or a [shortlist](Form::Shortlist) of each row.
 //!
 //! | To | See |
 //! |---|---|

@@ -17,12 +17,13 @@ use crate::program::inputs::column;
 
 /// The tokens that each row can still draw, in the graph.
 ///
-/// The methods that take inputs are the primitives. On the local CPU any run of them becomes a
-/// single kernel, which skips a row whose value is neutral; elsewhere they are stock ggml ops.
+/// The methods that take inputs are the primitives. Every [`Form`](crate::Form) has them, and the
+/// kernel skips a row whose value is neutral.
 ///
 /// For anything else, take a tensor such as [`probs`](Self::probs), compute with it, and give the
 /// result to [`keep`](Self::keep) or [`with_logits`](Self::with_logits). Such tensors are
 /// `[width, rows]` and in id order. The width is the vocabulary's, or that of a narrow window.
+/// A sampler that takes one rules out [`Form::Shortlist`](crate::Form::Shortlist).
 #[must_use]
 pub struct Candidates<'g>(Nodes<'g>);
 
@@ -38,7 +39,8 @@ impl<'g> Candidates<'g> {
     }
 
     /// Keeps the best `k` tokens, and at least one. No row's `k` may exceed `capacity`; a small
-    /// capacity makes the device form narrow.
+    /// capacity makes the device form narrow. It then cuts every row, so the sampler must say that it
+    /// [`NARROWS`](crate::samplers::Traits::NARROWS).
     pub fn keep_best(self, k: PerRow<'g>, capacity: usize) -> Self {
         self.then(Op::KeepBest { k: k.column, capacity })
     }

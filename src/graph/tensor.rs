@@ -193,6 +193,11 @@ impl<'g> Tensor<'g> {
         self.view(columns).copy()
     }
 
+    /// The first `width` columns, which are copied only if there are more.
+    pub(crate) fn truncate(self, width: usize) -> Self {
+        if self.width() > width { self.slice(0..width) } else { self }
+    }
+
     /// A ggml view of some columns.
     pub(super) fn strided(self, columns: Range<usize>) -> Raw {
         assert!(

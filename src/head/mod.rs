@@ -112,7 +112,7 @@ impl Head {
     ///
     /// # Errors
     /// If the chain is invalid or the layout does not cover it, the row has a mask but the chain no
-    /// [`Bitmask`](crate::samplers::Bitmask), or there are too many rows.
+    /// sampler that [applies it](Traits::CONSTRAINS), or there are too many rows.
     pub fn stage(&mut self, chain: &Chain, row: Row<'_>) -> Result<()> {
         let Compiled { program, params, .. } = &*self.subgraph.0;
         let (index, n_rows_max) = (self.staging.rows().len(), params.n_rows_max);

@@ -49,7 +49,7 @@ impl Layout {
         self.compile(device, params)?.cost()
     }
 
-    pub(crate) fn compile(&self, device: &Device, params: &HeadParams) -> Result<Compiled> {
+    pub(super) fn compile(&self, device: &Device, params: &HeadParams) -> Result<Compiled> {
         Stage::compile(&self.stages, self.readback, self.min_keep, device, params)
     }
 }

@@ -118,7 +118,10 @@ impl<'g> Nodes<'g> {
         match self.target {
             Target::Draft { .. } => None,
             Target::Kernel { form, rows, from, first, .. } => {
-                Some(graph.scope("draw", || form.draw(from, logits, rows, &self.ops[first..])))
+                // Noise belongs to the draw, even if a sampler has taken tensors since.
+                let noise = self.ops[..first].iter().filter(|op| matches!(op, Op::Noise(_)));
+                let ops: Vec<_> = noise.chain(&self.ops[first..]).copied().collect();
+                Some(graph.scope("draw", || form.draw(from, logits, rows, &ops)))
             }
             Target::Device(nodes) => Some(graph.scope("draw", || nodes.draw())),
             Target::Shortlist { form, rows } => {

@@ -48,7 +48,7 @@ impl ShortlistForm {
     /// Adds the nodes. `rows` gives each row of logits its row of inputs and results.
     pub(super) fn attach<'g>(&self, logits: Tensor<'g>, rows: Option<Index<'g>>) {
         let (graph, [n_tokens, _]) = (logits.graph(), self.kept.shape());
-        let logits = if logits.width() > n_tokens { logits.slice(0..n_tokens) } else { logits };
+        let logits = logits.truncate(n_tokens);
         graph.scope("keep", || graph.store_at(&self.kept, rows, logits));
         self.packer.iter().for_each(|packer| packer.pack(logits, rows));
     }

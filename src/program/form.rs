@@ -20,8 +20,9 @@ pub enum Form {
     Device,
     /// The graph sends back at most 8,000 bytes of each row, on any device, and the CPU proves the token
     /// from them, or else reads that one row. It needs no `max_top_k`, but no node can use its tokens.
+    /// Log-probabilities are within 4·10⁻⁵ of the kernel's.
     Shortlist,
-    /// The whole chain as one node of SIMD code, on the local CPU only.
+    /// SIMD code, on the local CPU only. The whole chain is one node, unless a sampler takes tensors.
     Kernel,
 }
 
@@ -47,7 +48,8 @@ impl Form {
             }
             form if form.is_kernel_on(device) => Ok(Self::Kernel),
             Self::Auto => {
-                let is_narrow = program.ops.iter().any(|op| op.window().is_some());
+                let is_narrow =
+                    program.ops.iter().find(|op| op.sorts()).is_some_and(|op| op.window().is_some());
                 let is_greedy =
                     !program.has_noise() && program.ops.iter().all(|op| op.need() == Need::Nothing);
                 let needs_device = device.is_remote() || params.uses_drawn_tokens || takes_tensors;

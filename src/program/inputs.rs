@@ -4,6 +4,7 @@ use std::ops::Index;
 
 use super::noise::Key;
 use super::{Program, Ranking, Readback};
+use crate::Token;
 
 /// Values in one block of a list.
 pub(crate) const LIST_BLOCK: usize = 64;
@@ -76,6 +77,11 @@ impl Field {
         };
         len.div_ceil(LIST_BLOCK)
     }
+}
+
+/// Whether a bitmask allows a token.
+pub(crate) fn allows(mask: &[u32], token: Token) -> bool {
+    mask.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
 }
 
 /// One row's view of the inputs. Indexing it gives a value of its header.

@@ -13,7 +13,7 @@ mod sizes;
 
 pub use form::Form;
 use inputs::{Field, RowInputs};
-pub(crate) use op::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, MIROSTAT_TOKENS, Need, Op, neutral};
+pub(crate) use op::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, LIMIT, MIROSTAT_TOKENS, Need, Op, neutral};
 pub use readback::{Ranking, Readback};
 pub(crate) use shortlist::{Groups, N_GROUPS, Packed, Request, Shortlist};
 pub(crate) use sieve::{MAX_FAN, Sieve};

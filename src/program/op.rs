@@ -19,6 +19,8 @@ pub(crate) mod neutral {
     pub const AIM: f32 = -1.0;
 }
 
+/// Stock ops work on logits within ± this, so that their squares can be summed.
+pub(crate) const LIMIT: f32 = 1e15;
 /// How many of the best tokens mirostat fits its Zipf law to.
 pub(crate) const MIROSTAT_TOKENS: usize = 100;
 /// The distance in probability at which adaptive-p's logit turns from a parabola to a line.
@@ -89,6 +91,14 @@ impl Op {
             Self::Typical(_) | Self::TopNSigma(_) | Self::DynamicTemperature { .. } => Need::All,
             Self::Mirostat(_) | Self::Adaptive(_) | Self::Tensors => Need::All,
         }
+    }
+
+    /// Whether stock ops can do it only by sorting the candidates.
+    pub(crate) fn sorts(self) -> bool {
+        matches!(
+            self,
+            Self::KeepBest { .. } | Self::KeepMass(_) | Self::Typical(_) | Self::Xtc(_) | Self::Mirostat(_)
+        )
     }
 
     /// The most tokens that the op leaves in any row, if they are few enough for a GPU to gather.

@@ -69,9 +69,6 @@ pub(crate) struct Groups<'a> {
 }
 
 impl Shortlist {
-    /// The device orders logits within ± this, so larger ones tie there. It sends them back unchanged.
-    pub(crate) const LIMIT: f32 = 1e15;
-
     /// `None` if whole rows are no longer than a shortlist.
     pub(crate) fn new(program: &Program) -> Option<Self> {
         let Program { n_tokens, readback, feedback, ops, .. } = program;
@@ -83,7 +80,7 @@ impl Shortlist {
         let sieve = Sieve { depth: sieve.depth.min(2), ..sieve };
         let has_mask = ops.iter().any(|op| matches!(op, Op::Mask(_)));
         let raw_top = readback.get_top(Ranking::Raw);
-        // The worst of the groups only shows that no other token is better.
+        // One group more than tokens, since the worst group only bounds the tokens outside the list.
         let raw_sieve =
             raw_top.filter(|_| has_mask).map(|n| Sieve { keep: (n + 1).clamp(2, MAX_RAW_GROUPS), ..sieve });
 

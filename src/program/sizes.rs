@@ -90,7 +90,7 @@ pub struct Cost {
     /// Nodes that read or write as many values as there are logits.
     pub n_wide_passes: usize,
     /// Device memory for intermediate tensors, inputs and results, beyond the logits themselves.
-    /// The kernel also uses up to three rows of logits on the host for each busy thread, and with a
-    /// shortlist one more.
+    /// The kernel also uses up to three rows of logits on the host for each busy thread. The shortlist
+    /// form has one such thread, and a fourth row for the logits that it reads.
     pub device_bytes: usize,
 }

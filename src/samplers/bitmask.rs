@@ -1,5 +1,6 @@
-use super::{Row, Sampler, Traits, allows};
+use super::{Row, Sampler, Traits};
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
+use crate::program::inputs::allows;
 
 /// Keeps the tokens in the row's mask, which comes from the sequence's
 /// [`Constraint`](crate::constraint::Constraint) or from [`Batch::mask`](crate::Batch::mask).

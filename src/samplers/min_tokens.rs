@@ -1,5 +1,6 @@
-use super::{Row, Sampler, Traits, allows, require_tokens};
+use super::{Row, Sampler, Traits, require_tokens};
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
+use crate::program::inputs::allows;
 use crate::{Result, Token};
 
 /// Bans the end tokens until the output is long enough, unless the row's mask allows nothing else.

@@ -67,13 +67,17 @@ bitflags::bitflags! {
         const CONSTRAINS = 1 << 5;
         /// Its capacity bounds the tokens that it leaves, so a chain without it needs an unlimited one.
         const NARROWS = 1 << 6;
-        /// It is [`STATEFUL`](Self::STATEFUL), and learns from probabilities as they were before it.
-        const RESHAPES = 1 << 7;
-        /// It leaves one token, and so ends a chain.
-        const DRAWS = 1 << 8;
-        /// It [`DRAWS`](Self::DRAWS) under the row's noise.
-        const RANDOM = 1 << 9;
     }
+}
+
+/// What only the crate's own samplers can be, since it takes ops that are not public.
+impl Traits {
+    /// It is [`STATEFUL`](Self::STATEFUL), and learns from probabilities as they were before it.
+    pub(crate) const RESHAPES: Self = Self::from_bits_retain(1 << 29);
+    /// It leaves one token, and so ends a chain.
+    pub(crate) const DRAWS: Self = Self::from_bits_retain(1 << 30);
+    /// It [`DRAWS`](Self::DRAWS) under the row's noise.
+    pub(crate) const RANDOM: Self = Self::from_bits_retain(1 << 31);
 }
 
 /// One step of a [`Chain`](crate::Chain), in two forms that must agree: nodes in the graph, and
@@ -162,9 +166,4 @@ pub(crate) fn require_tokens(
         Some(token) => Err(Error::invalid(name, token, format_args!("a token id must be below {n_vocab}"))),
         None => Ok(()),
     }
-}
-
-/// Whether a bitmask allows a token.
-fn allows(mask: &[u32], token: Token) -> bool {
-    mask.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
 }

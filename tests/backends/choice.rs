@@ -38,6 +38,7 @@ fn auto_takes_the_shortlist_only_where_a_gpu_would_work_on_whole_rows() {
         (wide.clone(), params.clone(), Form::Shortlist),
         (Chain::new().temperature(0.8).dist(0), params.clone(), Form::Shortlist),
         (wide.clone(), HeadParams::new(5000, 2), Form::Device),
+        (Chain::new().top_p(0.9).top_k(9).max_top_k(9).dist(0), params.clone(), Form::Shortlist),
         (wide.max_top_k(64), params.clone(), Form::Device),
         (Chain::new().bitmask().greedy(), params.clone(), Form::Device),
         (Chain::new().then(ByPlace).dist(0), params, Form::Device),

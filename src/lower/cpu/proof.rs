@@ -6,7 +6,7 @@
 use super::block::DEAD;
 use super::deferred::Nucleus;
 use super::select::{Goal, Order};
-use super::softmax::Softmax;
+use super::softmax::{Softmax, round_up};
 use super::survivors::Survivors;
 use super::unseen::Unseen;
 use crate::program::noise::Key;
@@ -58,6 +58,15 @@ impl Survivors<'_> {
         let total = known + (low + high) / 2.0;
         self.is_proven &= total.is_finite() && (high - low) / 2.0 <= TOTAL_TOLERANCE * total;
         if self.is_proven { total } else { known }
+    }
+
+    /// Requires that no known token is so near a threshold, given in nats below the best, that the error of
+    /// [`total_with_unseen`](Self::total_with_unseen) could put it on the other side.
+    pub(super) fn require_clear_of(&mut self, softmax: Softmax, nats: f64) {
+        if self.unseen.is_some() {
+            let [low, high] = [-2.0, 2.0].map(|side| round_up(softmax.logit(nats + side * TOTAL_TOLERANCE)));
+            self.is_proven &= self.row.count(low) == self.row.count(high);
+        }
     }
 
     /// `None` if no unseen token is left. That includes the case where the deferred top-k is made up of

@@ -7,7 +7,7 @@ use crate::program::inputs::RowInputs;
 use crate::program::{self, N_GROUPS, Need, Op, Request, Shortlist, noise};
 
 /// Beyond this temperature and its reciprocal, the device's sum is no longer accurate.
-const MAX_TEMPERATURE: f64 = 1e6;
+const MAX_SUM_TEMPERATURE: f64 = 1e6;
 
 /// Fills `request` for one row.
 pub(crate) fn plan(request: &mut Request, shortlist: &Shortlist, ops: &[Op], row: RowInputs<'_>) {
@@ -26,7 +26,7 @@ pub(crate) fn plan(request: &mut Request, shortlist: &Shortlist, ops: &[Op], row
             request.mask.iter_mut().zip(row.mask(mask)).for_each(|(word, allowed)| *word &= allowed);
         }
     }
-    request.temperature = temperature.clamp(MAX_TEMPERATURE.recip(), MAX_TEMPERATURE);
+    request.temperature = temperature.clamp(MAX_SUM_TEMPERATURE.recip(), MAX_SUM_TEMPERATURE);
     request.is_masked_later = ops.clone().skip(n_leading).any(|op| matches!(op, Op::Mask(_)));
 
     let Request { gathered, luck, .. } = request;

@@ -6,6 +6,7 @@
 
 use super::block::{self, Bitmap, Block, DEAD, for_vectors, maximum, padded};
 use super::simd::{Isa, Lanes, MAX_LANES, Vector, vectorize};
+use crate::program::inputs::allows;
 use crate::program::noise::BLOCK;
 
 /// The most tokens that are worth moving into a list.
@@ -293,10 +294,9 @@ impl<'a> Row<'a> {
         if self.is_list {
             for b in 0..self.n_blocks {
                 let ids = self.store.ids[b * BLOCK..].iter().take(BLOCK);
-                let is_allowed =
-                    |id: u32| allowed.get(id as usize / 32).is_some_and(|w| (w >> (id % 32)) & 1 == 1);
-                let kept =
-                    Bitmap::from_offsets(ids.enumerate().filter(|(_, id)| is_allowed(**id)).map(|(j, _)| j));
+                let kept = Bitmap::from_offsets(
+                    ids.enumerate().filter(|(_, id)| allows(allowed, **id)).map(|(j, _)| j),
+                );
                 if self.store.maxima[b] >= self.floor {
                     self.store.maxima[b] = block::filter(self.isa, None, kept, &mut self.store.copies[b].0);
                 }

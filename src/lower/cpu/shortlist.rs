@@ -5,22 +5,24 @@ use super::kernel::{self, Report};
 use super::source::{Known, Source};
 use super::unseen::{Mass, Unseen};
 use super::{BLOCK, Workspace, scan};
-use crate::program::inputs::{RowInputs, Wants};
-use crate::program::{Groups, Op, Packed, Request, Shortlist};
+use crate::program::inputs::{RowInputs, Wants, allows};
+use crate::program::{Groups, LIMIT, Op, Packed, Request, Shortlist};
 use crate::{Error, Result, Token};
 
 /// The relative error that is allowed for in a device's sum: of its exponentials, and of two levels of F32
 /// additions.
 const SUM_ERROR: f64 = 1e-5;
+/// What it grows by for each nat that the weights lie from 1, since their exponents are rounded too.
+const ERROR_PER_NAT: f64 = 4e-7;
 /// More than the weight of a token that a device's exponential takes for 0.
-const UNDERFLOW: f64 = 1e-37;
+const FLUSHED_WEIGHT: f64 = 1e-37;
 /// Stands for the key of a masked token, which is below every other.
 const MASKED: f32 = f32::MIN;
 
 /// The host's half of the shortlist form, with memory that every row reuses.
 pub(crate) struct Finisher {
     workspace: Workspace,
-    listings: [Listing; 2],
+    listings: Listings,
     logits: Vec<f32>,
     maxima: Vec<f32>,
 }
@@ -61,16 +63,16 @@ impl Finisher {
 }
 
 struct Shortlisted<'a, F> {
-    /// The tokens that the mask allows, and the model's own; until the row has been read.
-    listings: Option<&'a [Listing; 2]>,
+    /// `None` once the row has been read.
+    listings: Option<&'a Listings>,
     logits: &'a mut [f32],
     maxima: &'a mut [f32],
     read: F,
 }
 
 impl<F> Shortlisted<'_, F> {
-    fn known(&self, listing: usize) -> Known<'_> {
-        match self.listings.map(|listings| &listings[listing]) {
+    fn known(&self, listing: fn(&Listings) -> &Listing) -> Known<'_> {
+        match self.listings.map(listing) {
             Some(Listing { ids, logits, unseen, .. }) => {
                 Known::Listed { n_tokens: self.logits.len(), ids, logits, unseen: *unseen }
             }
@@ -83,11 +85,11 @@ impl<F: FnMut(&mut [f32]) -> Result<()>> Source for Shortlisted<'_, F> {
     type Error = Error;
 
     fn input(&self) -> Known<'_> {
-        self.known(0)
+        self.known(|listings| &listings.input)
     }
 
     fn raw(&self) -> Known<'_> {
-        self.known(1)
+        self.known(|listings| &listings.raw)
     }
 
     fn raw_logit(&self, token: Token) -> f32 {
@@ -105,6 +107,14 @@ impl<F: FnMut(&mut [f32]) -> Result<()>> Source for Shortlisted<'_, F> {
         self.listings = None;
         Ok(())
     }
+}
+
+#[derive(Default)]
+struct Listings {
+    /// Of the tokens that the row's mask allows.
+    input: Listing,
+    /// Of all tokens, in a row that wants the model's own ranking.
+    raw: Listing,
 }
 
 /// The tokens that are worth knowing of a list, and the bounds on all others.
@@ -125,16 +135,16 @@ struct Picked<'a> {
 
 impl Picked<'_> {
     fn allows(self, id: usize) -> bool {
-        self.mask.is_none_or(|mask| mask.get(id / 32).is_some_and(|word| word >> (id % 32) & 1 == 1))
+        self.mask.is_none_or(|mask| allows(mask, id as Token))
     }
 
-    /// The largest key in each group, as the device had it. It is unknown in a group with a NaN, which some
-    /// backends clamp to the upper limit and some to the lower.
+    /// The largest key in each group, as the device had it. It is unknown in a group with a NaN, which a
+    /// backend may clamp to either limit, or pass over in a maximum.
     fn maxima(self) -> impl Iterator<Item = Option<f32>> {
         self.groups.iter().map(move |(first, logits)| {
             let mut allowed = (first..).zip(logits).filter(|&(id, _)| self.allows(id));
             allowed.try_fold(MASKED, |best, (_, logit)| {
-                (!logit.is_nan()).then(|| best.max(logit.clamp(-Shortlist::LIMIT, Shortlist::LIMIT)))
+                (!logit.is_nan()).then(|| best.max(logit.clamp(-LIMIT, LIMIT)))
             })
         })
     }
@@ -142,8 +152,8 @@ impl Picked<'_> {
     /// No allowed token outside the list has a larger logit: its group would have displaced the worst one.
     /// -inf if there is no such token.
     fn ceiling(self) -> f32 {
-        match self.maxima().flatten().fold(Shortlist::LIMIT, f32::min) {
-            Shortlist::LIMIT => f32::INFINITY,
+        match self.maxima().flatten().fold(LIMIT, f32::min) {
+            LIMIT => f32::INFINITY,
             MASKED => DEAD,
             // A GPU compares denormals as 0.
             least if !least.is_normal() => f32::MIN_POSITIVE,
@@ -154,12 +164,12 @@ impl Picked<'_> {
     /// The key that the device subtracted before it summed, unless a limit or a NaN has spoilt the sums.
     fn reference(self) -> Option<f32> {
         let best = self.maxima().try_fold(MASKED, |best, maximum| Some(best.max(maximum?)))?;
-        (best.abs() < Shortlist::LIMIT / 2.0).then_some(best)
+        (best.abs() < LIMIT / 2.0).then_some(best)
     }
 }
 
 impl Reply<'_> {
-    fn list(&self, [input, raw]: &mut [Listing; 2], wants_raw: bool) {
+    fn list(&self, Listings { input, raw }: &mut Listings, wants_raw: bool) {
         let Self { request, packed, .. } = self;
         let list = Picked { groups: packed.list, mask: request.mask() };
         let raw_list = packed.raw_list.map(|groups| Picked { groups, mask: None });
@@ -204,7 +214,8 @@ impl Reply<'_> {
                 unsorted.iter().filter(|&&(id, logit)| (id as usize) < n_covered && !logit.is_nan());
             let known: f64 =
                 covered.map(|&(_, logit)| ((f64::from(logit) - reference) / temperature).exp()).sum();
-            let error = SUM_ERROR * total + count as f64 * UNDERFLOW;
+            let error = (SUM_ERROR + ERROR_PER_NAT * total.max(FLUSHED_WEIGHT).ln().abs()) * total
+                + count as f64 * FLUSHED_WEIGHT;
             let [low, high] = [-error, error].map(|error| (total - known + error).max(0.0));
             Mass { reference, temperature, low, high }
         });

@@ -223,7 +223,8 @@ impl<'a> Survivors<'a> {
         }
     }
 
-    /// Kills the tokens whose bit is clear. A source allows for masks in what it says of unseen tokens.
+    /// Kills the tokens whose bit is clear. The bounds on unseen tokens need no change: a source has either
+    /// applied the mask to them, or given their mass no lower bound.
     pub(crate) fn mask(&mut self, allowed: &[u32]) {
         self.row_mut().mask(allowed);
     }
@@ -303,7 +304,9 @@ impl<'a> Survivors<'a> {
         let Some((softmax, total)) = self.normalized() else { return };
         let nats = (f64::from(threshold) * total).ln();
         let floor = round_up(softmax.logit(nats));
-        self.require(|unseen| floor > unseen.ceiling && min_keep <= 1);
+        self.require_clear_of(softmax, nats);
+        // Twice the ceiling's weight, so that the error of the total cannot let an unseen token reach it.
+        self.require(|unseen| nats > softmax.nats(unseen.ceiling) + LN_2 && min_keep <= 1);
         if nats <= 0.0
             && let n_top @ 2.. = self.row.count(floor)
             && (min_keep <= 1 || self.row.count(DEAD) - (n_top - 1) >= min_keep)
@@ -348,7 +351,9 @@ impl<'a> Survivors<'a> {
     /// Mirostat 2's cut: the tokens whose surprise is at most `mu` bits, or else the best.
     pub(crate) fn mirostat_v2(&mut self, mu: f32) {
         let Some((softmax, total)) = self.normalized() else { return };
-        match total.ln() - f64::from(mu) * LN_2 {
+        let nats = total.ln() - f64::from(mu) * LN_2;
+        self.require_clear_of(softmax, nats);
+        match nats {
             nats if nats > 0.0 => self.keep_best(1),
             nats => self.keep_above(softmax.logit(nats), softmax.best, 0),
         }

@@ -1,8 +1,8 @@
-//! Bounds on the tokens whose logits a source has not given.
+//! Bounds on the tokens whose logits a source has not given, and how the steps move those bounds.
 
 use super::softmax::Softmax;
 
-/// Any of these tokens may be dead, so only the lower bound of their mass says that some are not.
+/// What is known of the tokens that a source has not listed. Any of them may be dead.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Unseen {
     /// There are at most this many.

@@ -17,7 +17,8 @@ pub(super) fn sum(values: Tensor<'_>) -> Tensor<'_> {
     block_sums(values.pad_with(width.next_multiple_of(BLOCK), 0.0), BLOCK).sum()
 }
 
-/// The sum of each block of a matrix whose rows are whole blocks.
+/// The sum of each block of a matrix whose rows are whole blocks. Vulkan rounds their number up, and its
+/// robust buffer access, which ggml leaves on for sums, drops the extra results.
 pub(super) fn block_sums(values: Tensor<'_>, block: usize) -> Tensor<'_> {
     let (n_blocks, n_rows) = (values.width() / block, values.n_rows());
     values.reshape([block, n_blocks * n_rows]).sum().reshape([n_blocks, n_rows])
@@ -29,7 +30,7 @@ pub(super) struct Maximum<'g> {
     pub column: Tensor<'g>,
 }
 
-/// The values are finite. Only the nodes of the part that is used will run.
+/// The maximum of each row of finite values. Only the nodes of the field that is used will run.
 pub(super) fn maximum(values: Tensor<'_>) -> Maximum<'_> {
     let width = values.width();
     if width <= BLOCK {

@@ -7,9 +7,8 @@
 use super::reduce::{self, Maximum};
 use super::sieve::{self, TAG};
 use crate::graph::{Index, MAX_GATHER, Permutation, Tensor, View};
+use crate::program::LIMIT;
 
-/// Logits saturate here, so that their squares can be summed.
-pub(super) const LIMIT: f32 = 1e15;
 /// Added to the logit of a token that is gone.
 pub(super) const GONE: f32 = -1e30;
 /// Temperatures saturate at this and its reciprocal, which keeps the gone apart from the living.
@@ -36,6 +35,7 @@ pub(crate) struct Rows<'g> {
 /// Some of the vocabulary. Once it is settled, tokens with equal logits are in id order.
 #[derive(Clone, Copy)]
 struct Window<'g> {
+    /// Each candidate's id, times [`TAG`].
     tags: Tensor<'g>,
     is_in_id_order: bool,
 }
@@ -99,7 +99,7 @@ pub(super) fn room_in_mass<'g>(weights: Tensor<'g>, p: View<'g>) -> Tensor<'g> {
 impl<'g> Rows<'g> {
     /// Any logits: NaN and -inf are gone, and so is the padding beyond `n_tokens`.
     pub(crate) fn new(logits: Tensor<'g>, n_tokens: usize) -> Self {
-        let logits = if logits.width() > n_tokens { logits.slice(0..n_tokens) } else { logits };
+        let logits = logits.truncate(n_tokens);
         // Halved first, so that the sum is positive for every finite value.
         let alive = logits.affine(0.5, f32::MAX).step();
         Self::of((logits.finite(LIMIT) + unless(alive)).named("finite"), None, n_tokens)

@@ -1,11 +1,10 @@
-//! The device's half of the shortlist form: it packs each row's best logits, and keeps the whole row in
-//! case they prove too little.
+//! The device's half of the shortlist form: the nodes that pack each row's best logits.
 
 use super::masks::Masks;
 use super::reduce::block_sums;
 use super::sieve::Path;
 use crate::graph::{Buffer, Index, Tensor, View};
-use crate::program::{HeadParams, Request, Shortlist, Sieve};
+use crate::program::{HeadParams, LIMIT, Request, Shortlist, Sieve};
 use crate::{Device, Result};
 
 /// The columns of a row's inputs.
@@ -61,8 +60,8 @@ impl Packer {
             graph.load_rows(&self.inputs, 0, self.inputs.shape(), logits.n_rows(), rows).named("inputs");
         let input = |column: usize| inputs.view(column..column + 1);
 
-        // Keys only order the tokens. A NaN becomes one of the limits, and the host allows for both.
-        let raw_keys = logits.clamp(-Shortlist::LIMIT, Shortlist::LIMIT).named("keys");
+        // Keys only order the tokens. A NaN becomes one of the limits, or else the pools pass over it.
+        let raw_keys = logits.clamp(-LIMIT, LIMIT).named("keys");
         let keys = self.masks.as_ref().map_or(raw_keys, |masks| masks.apply(raw_keys, input(column::MASK)));
         let sift = |name, keys, sieve: Sieve| {
             graph.scope(name, || {

@@ -72,3 +72,19 @@ fn what_is_proven_is_what_the_whole_row_gives() {
     }
     assert!(n_proven.iter().all(|&n| n > 4000), "{n_proven:?}");
 }
+
+/// The unseen tokens may weigh up to 6·10⁻⁵, which leaves it open whether the second token reaches 0.1.
+#[test]
+fn a_threshold_within_the_error_of_the_total_proves_nothing() {
+    let unseen = Some(Unseen { count: 50_000, ceiling: -20.5, luck: 0.0, mass: None });
+    for (second, is_proven) in [(0.100_002f32, false), (0.2, true)] {
+        let logits = [(1.0 - second).ln(), second.ln()];
+        for step in [Step::Xtc(0.1, 1), Step::MirostatV2(10f32.log2())] {
+            let mut workspace = Workspace::new(1);
+            let mut survivors =
+                workspace.row(Known::Listed { n_tokens: 50_002, ids: &[0, 1], logits: &logits, unseen });
+            apply(&mut survivors, &step);
+            assert_eq!(survivors.is_proven(), is_proven, "{step:?} with {second}");
+        }
+    }
+}
