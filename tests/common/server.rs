@@ -3,7 +3,7 @@
 #![allow(dead_code)]
 
 use std::io::{BufRead, BufReader, Read};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
 use std::process::{self, Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, io, thread};
@@ -41,7 +41,14 @@ impl Server {
         thread::spawn(move || io::copy(&mut log, &mut io::stderr()));
 
         let mut server = Self { child, address };
-        while TcpStream::connect(address).is_err() {
+        // `serve` first binds the port only to try it, and that listener resets what has connected. The real
+        // one accepts a client that says nothing, and closes in good order.
+        let visit = || {
+            let mut stream = TcpStream::connect(address)?;
+            stream.shutdown(Shutdown::Write)?;
+            stream.read(&mut [0])
+        };
+        while visit().is_err() {
             assert_eq!(server.child.try_wait().unwrap(), None, "the server did not start");
             thread::sleep(Duration::from_millis(5));
         }

@@ -138,7 +138,7 @@ fn sampling_follows_an_output_layer_that_is_on_the_cpu() {
         assert_eq!(ctx.form(), expected);
         ctx.set_layout(&workload::chain(0)).unwrap();
         assert_eq!(ctx.form(), expected);
-        mixed_batches(ctx, 30);
+        mixed_batches(ctx, 60);
     });
 }
 
