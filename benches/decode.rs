@@ -26,6 +26,8 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// Decodes one token in each sequence, and replaces it by the next.
 type Step = Box<dyn FnMut(&mut [Token]) -> Result<()>>;
+/// A step of a context, which may first be given its logits.
+type Sampling = Box<dyn FnMut(&mut [Token], Option<&[f32]>) -> Result<()>>;
 
 const TEMPERATURE: f32 = 0.8;
 const WARM_UP_STEPS: usize = 4;
@@ -171,22 +173,17 @@ impl Setup {
         ContextParams::default().n_ctx(self.n_ctx).n_seq_max(self.n_seqs).threads(self.threads).poll(false)
     }
 
-    /// A step of `ctx`, which may first be given its logits.
-    fn sampling(
-        &self,
-        mut ctx: Context,
-        chain: Chain,
-    ) -> Result<impl FnMut(&mut [Token], Option<&[f32]>) -> Result<()> + use<>> {
+    fn sampling(&self, mut ctx: Context, chain: Chain) -> Result<Sampling> {
         for seq in 0..self.n_seqs {
             ctx.set_chain(seq, Some(chain.clone().seed(seq as u64)))?;
         }
         let mut batch = Batch::new();
-        Ok(move |tokens: &mut [Token], logits: Option<&[f32]>| {
+        Ok(Box::new(move |tokens, logits| {
             logits.into_iter().try_for_each(|logits| ctx.load_logits(logits))?;
             tokens.iter().enumerate().fold(batch.clear(), |batch, (seq, &token)| batch.push(seq, token));
             tokens.copy_from_slice(&decode_sample(&mut ctx, &batch, &chain)?.tokens()?);
             Ok(())
-        })
+        }))
     }
 
     fn copy(&self) -> Result<Step> {

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod access;
 mod attention;
 mod bits;
 mod builder;

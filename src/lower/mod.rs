@@ -23,7 +23,7 @@ pub(crate) const N_LEAFS: usize = 7;
 pub(crate) enum Lowering {
     Kernel(cpu::KernelForm),
     Device(device::DeviceForm),
-    Shortlist(shortlist::ShortlistForm),
+    Shortlist(Box<shortlist::ShortlistForm>),
 }
 
 impl Lowering {
@@ -35,7 +35,9 @@ impl Lowering {
         }
         Ok(match Form::choose(device, program, params)? {
             Form::Kernel => Self::Kernel(cpu::KernelForm::new(device, program, params)?),
-            Form::Shortlist => Self::Shortlist(shortlist::ShortlistForm::new(device, program, params)?),
+            Form::Shortlist => {
+                Self::Shortlist(Box::new(shortlist::ShortlistForm::new(device, program, params)?))
+            }
             Form::Auto | Form::Portable | Form::Device => {
                 Self::Device(device::DeviceForm::new(device, program, params)?)
             }

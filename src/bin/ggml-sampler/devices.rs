@@ -19,7 +19,8 @@ pub struct Flags {
     /// CPU threads [default: one for each processor, up to 8]
     #[arg(short, long, value_name = "N", value_parser = threads)]
     threads: Option<std::option::Option<usize>>,
-    /// How the chain is built: all on the device, or as a shortlist that the CPU finishes [default: auto]
+    /// Sample wholly in stock ggml ops, or from a shortlist that the CPU finishes. auto picks one of them
+    /// for a GPU, and the SIMD kernel for the CPU [default: auto]
     #[arg(long, value_parser = one_of(FORMS))]
     form: Option<Form>,
     /// The same as --form device

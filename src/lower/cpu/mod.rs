@@ -9,6 +9,7 @@ mod kernel;
 mod node;
 mod proof;
 mod race;
+mod ranking;
 mod request;
 mod row;
 mod select;

@@ -160,8 +160,8 @@ pub(super) fn luckiest(isa: Isa, key: Key, n_tokens: usize, room: usize, ids: &m
                     continue;
                 }
                 let mut sums: Block = [0.0; BLOCK];
-                for j in 0..BLOCK {
-                    sums[j] = terms.0[j].wrapping_add(lanes.0[j]).wrapping_add(shift).into();
+                for (j, sum) in sums.iter_mut().enumerate() {
+                    *sum = terms.0[j].wrapping_add(lanes.0[j]).wrapping_add(shift).into();
                 }
                 for j in bitmap!(s, &sums, |sums, at| sums.lt(n_sums.into())) {
                     found.extend(Some((b * BLOCK + j) as u32).filter(|&id| (id as usize) < n_tokens));

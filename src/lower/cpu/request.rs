@@ -55,6 +55,7 @@ pub(crate) fn plan(request: &mut Request, shortlist: &Shortlist, ops: &[Op], row
                 .unwrap_or(*luck);
         }
     }
-    gathered.sort_unstable();
+    // The stable sort is the quicker one for a few runs that are in order already.
+    gathered.sort();
     gathered.dedup();
 }

@@ -6,7 +6,7 @@ use super::source::{Known, Source};
 use super::unseen::{Mass, Unseen};
 use super::{BLOCK, Workspace, scan};
 use crate::program::inputs::{RowInputs, Wants, allows};
-use crate::program::{Groups, LIMIT, Op, Packed, Request, Shortlist};
+use crate::program::{Groups, LIMIT, MAX_FAN, Op, Packed, Request, Shortlist};
 use crate::{Error, Result, Token};
 
 /// The relative error that is allowed for in a device's sum: of its exponentials, and of two levels of F32
@@ -138,14 +138,30 @@ impl Picked<'_> {
         self.mask.is_none_or(|mask| allows(mask, id as Token))
     }
 
+    /// A bit for each allowed token of the group that starts at `first`.
+    fn allowed(self, first: usize) -> u16 {
+        self.mask
+            .map_or(u16::MAX, |mask| mask.get(first / 32).map_or(0, |word| (word >> (first % 32)) as u16))
+    }
+
     /// The largest key in each group, as the device had it. It is unknown in a group with a NaN, which a
     /// backend may clamp to either limit, or pass over in a maximum.
     fn maxima(self) -> impl Iterator<Item = Option<f32>> {
         self.groups.iter().map(move |(first, logits)| {
-            let mut allowed = (first..).zip(logits).filter(|&(id, _)| self.allows(id));
-            allowed.try_fold(MASKED, |best, (_, logit)| {
-                (!logit.is_nan()).then(|| best.max(logit.clamp(-LIMIT, LIMIT)))
-            })
+            let allowed = self.allowed(first);
+            let is_allowed = |lane: usize| allowed >> lane & 1 == 1;
+            // Nearly every group is whole, and is then a few vector instructions.
+            let keys: [f32; MAX_FAN] = match allowed {
+                u16::MAX => *logits,
+                _ => std::array::from_fn(|lane| if is_allowed(lane) { logits[lane] } else { DEAD }),
+            };
+            let has_nan = keys.iter().fold(false, |any, key| any | key.is_nan());
+            let larger = |a: f32, b: f32| if a > b { a } else { b };
+            let quarters: [f32; 4] = std::array::from_fn(|i| {
+                larger(larger(keys[i], keys[i + 4]), larger(keys[i + 8], keys[i + 12]))
+            });
+            let best = quarters.into_iter().fold(DEAD, larger).clamp(-LIMIT, LIMIT);
+            (!has_nan).then_some(if allowed == 0 { MASKED } else { best })
         })
     }
 
@@ -192,8 +208,13 @@ impl Reply<'_> {
         let (ceiling, n_covered) = (list.ceiling(), self.shortlist.n_covered());
         unsorted.clear();
         for (first, group) in list.groups.iter().filter(|&(first, _)| first < n_covered) {
-            let above = (first..).zip(group).filter(|&(id, &logit)| logit > ceiling && list.allows(id));
-            unsorted.extend(above.map(|(id, &logit)| (id as Token, logit)));
+            let above = group.iter().rev().fold(0, |bits, &logit| bits << 1 | u16::from(logit > ceiling));
+            let mut lanes = above & list.allowed(first);
+            while lanes != 0 {
+                let lane = lanes.trailing_zeros() as usize;
+                unsorted.push(((first + lane) as Token, group[lane]));
+                lanes &= lanes - 1;
+            }
         }
         // A masked token that was asked for is listed as dead, so that an edit of it is known to be idle.
         let gathered = self.request.gathered.iter().zip(self.packed.gathered);

@@ -3,9 +3,9 @@
 use std::f64::consts::LN_2;
 use std::hint::select_unpredictable;
 
-use super::block::{Block, DEAD, at_least};
+use super::block::{Block, DEAD};
 use super::deferred::{Deferred, Nucleus, Patch};
-use super::race::race;
+use super::ranking::Ranked;
 use super::row::{Row, Store};
 use super::select::{Goal, Order, Pool, Prefix};
 use super::simd::{Isa, vectorize};
@@ -13,7 +13,7 @@ use super::softmax::{LogNormalizer, Softmax, deviation, round_up};
 use super::source::Known;
 use super::unseen::Unseen;
 use crate::program::MIROSTAT_TOKENS;
-use crate::program::noise::{BLOCK, Key};
+use crate::program::noise::Key;
 
 /// One thread's memory: two rows, and a third once adaptive-p has run.
 pub(crate) struct Workspace {
@@ -24,25 +24,11 @@ pub(crate) struct Workspace {
 }
 
 #[derive(Default)]
-struct Buffers {
+pub(super) struct Buffers {
     pool: Pool,
-    ranked: Vec<Ranked>,
+    pub ranked: Vec<Ranked>,
     /// The logits by id.
     before_adaptive: Vec<f32>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Ranked {
-    pub score: f64,
-    pub id: u32,
-    pub logit: f32,
-}
-
-impl Ranked {
-    fn best_first(a: &Self, b: &Self) -> std::cmp::Ordering {
-        // Adding zero makes -0 tie with +0.
-        (b.score + 0.0).total_cmp(&(a.score + 0.0)).then(a.id.cmp(&b.id))
-    }
 }
 
 impl Workspace {
@@ -91,7 +77,7 @@ pub(crate) struct Survivors<'a> {
     pub(super) row: Row<'a>,
     pub(super) unseen: Option<Unseen>,
     pub(super) is_proven: bool,
-    buffers: &'a mut Buffers,
+    pub(super) buffers: &'a mut Buffers,
     n_tokens: usize,
     /// What the row's logits are yet to be divided by.
     pub(super) temperature: f64,
@@ -137,7 +123,7 @@ impl<'a> Survivors<'a> {
         &mut self.row
     }
 
-    fn softmax(&mut self) -> Option<Softmax> {
+    pub(super) fn softmax(&mut self) -> Option<Softmax> {
         let temperature = self.temperature;
         let softmax = Softmax::new(self.row(), temperature);
         self.require_above(softmax.map(|softmax| softmax.best));
@@ -150,7 +136,7 @@ impl<'a> Survivors<'a> {
         Some((softmax, *self.total.insert(total)))
     }
 
-    fn best_prefix(&mut self, n: usize) -> Option<Prefix> {
+    pub(super) fn best_prefix(&mut self, n: usize) -> Option<Prefix> {
         let softmax = self.softmax()?;
         self.buffers.pool.prefix(&self.row, softmax, Order::BestFirst, Goal::Count(n))
     }
@@ -401,16 +387,6 @@ impl<'a> Survivors<'a> {
         Some(winner.id)
     }
 
-    /// The best score under the noise, among the token `best` and those of at least `floor`.
-    pub(super) fn winner(&self, best: u32, floor: f32, softmax: Softmax, key: Key) -> Ranked {
-        let mut winner = Ranked { score: key.gumbel(best), id: best, logit: softmax.best };
-        race(&self.row, floor, softmax, key, winner.score, &mut |id, logit, score| {
-            winner = std::cmp::min_by(winner, Ranked { score, id, logit }, Ranked::best_first);
-            winner.score
-        });
-        winner
-    }
-
     pub(crate) fn log_normalizer(&mut self) -> LogNormalizer {
         LogNormalizer(self.normalized().map(|(softmax, total)| (softmax, total.ln())))
     }
@@ -418,64 +394,6 @@ impl<'a> Survivors<'a> {
     /// -inf for a dead token.
     pub(crate) fn logprob(&mut self, id: u32) -> f32 {
         self.row().get(id).map_or(DEAD, |(_, logit)| self.log_normalizer().logprob(logit))
-    }
-
-    /// Fills `ranked` with the best `n` tokens, in order, scored by their logits.
-    fn rank(&mut self, n: usize) {
-        let mut prefix = self.best_prefix(n);
-        let (row, ranked) = (&self.row, &mut self.buffers.ranked);
-        ranked.clear();
-        row.each_block(prefix.map_or(DEAD, |prefix| prefix.floor()), |b, block| {
-            let taken = match &mut prefix {
-                Some(prefix) => prefix.take(row.isa, block, row.floor),
-                None => at_least(row.isa, block, row.floor),
-            };
-            ranked.extend(taken.map(|j| Ranked {
-                score: block[j].into(),
-                id: row.id(b * BLOCK + j),
-                logit: block[j],
-            }));
-        });
-        ranked.sort_unstable_by(Ranked::best_first);
-    }
-
-    /// Replaces the `n` tokens in `ranked` by the best `n` under the noise, in order.
-    fn rerank(&mut self, softmax: Softmax, key: Key) {
-        let ranked = &mut self.buffers.ranked;
-        let n = ranked.len();
-        let scores = ranked.drain(..).map(|token| softmax.nats(token.logit) + key.gumbel(token.id));
-        let mut score_to_beat = scores.fold(f64::INFINITY, f64::min);
-        race(&self.row, DEAD, softmax, key, score_to_beat, &mut |id, logit, score| {
-            ranked.push(Ranked { score, id, logit });
-            if ranked.len() == 2 * n {
-                score_to_beat = ranked.select_nth_unstable_by(n - 1, Ranked::best_first).1.score;
-                ranked.truncate(n);
-            }
-            score_to_beat
-        });
-        ranked.sort_unstable_by(Ranked::best_first);
-    }
-
-    /// Lists the best tokens, under the noise of `key` if there is one, and pads with id -1.
-    pub(crate) fn top(&mut self, key: Option<Key>, ids: &mut [f32], logprobs: &mut [f32]) {
-        ids.fill(-1.0);
-        logprobs.fill(DEAD);
-        let (Some(softmax), false) = (self.softmax(), ids.is_empty()) else { return };
-        self.rank(ids.len());
-        if let Some(key) = key {
-            self.rerank(softmax, key);
-        }
-        let last = self.buffers.ranked.get(ids.len() - 1).copied();
-        match key {
-            Some(_) => {
-                self.require(|unseen| last.is_some_and(|last| last.score > unseen.best_score(softmax)))
-            }
-            None => self.require_above(last.map(|last| last.logit)),
-        }
-        let normalizer = self.log_normalizer();
-        for ((token, id), logprob) in self.buffers.ranked.iter().zip(ids).zip(logprobs) {
-            (*id, *logprob) = (token.id as f32, normalizer.logprob(token.logit));
-        }
     }
 
     /// Writes the whole row's probabilities.

@@ -14,7 +14,7 @@ pub(super) const GONE: f32 = -1e30;
 /// Temperatures saturate at this and its reciprocal, which keeps the gone apart from the living.
 pub(super) const MAX_TEMPERATURE: f32 = 1e20;
 /// The narrowest gap of [`Rows::keep_within`]. A GPU takes a denormal one for 0.
-pub(super) const LEAST_GAP: f32 = 1e-30;
+pub(super) const LEAST_GAP: f32 = f32::MIN_POSITIVE;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Rows<'g> {
