@@ -179,7 +179,8 @@ fn what_cannot_be_converted_says_how_to_get_a_gguf() {
 
 #[test]
 fn files_that_disagree_are_corrupt() {
-    let cases: [(Change, &str); 9] = [
+    let cases: [(Change, &str); 10] = [
+        (|c| c.config["rms_norm_eps"] = json!(-1), "rms_norm_eps is -1"),
         (|c| c.config["num_attention_heads"] = json!(0), "num_attention_heads"),
         (|c| c.config["num_key_value_heads"] = json!(3), "3 key-value heads"),
         (|c| c.config["rope_theta"] = json!(-1), "rope_theta is -1"),

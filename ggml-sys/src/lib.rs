@@ -27,6 +27,8 @@ unsafe extern "C-unwind" {
         message: *mut c_char,
         capacity: usize,
     ) -> c_int;
+
+    safe fn ggml_sys_throw_on_abort(throws: bool) -> bool;
 }
 
 /// The text of a C++ exception.
@@ -62,6 +64,25 @@ pub fn catch<T, F: FnOnce() -> T>(body: F) -> Result<T, Exception> {
     })
 }
 
+/// As [`catch`], and a failed `GGML_ASSERT` on this thread throws instead of ending the process.
+///
+/// llama.cpp checks much of a model's file with assertions. It catches exceptions while it loads a model or
+/// makes a context, so this one may come back as its usual failure. The first call installs ggml's abort
+/// callback, which passes other aborts on to the one that was there before.
+///
+/// # Safety
+/// Whatever `body` was building or changing when an assertion failed must never be used again.
+pub unsafe fn catch_assertions<T>(body: impl FnOnce() -> T) -> Result<T, Exception> {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            ggml_sys_throw_on_abort(self.0);
+        }
+    }
+    let _restore = Restore(ggml_sys_throw_on_abort(true));
+    catch(body)
+}
+
 #[cfg(all(test, feature = "llama"))]
 mod tests {
     use std::ptr;
@@ -80,6 +101,13 @@ mod tests {
             llama_chat_apply_template(ptr::null(), ptr::null(), usize::MAX, false, ptr::null_mut(), 0)
         });
         assert!(result.unwrap_err().0.contains("vector"));
+    }
+
+    #[test]
+    fn a_failed_assertion_becomes_an_error() {
+        // SAFETY: the strings are C strings, and the call changes nothing.
+        let result = unsafe { catch_assertions(|| ggml_abort(c"here".as_ptr(), 7, c"failed".as_ptr())) };
+        assert_eq!(result.unwrap_err().0, "here:7: failed");
     }
 
     #[test]

@@ -4,6 +4,9 @@
 #include <cstddef>
 #include <cstdio>
 #include <exception>
+#include <stdexcept>
+
+#include <ggml.h>
 
 // Calls `body(data)`. Returns 0, or 1 with the exception's text in `message`.
 // Only std::exception is caught, so that a Rust panic passes through.
@@ -15,4 +18,27 @@ extern "C" int ggml_sys_try(void (*body)(void *), void * data, char * message, s
         std::snprintf(message, capacity, "%s", error.what());
         return 1;
     }
+}
+
+static thread_local bool throws_on_abort = false;
+static ggml_abort_callback_t previous_callback = nullptr;
+
+// ggml aborts as soon as this returns.
+static void on_abort(const char * message) {
+    if (throws_on_abort) {
+        throw std::runtime_error(message);
+    }
+    if (previous_callback) {
+        previous_callback(message);
+    } else {
+        std::fprintf(stderr, "%s\n", message);
+    }
+}
+
+// Sets whether a failed GGML_ASSERT on this thread throws, and returns what was set before.
+extern "C" bool ggml_sys_throw_on_abort(bool throws) {
+    [[maybe_unused]] static const bool installed = (previous_callback = ggml_set_abort_callback(on_abort), true);
+    const bool before = throws_on_abort;
+    throws_on_abort = throws;
+    return before;
 }

@@ -82,6 +82,11 @@ impl Config {
                 format!("the head size is {head_dim}, and must be positive and even"),
             ));
         }
+        if !(0.0..f32::INFINITY).contains(&config.rms_norm_eps) {
+            let reason =
+                format!("rms_norm_eps is {}, and must be finite and not negative", config.rms_norm_eps);
+            return Err(corrupt(&path, reason));
+        }
         if config.num_hidden_layers.get() >= MAX_LAYERS {
             return Err(unsupported(format!("{} layers", config.num_hidden_layers)));
         }

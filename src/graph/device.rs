@@ -111,7 +111,12 @@ impl Device {
         let _lock = self.is_remote().then(rpc::lock);
         let mut memory = Memory { free: 0, total: 0 };
         // SAFETY: the device is valid, and both pointers are writable.
-        unsafe { sys::ggml_backend_dev_memory(self.raw, &mut memory.free, &mut memory.total) };
+        let asked = sys::catch(|| unsafe {
+            sys::ggml_backend_dev_memory(self.raw, &mut memory.free, &mut memory.total)
+        });
+        asked.unwrap_or_else(
+            |exception| tracing::warn!(device = %self.name(), %exception, "it does not tell its memory"),
+        );
         memory
     }
 
@@ -149,7 +154,7 @@ impl Device {
         // SAFETY: the device is valid and owns the string, and zeros are valid properties.
         unsafe {
             let mut properties = std::mem::zeroed();
-            sys::ggml_backend_dev_get_props(self.raw, &mut properties);
+            sys::catch(|| sys::ggml_backend_dev_get_props(self.raw, &mut properties)).ok()?;
             (!properties.device_id.is_null()).then(|| text(properties.device_id))
         }
     }

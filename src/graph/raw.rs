@@ -10,15 +10,12 @@ use ggml_sys as sys;
 
 use super::builder::Raw;
 use super::{Buffer, Device, Graph, Index, Tensor};
+use crate::error::panic_message;
 use crate::{Error, Result};
 
 /// Calls `build`, and turns a panic over a shape or a node count into an error.
 pub(crate) fn try_build<T>(build: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(build)).map_err(|payload| {
-        let text =
-            payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
-        Error::Graph(text.unwrap_or("a panic without a message").to_owned())
-    })
+    catch_unwind(AssertUnwindSafe(build)).map_err(|payload| Error::Graph(panic_message(&*payload)))
 }
 
 /// A host's graph and the tensors that sampling starts from.

@@ -81,7 +81,7 @@ impl Lowering {
         reports.distributions.clear();
         reports.whole_rows.clear();
         match self {
-            Self::Kernel(form) => form.tables.read(asked, reports),
+            Self::Kernel(form) => form.check().and_then(|()| form.tables.read(asked, reports)),
             Self::Device(form) => form.tables.read(asked, reports),
             Self::Shortlist(form) => form.read(program, staging, asked, reports),
         }

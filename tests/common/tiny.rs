@@ -62,6 +62,7 @@ pub struct Tiny {
     seed: u64,
     chat_template: Option<String>,
     suppressed: Vec<i32>,
+    controls: Vec<&'static str>,
 }
 
 impl Tiny {
@@ -81,6 +82,7 @@ impl Tiny {
             seed: 0,
             chat_template: Some(CHATML.to_owned()),
             suppressed: Vec::new(),
+            controls: Vec::new(),
         }
     }
 
@@ -111,6 +113,11 @@ impl Tiny {
         Self { suppressed: tokens.iter().map(|&token| token as i32).collect(), ..self }
     }
 
+    /// More control tokens, before the words.
+    pub fn controls(self, names: &[&'static str]) -> Self {
+        Self { controls: names.to_vec(), ..self }
+    }
+
     /// The model's file, which is kept in the target directory between runs.
     pub fn path(&self) -> PathBuf {
         let mut hasher = DefaultHasher::new();
@@ -128,9 +135,15 @@ impl Tiny {
 
     /// Writes the model to `path`.
     pub fn write(&self, path: &Path) {
+        self.write_edited(path, |_| ());
+    }
+
+    /// The same, after `edit` has changed the header.
+    pub fn write_edited(&self, path: &Path, edit: impl FnOnce(&mut Header)) {
         let mut header = Header::default();
         self.describe(&mut header);
         self.describe_tokenizer(&mut header);
+        edit(&mut header);
         let tensors = self.tensors();
         tensors.0.iter().for_each(|(name, shape, _)| header.tensor(name, shape, TensorType::F32));
 
@@ -210,6 +223,7 @@ impl Tiny {
                 '▁'
             }
         };
+        tokens.extend(self.controls.iter().copied().map(control));
         assert!(tokens.len() <= self.n_vocab, "{:?} needs {} tokens", self.vocab, tokens.len());
 
         let mut merges = Vec::new();

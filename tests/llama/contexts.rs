@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use ggml_sampler::candidates::{Candidates, HostCandidates, Inputs, Values};
 use ggml_sampler::{
     Batch, CacheType, Chain, Context, ContextParams, Device, Error, Logits, Model, Role, Token,
     decode_sample, sys,
@@ -325,4 +326,42 @@ fn llama_cpp_2_runs_in_the_same_program() {
     let mut ctx = model.new_context(&backend, Default::default()).unwrap();
     ctx.decode(&mut LlamaBatch::get_one(&[LlamaToken(9)]).unwrap()).unwrap();
     assert_eq!(ours, [ctx.token_data_array().sample_token_greedy().0 as Token]);
+}
+
+/// Panics after its first node, in graphs of two rows.
+#[derive(Debug, Clone)]
+struct Fickle;
+
+impl ggml_sampler::Sampler for Fickle {
+    fn name(&self) -> &'static str {
+        "fickle"
+    }
+
+    fn build<'g>(&self, _: &mut Inputs<'g>, mut candidates: Candidates<'g>) -> Candidates<'g> {
+        let probs = candidates.probs();
+        assert_ne!(probs.n_rows(), 2, "two rows are too many");
+        candidates.keep(probs.ge(probs * 0.0))
+    }
+
+    fn write(&self, _: &ggml_sampler::Row<'_>, _: &mut Values<'_>) {}
+
+    fn apply(&self, _: &ggml_sampler::Row<'_>, _: &mut HostCandidates) {}
+}
+
+#[test]
+fn a_subgraph_that_fails_to_attach_gives_its_cause_each_time() {
+    let (model, chain) = (load(&Tiny::new(Arch::Dense).path()), Chain::new().then(Fickle).greedy());
+    let params = ContextParams::default().n_seq_max(4).n_sampling_outputs_max(8).threads(1);
+    let mut ctx = Context::new(&model, &chain, params).unwrap();
+    let first = decode_sample(&mut ctx, Batch::new().prompt(0, &[5]), &chain).unwrap().token(0).unwrap();
+    // The second time, llama.cpp reuses the graph.
+    for _ in 0..2 {
+        let error =
+            decode_sample(&mut ctx, Batch::new().prompt(1, &[5]).prompt(2, &[6]), &chain).unwrap_err();
+        assert!(error.to_string().contains("two rows are too many"), "{error}");
+    }
+    assert_eq!(
+        decode_sample(&mut ctx, Batch::new().prompt(1, &[5]), &chain).unwrap().token(0).unwrap(),
+        first
+    );
 }

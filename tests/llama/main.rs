@@ -18,7 +18,7 @@ mod tokenizers;
 use std::path::Path;
 use std::sync::Once;
 
-use ggml_sampler::{Device, Error, Model, ModelParams, Result, graph};
+use ggml_sampler::{Device, Error, Model, ModelParams, Result, gguf, graph};
 
 fn on_cpu() -> ModelParams {
     static QUIET: Once = Once::new();
@@ -28,6 +28,13 @@ fn on_cpu() -> ModelParams {
 
 fn load(path: &Path) -> Model {
     Model::load_with(path, on_cpu()).unwrap()
+}
+
+/// The file of a tiny dense model whose header `edit` has changed.
+fn edited(edit: impl FnOnce(&mut gguf::Header)) -> tempfile::TempPath {
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    common::Tiny::new(common::Arch::Dense).write_edited(&path, edit);
+    path
 }
 
 #[track_caller]

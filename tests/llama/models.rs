@@ -8,7 +8,7 @@ use ggml_sampler::gguf::Header;
 use ggml_sampler::{Device, Error, LoadMode, Model, ModelParams, SplitMode};
 
 use crate::common::{Arch, CHATML, Tiny};
-use crate::{assert_invalid, lfm2, load, on_cpu};
+use crate::{assert_invalid, edited, lfm2, load, on_cpu};
 
 fn refusal(path: &Path, params: ModelParams) -> String {
     match Model::load_with(path, params) {
@@ -74,6 +74,26 @@ fn a_bad_header_is_refused_with_the_reason() {
     ];
     for (edit, reason) in cases {
         let found = refusal(&lfm2::write(edit), on_cpu());
+        assert!(found.contains(reason), "{found:?} does not say {reason:?}");
+    }
+}
+
+#[test]
+fn what_llama_cpp_asserts_about_a_header_is_an_error() {
+    type Edit = fn(&mut Header);
+    let cases: [(Edit, &str); 6] = [
+        (|header| header.set("llama.expert_count", 8u32), "n_expert_used"),
+        (|header| header.set("llama.nextn_predict_layers", 3u32), "n_layer_nextn"),
+        (|header| header.set("llama.expert_group_count", 1u32), "n_expert_groups"),
+        (
+            |header| header.set("llama.attention.head_count_kv", vec![1u32, 5]),
+            "is 5, which 2 heads cannot share",
+        ),
+        (|header| header.set("llama.attention.layer_norm_rms_epsilon", -1f32), "epsilon is -1"),
+        (|header| header.set("llama.attention.layer_norm_rms_epsilon", f32::NAN), "epsilon is NaN"),
+    ];
+    for (edit, reason) in cases {
+        let found = refusal(&edited(edit), on_cpu());
         assert!(found.contains(reason), "{found:?} does not say {reason:?}");
     }
 }

@@ -4,7 +4,7 @@ use ggml_sampler::{Model, Token, TokenKind, TokenizeFlags};
 use proptest::prelude::*;
 
 use crate::common::{Arch, Tiny, Vocab};
-use crate::{lfm2, load};
+use crate::{assert_invalid, edited, lfm2, load};
 
 fn tiny(vocab: Vocab) -> Model {
     load(&Tiny::new(Arch::Dense).vocab(vocab).path())
@@ -55,6 +55,21 @@ fn a_continuation_is_tokenized_as_a_prompt_would_be() {
     let model = tiny(Vocab::ByteLevel);
     let text = "fn main() { println!(\"naïve café\"); }\n\n".repeat(400);
     assert_eq!(model.vocabulary().tokenize(&text).unwrap(), model.tokenize(&text).unwrap());
+}
+
+#[test]
+fn a_long_word_does_not_overflow_the_stack() {
+    for pre in ["gpt-4o", "tekken", "deepseek-v3", "exaone-moe"] {
+        let model = load(&edited(|header| header.set("tokenizer.ggml.pre", pre)));
+        for letter in ["a", "A", "日", "!", " ", "a ", "\n"] {
+            let text = letter.repeat(30_000);
+            assert!(
+                model.vocabulary().text(&model.tokenize(&text).unwrap()) == text,
+                "{letter:?} under {pre}"
+            );
+        }
+        assert_invalid(model.tokenize(&"a".repeat((1 << 20) + 1)), "text");
+    }
 }
 
 #[test]

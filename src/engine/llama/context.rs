@@ -52,12 +52,13 @@ impl LlamaEngine {
             n_samplers: n_seq_max,
             ..options.raw
         };
-        // SAFETY: the model and the options are valid. The samplers and threads outlive the context.
-        let (raw, errors) = capture_errors(|| unsafe { sys::llama_init_from_model(model.raw(), raw) });
-        let context = NonNull::new(raw).map(|raw| Handle { raw, model: model.clone() });
+        // SAFETY: the model and the options are valid, and only the context is made. The samplers and threads
+        // outlive it.
+        let raw = unsafe { super::create(|| sys::llama_init_from_model(model.raw(), raw)) };
+        let context = raw.map(|raw| Handle { raw, model: model.clone() });
         rpc::forget_graphs(model.devices());
         hook.take_error()?;
-        let context = context.ok_or_else(|| Error::Backend(reason(&errors)))?;
+        let context = context.map_err(Error::Backend)?;
 
         // SAFETY: the context is valid, and the engine drops it after `memory` and before `threads`.
         let (memory, n_rs_seq) = unsafe {

@@ -1,4 +1,5 @@
-//! Checks on a GGUF header, for the faults that llama.cpp would abort on instead of reporting.
+//! Checks on a GGUF header, for faults that llama.cpp would meet only while it computes, or reports
+//! with no more than the text of an assertion.
 
 use std::collections::HashSet;
 use std::ffi::{CStr, CString};
@@ -14,6 +15,8 @@ const MAX_LAYERS: u32 = 512;
 const MAX_EXPERTS: u32 = 1024;
 /// Known by name, so that they are refused before their weights are read.
 const WITH_ENCODER: [&CStr; 2] = [c"t5", c"t5encoder"];
+const EPSILONS: [&str; 3] =
+    ["attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon", "attention.group_norm_epsilon"];
 const ROPE_SCALINGS: [&CStr; 4] = [c"none", c"linear", c"yarn", c"longrope"];
 
 /// Why the file at `path` must not be given to llama.cpp, if there is a reason.
@@ -46,6 +49,20 @@ pub(super) fn check(path: &CStr) -> Result<(), String> {
     if let Some(name) = header.string(&key("rope.scaling.type")).filter(|name| !ROPE_SCALINGS.contains(name))
     {
         return invalid("rope.scaling.type", &name, "which llama.cpp does not know");
+    }
+    for name in EPSILONS {
+        if let Some(epsilon) =
+            header.float(&key(name)).filter(|epsilon| !(0.0..f32::INFINITY).contains(epsilon))
+        {
+            return invalid(name, &epsilon, "and must be finite and not negative");
+        }
+    }
+    let (heads, kv_heads) =
+        (header.per_layer(&key("attention.head_count")), header.per_layer(&key("attention.head_count_kv")));
+    let mut layers = heads.iter().cycle().zip(kv_heads.iter().cycle()).take(heads.len().max(kv_heads.len()));
+    // A layer without attention has 0 of either.
+    if let Some((n, n_kv)) = layers.find(|&(&n, &n_kv)| n_kv > 0 && n % n_kv != 0) {
+        return invalid("attention.head_count_kv", n_kv, &format!("which {n} heads cannot share"));
     }
     let mut seen = HashSet::new();
     match header.strings("tokenizer.ggml.tokens").find(|&token| !token.is_empty() && !seen.insert(token)) {
@@ -86,6 +103,29 @@ impl Header {
         let index = self.find(key, sys::GGUF_TYPE_UINT32)?;
         // SAFETY: the value has this type.
         Some(unsafe { sys::gguf_get_val_u32(self.0.as_ptr(), index) })
+    }
+
+    fn float(&self, key: &str) -> Option<f32> {
+        let index = self.find(key, sys::GGUF_TYPE_FLOAT32)?;
+        // SAFETY: the value has this type.
+        Some(unsafe { sys::gguf_get_val_f32(self.0.as_ptr(), index) })
+    }
+
+    /// A number for each layer, or one for all.
+    fn per_layer(&self, key: &str) -> Vec<u32> {
+        let Some(index) = self.find(key, sys::GGUF_TYPE_ARRAY) else {
+            return Vec::from_iter(self.number(key));
+        };
+        let raw = self.0.as_ptr();
+        // SAFETY: the value is an array, and its data is read only if it has that many four-byte numbers.
+        unsafe {
+            let holds_numbers =
+                [sys::GGUF_TYPE_UINT32, sys::GGUF_TYPE_INT32].contains(&sys::gguf_get_arr_type(raw, index));
+            let len = if holds_numbers { sys::gguf_get_arr_n(raw, index) } else { 0 };
+            (0..len)
+                .map(|i| sys::gguf_get_arr_data(raw, index).cast::<u32>().add(i).read_unaligned())
+                .collect()
+        }
     }
 
     fn string(&self, key: &str) -> Option<&CStr> {

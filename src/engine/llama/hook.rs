@@ -7,12 +7,14 @@
 
 use std::cell::RefCell;
 use std::ffi::c_char;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
 
 use ggml_sys as sys;
 use smallvec::SmallVec;
 
+use crate::error::panic_message;
 use crate::head::{Head, Subgraph};
 use crate::{Device, Error, Result, StepToken};
 
@@ -157,6 +159,8 @@ struct State {
     begun: bool,
     /// The current graph's input that gives the head row of each logits row.
     rows: Option<NonNull<sys::ggml_tensor>>,
+    /// Why the current graph lacks the subgraph, or part of it. llama.cpp runs it all the same, and reuses it.
+    defect: Option<String>,
     /// The sequence of each logits row. Row 0's is known only when inputs are set.
     owners: Vec<Option<usize>>,
     /// The sequences that were applied to row 0: its owner, and all that have no row.
@@ -215,9 +219,14 @@ impl State {
                 let n_rows = (*logits).ne[1];
                 let rows = sys::ggml_new_tensor_1d(context, sys::GGML_TYPE_I32, n_rows);
                 sys::ggml_set_input(sys::ggml_set_name(rows, c"sampling_rows".as_ptr()));
-                subgraph.attach_raw(context, graph, logits, rows)?;
+                // The nodes that a failed attempt leaves in the graph read these too, so they are always written.
+                sys::ggml_build_forward_expand(graph, rows);
                 self.rows = NonNull::new(rows);
                 self.owners.resize(n_rows as usize, None);
+                if let Err(error) = subgraph.attach_raw(context, graph, logits, rows) {
+                    self.defect = Some(error.to_string());
+                    self.error.get_or_insert(error);
+                }
             }
             (*view).view_offs / padded.nb[1]
         };
@@ -233,7 +242,7 @@ impl State {
     fn set_input(&mut self, seq: usize) -> Result<()> {
         let Some(rows) = self.rows.filter(|_| self.on_first_row.contains(&seq)) else { return Ok(()) };
         self.indices.clear();
-        let mut result = Ok(());
+        let mut result = self.defect.clone().map_or(Ok(()), |defect| Err(Error::Backend(defect)));
         for (row, &owner) in self.owners.iter().enumerate() {
             // llama.cpp reorders sequences, but never the tokens of one. A token of several sequences
             // reaches any one of their samplers.
@@ -249,12 +258,13 @@ impl State {
         }
         let (data, size) = (self.indices.as_ptr().cast(), size_of_val(self.indices.as_slice()));
         // SAFETY: the graph is allocated by now, and `rows` has one element for each owner.
-        unsafe { sys::ggml_backend_tensor_set(rows.as_ptr(), data, 0, size) };
+        sys::catch(|| unsafe { sys::ggml_backend_tensor_set(rows.as_ptr(), data, 0, size) })
+            .map_err(super::thrown)?;
         result
     }
 
     fn reset(&mut self) {
-        (self.begun, self.rows) = (false, None);
+        (self.begun, self.rows, self.defect) = (false, None, None);
         self.owners.clear();
         self.on_first_row.clear();
     }
@@ -289,8 +299,10 @@ unsafe fn enter(sampler: *mut sys::llama_sampler, body: impl FnOnce(usize, &mut 
     // SAFETY: by the caller's promise.
     let thin = unsafe { &*(*sampler).ctx.cast::<Thin>() };
     let state = &mut *thin.state.borrow_mut();
-    let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(thin.seq, state)));
-    if let Err(error) = result.unwrap_or_else(|_| Err(Error::Backend("a sampler panicked".into()))) {
+    let result = catch_unwind(AssertUnwindSafe(|| body(thin.seq, state)));
+    let panicked =
+        |payload: Box<_>| Error::Backend(format!("a sampler panicked: {}", panic_message(&*payload)));
+    if let Err(error) = result.map_err(panicked).flatten() {
         state.error.get_or_insert(error);
     }
 }

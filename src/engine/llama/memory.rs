@@ -173,7 +173,10 @@ impl Memory {
             return self.copy(from, to, WHOLE);
         }
         // SAFETY: the memory is valid.
-        unsafe { sys::llama_memory_seq_cp(self.raw.as_ptr(), from as i32, to as i32, -1, -1) };
+        let copied = sys::catch(|| unsafe {
+            sys::llama_memory_seq_cp(self.raw.as_ptr(), from as i32, to as i32, -1, -1)
+        });
+        copied.map_err(super::thrown).inspect_err(|_| _ = self.remove_from(to, 0))?;
         self.cells.iter_mut().for_each(|cells| cells.share(from, to));
         // Rewinding a shared recurrent state would rewind both sequences.
         if self.kind.has_short_cache() || self.kind.n_snapshots > 0 {
@@ -210,7 +213,8 @@ impl Memory {
     fn remove_from(&mut self, seq: usize, position: usize) -> bool {
         self.cells.iter_mut().for_each(|cells| cells.truncate(seq, position));
         // SAFETY: the memory is valid.
-        unsafe { sys::llama_memory_seq_rm(self.raw.as_ptr(), seq as i32, position as i32, -1) }
+        sys::catch(|| unsafe { sys::llama_memory_seq_rm(self.raw.as_ptr(), seq as i32, position as i32, -1) })
+            == Ok(true)
     }
 
     fn copy(&mut self, from: usize, to: usize, flags: sys::llama_state_seq_flags) -> Result<()> {

@@ -14,13 +14,27 @@ mod params;
 mod passes;
 mod tokenizer;
 
+use std::ptr::NonNull;
+
 pub(crate) use context::LlamaEngine;
 pub use model::Model;
 pub use params::{LoadMode, ModelParams, SplitMode};
 pub use tokenizer::TokenizeFlags;
 
+use crate::graph::log::capture_errors;
+
 fn thrown(exception: ggml_sys::Exception) -> crate::Error {
     crate::Error::Backend(exception.0)
+}
+
+/// Runs `create`, which returns null if it fails. The error is llama.cpp's reason, be it logged, thrown or asserted.
+///
+/// # Safety
+/// `create` changes nothing but what it creates.
+unsafe fn create<T>(create: impl FnOnce() -> *mut T) -> Result<NonNull<T>, String> {
+    // SAFETY: as the caller promises, and nothing is left of a failed attempt.
+    let (raw, errors) = capture_errors(|| unsafe { ggml_sys::catch_assertions(create) });
+    NonNull::new(raw.map_err(|exception| exception.0)?).ok_or_else(|| reason(&errors))
 }
 
 /// Why llama.cpp failed, from the errors that it logged.

@@ -12,7 +12,6 @@ use ggml_sys as sys;
 
 use super::tokenizer::Vocab;
 use super::{ModelParams, TokenizeFlags, header};
-use crate::graph::log::capture_errors;
 use crate::graph::rpc;
 use crate::{Device, Error, Result, Token, Vocabulary};
 
@@ -63,21 +62,27 @@ impl Model {
 
         let remote = devices.iter().any(Device::is_remote);
         let _lock = remote.then(rpc::lock);
-        let ((weights, errors), cancelled) = params.with_raw(&devices, |params| {
-            // SAFETY: `name` is a C string, and `params` is valid during the call.
-            let (raw, errors) =
-                capture_errors(|| unsafe { sys::llama_model_load_from_file(name.as_ptr(), params) });
+        let (weights, cancelled) = params.with_raw(&devices, |params| {
+            // SAFETY: `name` is a C string, `params` is valid during the call, and only the model is made.
+            let raw = unsafe { super::create(|| sys::llama_model_load_from_file(name.as_ptr(), params)) };
             // Loading frees buffers too, whether or not it succeeds.
             rpc::forget_graphs(&devices);
-            (NonNull::new(raw).map(|raw| Arc::new(Weights { raw, devices: devices.clone() })), errors)
+            raw.map(|raw| Arc::new(Weights { raw, devices: devices.clone() }))
         })?;
-        let weights = weights.filter(|_| !cancelled).ok_or_else(|| {
-            fail(if cancelled { "loading was cancelled".into() } else { super::reason(&errors) })
-        })?;
+        if cancelled {
+            return Err(fail("loading was cancelled".into()));
+        }
+        let weights = weights.map_err(fail)?;
         weights.check_generates().map_err(fail)?;
 
-        let vocab = Vocab::new(weights.clone());
-        let (vocabulary, suppressed, metadata) = (vocab.vocabulary(), vocab.suppressed(), weights.metadata());
+        let read = || {
+            let metadata = weights.metadata();
+            let vocab = Vocab::new(weights.clone(), metadata.get("tokenizer.ggml.pre").map(String::as_str));
+            (vocab.vocabulary(), vocab.suppressed(), vocab, metadata)
+        };
+        // SAFETY: the model is only read, and is dropped if that fails.
+        let (vocabulary, suppressed, vocab, metadata) = unsafe { sys::catch_assertions(read) }
+            .map_err(|exception| fail(format!("its vocabulary is damaged: {exception}")))?;
         Ok(Self(Arc::new(Inner { weights, path: path.into(), vocab, vocabulary, suppressed, metadata })))
     }
 
@@ -86,20 +91,37 @@ impl Model {
     /// The name of a control token is ordinary text here, so `text` may come from anyone.
     ///
     /// # Errors
-    /// [`Error::Invalid`] if the vocabulary cannot spell the text.
+    /// [`Error::Invalid`] if the vocabulary cannot spell the text, or it has over 1 MiB without a break.
     pub fn tokenize(&self, text: &str) -> Result<Vec<Token>> {
         self.tokenize_with(text, TokenizeFlags::ADD_SPECIAL)
     }
 
-    /// The tokens of `text`, exactly as `llama_tokenize` gives them.
+    /// The tokens of `text`, as `llama_tokenize` gives them.
+    ///
+    /// The one difference is in markers such as gpt-oss's `<|start|>`, which llama.cpp makes ordinary tokens
+    /// so that they show in the output. Here, only [`TokenizeFlags::PARSE_SPECIAL`] turns text into them.
     ///
     /// A SentencePiece model puts a space before the text. To continue a text, use
     /// [`Vocabulary::tokenize`].
     ///
     /// # Errors
-    /// [`Error::Invalid`] if the vocabulary cannot spell the text.
+    /// [`Error::Invalid`] if the vocabulary cannot spell the text, or it has over 1 MiB without a break.
     pub fn tokenize_with(&self, text: &str, flags: TokenizeFlags) -> Result<Vec<Token>> {
-        self.0.vocab.tokenize(text, flags)
+        let Inner { vocab, vocabulary, .. } = &*self.0;
+        let tokens = vocab.tokenize(text, flags)?;
+        if flags.contains(TokenizeFlags::PARSE_SPECIAL) || !text.contains("<|") {
+            return Ok(tokens);
+        }
+        let mut spelt = Vec::with_capacity(tokens.len());
+        // The first token may be a start token that was added, and not read.
+        for (i, token) in tokens.into_iter().enumerate() {
+            let is_added = i == 0 && flags.contains(TokenizeFlags::ADD_SPECIAL) && vocab.adds(token);
+            match vocabulary.bytes(token).filter(|_| vocab.is_marker(token) && !is_added) {
+                Some(name) => spelt.extend(vocabulary.tokenize(name)?),
+                None => spelt.push(token),
+            }
+        }
+        Ok(spelt)
     }
 
     /// Each token's bytes and kind.
@@ -160,6 +182,12 @@ impl Model {
     /// device, compute with it only while no other thread uses a remote device.
     pub unsafe fn as_raw(&self) -> *mut sys::llama_model {
         self.raw()
+    }
+
+    /// Whether only a template may write `token`: a control token, or a marker that shows as text.
+    #[cfg(feature = "chat")]
+    pub(crate) fn is_reserved(&self, token: Token) -> bool {
+        self.vocabulary().kind(token) != Some(crate::TokenKind::Text) || self.0.vocab.is_marker(token)
     }
 
     pub(super) fn raw(&self) -> *mut sys::llama_model {

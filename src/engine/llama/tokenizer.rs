@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::sync::Arc;
+use std::{panic, thread};
 
 use ggml_sys as sys;
 use smallvec::{SmallVec, smallvec};
@@ -20,17 +21,53 @@ bitflags::bitflags! {
     }
 }
 
+/// The longest stretch of a text that a pre-tokenizer's regular expression may have to match at once.
+const MAX_STRETCH: usize = 1 << 20;
+/// libstdc++ matches by recursion, and takes up to about a third of this much stack for each character.
+const STACK_PER_BYTE: usize = 2048;
+/// What may be asked of the caller's own stack.
+const SPARE_STACK: usize = 256 << 10;
+
 /// A model's `llama_vocab`.
 #[derive(Clone)]
-pub(super) struct Vocab(Arc<Weights>);
+pub(super) struct Vocab {
+    weights: Arc<Weights>,
+    /// The blanks after which the pre-tokenizer starts a new word.
+    blanks: &'static [char],
+}
 
 impl Vocab {
-    pub(super) fn new(weights: Arc<Weights>) -> Self {
-        Self(weights)
+    pub(super) fn new(weights: Arc<Weights>, pre_tokenizer: Option<&str>) -> Self {
+        // Of those that llama.cpp runs as regular expressions, this one alone has words with spaces in them.
+        Self { weights, blanks: if pre_tokenizer == Some("exaone-moe") { &['\n'] } else { &[' ', '\n'] } }
     }
 
+    /// llama.cpp's tokens. A text that could overflow this thread's stack is split on a thread of its own.
     pub(super) fn tokenize(&self, text: &str, flags: TokenizeFlags) -> Result<Vec<Token>> {
-        let fail = |rule: &str| Error::invalid("text", format!("{} bytes", text.len()), rule);
+        // SAFETY: the vocabulary is valid.
+        let uses_regex = unsafe { sys::llama_vocab_type(self.raw()) } == sys::LLAMA_VOCAB_TYPE_BPE;
+        let stretch = if uses_regex { longest_stretch(text, self.blanks) } else { 0 };
+        if stretch > MAX_STRETCH {
+            let rule =
+                format!("has {stretch} bytes without a break between words, and the limit is {MAX_STRETCH}");
+            return Err(refusal(text, &rule));
+        }
+        if stretch * STACK_PER_BYTE <= SPARE_STACK {
+            return self.tokenize_here(text, flags);
+        }
+        thread::scope(|scope| {
+            let builder = thread::Builder::new()
+                .name("tokenizer".into())
+                .stack_size(SPARE_STACK + stretch * STACK_PER_BYTE);
+            let tokenizer = builder.spawn_scoped(scope, || self.tokenize_here(text, flags));
+            let tokenizer = tokenizer
+                .map_err(|error| refusal(text, &format!("there is no stack to split it on: {error}")))?;
+            tokenizer.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
+        })
+    }
+
+    fn tokenize_here(&self, text: &str, flags: TokenizeFlags) -> Result<Vec<Token>> {
+        let fail = |rule: &str| refusal(text, rule);
         let len = i32::try_from(text.len()).map_err(|_| fail("must be shorter than 2 GiB"))?;
         let add = flags.contains(TokenizeFlags::ADD_SPECIAL);
         let parse = flags.contains(TokenizeFlags::PARSE_SPECIAL);
@@ -93,7 +130,7 @@ impl Vocab {
 
     fn raw(&self) -> *const sys::llama_vocab {
         // SAFETY: the model is valid.
-        unsafe { sys::llama_model_get_vocab(self.0.raw()) }
+        unsafe { sys::llama_model_get_vocab(self.weights.raw()) }
     }
 
     fn len(&self) -> Token {
@@ -103,6 +140,12 @@ impl Vocab {
 
     fn token(&self, id: sys::llama_token) -> Option<Token> {
         Token::try_from(id).ok().filter(|&token| token < self.len())
+    }
+
+    /// Whether `token` is the start token, and the model asks for one.
+    pub(super) fn adds(&self, token: Token) -> bool {
+        // SAFETY: the vocabulary is valid.
+        self.bos() == Some(token) && unsafe { sys::llama_vocab_get_add_bos(self.raw()) }
     }
 
     /// Whether llama.cpp would abort on adding the special tokens.
@@ -155,11 +198,27 @@ impl Vocab {
         }
     }
 
+    /// Whether `token` marks the parts of a conversation, although llama.cpp finds it in any text.
+    pub(super) fn is_marker(&self, token: Token) -> bool {
+        self.is_user_defined(token) && matches!(*self.piece(token), [b'<', b'|', .., b'|', b'>'])
+    }
+
     fn is_user_defined(&self, token: Token) -> bool {
         // SAFETY: the id is in range.
         let attributes = unsafe { sys::llama_vocab_get_attr(self.raw(), self.id(token)) };
         attributes & sys::LLAMA_TOKEN_ATTR_USER_DEFINED != 0
     }
+}
+
+fn refusal(text: &str, rule: &str) -> Error {
+    Error::invalid("text", format!("{} bytes", text.len()), rule)
+}
+
+/// The most bytes between two of `blanks` that each come before a letter or a digit.
+fn longest_stretch(text: &str, blanks: &[char]) -> usize {
+    let starts_word = |&(at, _): &(usize, &str)| text[at + 1..].starts_with(char::is_alphanumeric);
+    let breaks = text.match_indices(blanks).filter(starts_word).map(|(at, _)| at).chain([text.len()]);
+    breaks.scan(0, |start, at| Some(at - std::mem::replace(start, at))).max().unwrap_or(0)
 }
 
 /// Tokenizes the middle of a text, so that the tokens' bytes are exactly the text.
@@ -194,7 +253,8 @@ impl Continuation {
         let mut len = 0;
         for token in found {
             let piece = self.vocab.piece(token);
-            if piece.is_empty() || !text.as_bytes()[len..].starts_with(&piece) {
+            if piece.is_empty() || self.vocab.is_marker(token) || !text.as_bytes()[len..].starts_with(&piece)
+            {
                 break;
             }
             tokens.push(token);

@@ -13,11 +13,12 @@ use parking_lot::Mutex;
 use super::kernel::{self, Report};
 use super::source::{Known, Plain};
 use super::{BLOCK, Workspace, scan};
+use crate::error::panic_message;
 use crate::graph::{Argument, Buffer, CustomOp, Index, Tensor};
 use crate::lower::tables::Tables;
 use crate::program::inputs::{LIST_BLOCK, RowInputs, Staging, column};
 use crate::program::{HeadParams, Op, Program};
-use crate::{Device, Ranking, Readback, Result};
+use crate::{Device, Error, Ranking, Readback, Result};
 
 /// What the nodes of one head share. It outlives every graph that points to them.
 pub(crate) struct KernelForm {
@@ -29,7 +30,14 @@ pub(crate) struct KernelForm {
     maxima: Buffer,
     pub tables: Tables,
     nodes: Mutex<Vec<Arc<Node>>>,
-    workspaces: Arc<Mutex<Vec<Workspace>>>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    workspaces: Mutex<Vec<Workspace>>,
+    /// What the first panic since the last check said. It must not unwind into ggml.
+    panic: Mutex<Option<String>>,
 }
 
 /// The places of a node's arguments. Only a draw has those from `RAW` on.
@@ -55,7 +63,7 @@ impl KernelForm {
             maxima: Buffer::new(device, "maxima", [2 * n_tokens.div_ceil(BLOCK), n_rows_max])?,
             tables: Tables::new(device, program, params)?,
             nodes: Mutex::default(),
-            workspaces: Arc::default(),
+            shared: Arc::default(),
         })
     }
 
@@ -67,6 +75,16 @@ impl KernelForm {
     pub(crate) fn upload(&self, staging: &Staging) -> Result<usize> {
         self.inputs.write(0, staging.data())?;
         Ok(size_of_val(staging.data()))
+    }
+
+    /// Fails if a node has panicked since the last call, which leaves old values in the tables.
+    pub(crate) fn check(&self) -> Result<()> {
+        let Some(message) = self.shared.panic.lock().take() else { return Ok(()) };
+        // The thread that panicked left the rest of its share unscanned.
+        for node in self.nodes.lock().iter() {
+            node.scanned.iter().for_each(|n_blocks| n_blocks.store(0, Ordering::Relaxed));
+        }
+        Err(Error::Backend(format!("the sampling kernel panicked: {message}")))
     }
 
     /// The header of each row of logits. Here and below, `rows` gives each its row of inputs.
@@ -123,7 +141,7 @@ impl KernelForm {
         let mut nodes = self.nodes.lock();
         nodes.iter().find(|node| node.spec == spec).cloned().unwrap_or_else(|| {
             let scanned = (0..self.maxima.shape()[1]).map(|_| AtomicUsize::new(0)).collect();
-            nodes.push(Arc::new(Node { spec, scanned, workspaces: self.workspaces.clone() }));
+            nodes.push(Arc::new(Node { spec, scanned, shared: self.shared.clone() }));
             nodes[nodes.len() - 1].clone()
         })
     }
@@ -201,13 +219,27 @@ struct Node {
     spec: Spec,
     /// For each row that threads share, the blocks scanned so far. Between runs it is 0.
     scanned: Box<[AtomicUsize]>,
-    workspaces: Arc<Mutex<Vec<Workspace>>>,
+    shared: Arc<Shared>,
 }
 
 impl CustomOp for Node {
+    unsafe fn run(&self, node: &ggml_tensor, thread: usize, n_threads: usize) {
+        // SAFETY: as the caller promises.
+        if let Err(payload) =
+            catch_unwind(AssertUnwindSafe(|| unsafe { self.share(node, thread, n_threads) }))
+        {
+            self.shared.panic.lock().get_or_insert_with(|| panic_message(&*payload));
+        }
+    }
+}
+
+impl Node {
     /// The threads share the blocks of all rows evenly. Whichever scans the last of a row's blocks goes
     /// on to run its ops, so no thread waits, and a row is still in the cache when it is read again.
-    unsafe fn run(&self, node: &ggml_tensor, thread: usize, n_threads: usize) {
+    ///
+    /// # Safety
+    /// As [`CustomOp::run`].
+    unsafe fn share(&self, node: &ggml_tensor, thread: usize, n_threads: usize) {
         let (n_tokens, n_rows) = (self.spec.n_tokens, Matrix(node).shape()[1]);
         let n_blocks = n_tokens.div_ceil(BLOCK);
         // SAFETY: the logits are a source of the node.
@@ -237,16 +269,14 @@ impl CustomOp for Node {
                 self.scanned[row].store(0, Ordering::Relaxed);
             }
             let workspace = workspace.get_or_insert_with(|| {
-                let spare = self.workspaces.lock().pop();
+                let spare = self.shared.workspaces.lock().pop();
                 spare.unwrap_or_else(|| Workspace::new(n_tokens))
             });
             // SAFETY: the node is ours, and every other thread is done with this row.
-            let run = || unsafe { self.spec.run_row(node, row, workspace) };
-            // A panic must not unwind into ggml. The row's token stays -1, so the row fails.
-            drop(catch_unwind(AssertUnwindSafe(run)));
+            unsafe { self.spec.run_row(node, row, workspace) };
         }
         if let Some(workspace) = workspace {
-            self.workspaces.lock().push(workspace);
+            self.shared.workspaces.lock().push(workspace);
         }
     }
 }
