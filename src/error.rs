@@ -1,5 +1,6 @@
 //! The crate's one error type, and the reasons for which a row or a constraint fails alone.
 
+use std::any::Any;
 use std::fmt::Display;
 use std::path::PathBuf;
 
@@ -167,12 +168,44 @@ impl Error {
     }
 }
 
+/// What a caught panic said.
+pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {
+    let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref().copied());
+    text.unwrap_or("a panic without a message").to_owned()
+}
+
 /// Requires a size from 1 to `max`.
 pub(crate) fn within(name: &str, value: usize, max: usize) -> Result<usize> {
     if (1..=max).contains(&value) {
         Ok(value)
     } else {
         Err(Error::invalid(name, value, format_args!("must be from 1 to {max}")))
+    }
+}
+
+/// How long a list of strings in a request may be.
+#[derive(Clone, Copy)]
+pub(crate) struct TextLimit {
+    pub n_strings: usize,
+    pub n_bytes: usize,
+}
+
+impl TextLimit {
+    /// For stop strings and bad words.
+    pub(crate) const WORDS: Self = Self { n_strings: 1 << 16, n_bytes: 1 << 20 };
+
+    /// Refuses a longer list, and an empty string.
+    pub(crate) fn check(self, name: &str, strings: &[impl AsRef<str>]) -> Result<()> {
+        let Self { n_strings, n_bytes } = self;
+        let lens = || strings.iter().map(|string| string.as_ref().len());
+        if strings.len() > n_strings || lens().sum::<usize>() > n_bytes {
+            let rule = format_args!("the limit is {n_strings} strings, of {n_bytes} bytes in all");
+            return Err(Error::invalid(name, "a long list", rule));
+        }
+        if lens().any(|len| len == 0) {
+            return Err(Error::invalid(name, "\"\"", "a string must not be empty"));
+        }
+        Ok(())
     }
 }
 
@@ -183,7 +216,7 @@ pub enum RowError {
     /// Every token is masked or banned, or has a logit of NaN or -inf.
     #[error("no token is left to draw: each is masked or banned, or its logit is NaN or -inf")]
     NoCandidates,
-    /// The constraint refused a draft token that the row follows.
+    /// The constraint refused a draft token that the row follows, or its mask went over its budget.
     #[error(transparent)]
     Constraint(ConstraintError),
 }
@@ -209,4 +242,10 @@ pub enum ConstraintError {
     /// The engine behind the constraint failed, for instance on one of its limits.
     #[error("the constraint failed: {0}")]
     Engine(String),
+    /// A mask needed more than this budget of work. In a batch, only its row fails.
+    #[error(
+        "the grammar needs more than its budget of work ({0}) for one mask; make it less ambiguous, or raise \
+         the budget (--mask-budget, GrammarCache::mask_budget)"
+    )]
+    OverBudget(u64),
 }

@@ -23,6 +23,8 @@ pub mod constraint;
 mod context;
 #[cfg(feature = "convert")]
 pub mod convert;
+#[cfg(any(feature = "grammar", feature = "chat"))]
+mod dumps;
 mod engine;
 mod error;
 pub mod generate;

@@ -5,8 +5,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// The places, from the bottom up. A module belongs to the longest one that its path starts with.
-const PLACES: [&str; 24] = [
+const PLACES: [&str; 25] = [
     "error",
+    "dumps",
     "vocabulary",
     "gguf",
     "graph",

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::RangeInclusive;
 
-use crate::{Error, Result, Token, TokenKind, Vocabulary};
+use crate::{Error, Model, Result, Token};
 
 /// Unicode's two planes for private use.
 const PRIVATE: RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
@@ -22,9 +22,9 @@ pub(super) enum Piece<'a> {
 }
 
 impl Controls {
-    pub fn new(vocabulary: &Vocabulary) -> Self {
+    pub fn new(model: &Model) -> Self {
         let mut controls = Self::default();
-        for (token, name, _) in vocabulary.iter().filter(|&(_, _, kind)| kind != TokenKind::Text) {
+        for (token, name, _) in model.vocabulary().iter().filter(|&(token, ..)| model.is_reserved(token)) {
             if let Some(name) = str::from_utf8(name).ok().filter(|name| !name.is_empty()) {
                 controls.tokens.insert(name.to_owned(), token);
                 controls.lengths.insert(name.len());

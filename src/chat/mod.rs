@@ -11,6 +11,7 @@
 
 mod controls;
 mod jinja;
+mod python;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -104,13 +105,14 @@ impl ChatTemplate {
             ("bos_token", name(model.bos_token())),
             ("eos_token", name(model.eos_token())),
             ("tools", Value::from(())),
+            ("documents", Value::from(())),
             ("add_generation_prompt", Value::from(true)),
         ];
         Ok(Self {
             model: model.clone(),
             environment: jinja::compile(source).map_err(failure)?,
             variables: variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
-            controls: Controls::new(vocabulary),
+            controls: Controls::new(model),
         })
     }
 
