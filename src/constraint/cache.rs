@@ -1,16 +1,17 @@
 //! Compiles grammars, and keeps the most recently used.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::{fmt, panic, thread};
 
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{ParserFactory, TokenParser};
 use parking_lot::Mutex;
 
-use super::exponents::Overlong;
 use super::gbnf::Lexemes;
 use super::matcher::{Compiled, Matcher};
-use super::{Grammar, GrammarError};
+use super::parser::{Fault, Parser};
+use super::walk::{Budget, Tries};
+use super::{ConstraintError, Grammar, GrammarError};
 use crate::{Error, Result, Token, TokenKind, Vocabulary};
 
 /// Compiles grammars for one vocabulary, and keeps the most recently used.
@@ -33,8 +34,8 @@ use crate::{Error, Result, Token, TokenKind, Vocabulary};
 /// ```
 pub struct GrammarCache {
     vocabulary: Vocabulary,
-    factory: ParserFactory,
-    overlong: Arc<Overlong>,
+    tries: Arc<Tries>,
+    mask_budget: u64,
     capacity: usize,
     /// The least recently used comes first.
     entries: Mutex<Vec<(Grammar, Arc<Compiled>)>>,
@@ -53,21 +54,25 @@ impl GrammarCache {
         if vocabulary.end_tokens().is_empty() {
             return Err(refuse(&"a grammar needs an end token to finish with"));
         }
-        let index = || ParserFactory::new_simple(&token_env(vocabulary));
-        let mut factory = llguidance::panic_utils::catch_unwind(panic::AssertUnwindSafe(index))
+        let index = || Ok(Tries::new(token_env(vocabulary), vocabulary));
+        let tries = llguidance::panic_utils::catch_unwind(panic::AssertUnwindSafe(index))
             .map_err(|error| refuse(&error))?;
-        factory.quiet();
-        let limits = factory.limits_mut();
-        limits.verbose_errors = false;
-        // GBNF that must be parsed character by character makes a few items per node of the token trie.
-        limits.step_max_items = limits.step_max_items.max(100 * vocabulary.n_tokens());
         Ok(Self {
             vocabulary: vocabulary.clone(),
-            factory,
-            overlong: Arc::default(),
+            tries: Arc::new(tries),
+            mask_budget: 400 * vocabulary.n_tokens().max(50_000) as u64,
             capacity,
             entries: Mutex::default(),
         })
+    }
+
+    /// Limits the work for one mask, and so the time for which one request can hold up a batch.
+    ///
+    /// A unit is a byte that the lexer tries, or about 10 ns. The default is 400 for each token of the
+    /// vocabulary, and at least 20 million. A mask that needs more fails with [`ConstraintError::OverBudget`].
+    #[must_use]
+    pub fn mask_budget(self, work: NonZeroU64) -> Self {
+        Self { mask_budget: work.get(), entries: Mutex::default(), ..self }
     }
 
     /// A constraint at the start of `grammar`, which is compiled unless it is cached.
@@ -76,15 +81,12 @@ impl GrammarCache {
     /// that failed is discarded, so nothing a request does can harm the next.
     ///
     /// # Errors
-    /// [`Error::Grammar`] if the grammar does not compile.
+    /// [`Error::Grammar`] if the grammar does not compile, or its first mask is over the budget.
     pub fn checkout(&self, grammar: &Grammar) -> Result<Matcher> {
         let cached = touch(&mut self.entries.lock(), grammar);
         let compiled = match cached {
             Some(compiled) => compiled,
-            None => {
-                let overlong = grammar.is_json().then(|| self.overlong.clone());
-                self.insert(grammar, Compiled::new(&self.vocabulary, self.compile(grammar)?, overlong))
-            }
+            None => self.insert(grammar, Compiled::new(&self.vocabulary, self.compile(grammar)?)),
         };
         Ok(Matcher::new(compiled))
     }
@@ -107,21 +109,26 @@ impl GrammarCache {
         })
     }
 
-    fn compile(&self, grammar: &Grammar) -> Result<TokenParser, GrammarError> {
-        let failed = |error: &dyn fmt::Display| GrammarError::Compile(abridge(&format!("{error:#}")));
+    fn compile(&self, grammar: &Grammar) -> Result<Parser, GrammarError> {
+        let failed = |error: &dyn fmt::Display| GrammarError::Compile(abridge(&error.to_string()));
+        let budget = Budget { work: self.mask_budget, may_be_ambiguous: !grammar.is_schema() };
         let compile = || {
-            let create = |lexemes| Ok(self.factory.create_parser(grammar.lower(&self.vocabulary, lexemes)?));
+            let create =
+                |lexemes| Ok(Parser::compile(grammar.lower(&self.vocabulary, lexemes)?, &self.tries, budget));
             let parser = match create(Lexemes::Largest)? {
                 // Its regular expressions panic on some choices that spell one string twice.
-                Err(error) if error.to_string().starts_with("panic") => create(Lexemes::Characters)?,
+                Err(error) if error.starts_with("panic") => create(Lexemes::Characters)?,
                 parser => parser,
             };
             let mut parser = parser.map_err(|error| failed(&error))?;
-            parser.start_without_prompt();
-            Ok(parser)
+            match parser.guarded(Parser::mask) {
+                Ok(_) => Ok(parser),
+                Err(Fault::OverBudget) => Err(failed(&ConstraintError::OverBudget(self.mask_budget))),
+                Err(Fault::Other(reason)) => Err(failed(&reason)),
+            }
         };
         // llguidance recurses along rule references, so the stack it needs grows with the source.
-        let stack = (8 << 20) + 1024 * grammar.n_bytes();
+        let stack = (8 << 20) + 1024 * grammar.n_bytes().min(Grammar::MAX_BYTES);
         thread::scope(|scope| {
             let builder = thread::Builder::new().name("grammar".into()).stack_size(stack);
             let compiler = builder.spawn_scoped(scope, compile).map_err(|error| failed(&error))?;

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use llguidance::api::TopLevelGrammar;
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::Value;
 
 use super::gbnf;
-use super::schema::{self, Whitespace};
+use super::lark::Lark;
+use super::schema::{self, Relaxation, Strictness, Translation, Whitespace};
 use crate::{Result, Vocabulary};
 
 /// Why a [`Grammar`] was refused.
@@ -24,7 +25,11 @@ pub enum GrammarError {
         message: String,
     },
     /// A schema uses a keyword that cannot be enforced token by token.
-    #[error("the schema keyword `{keyword}` at #{pointer} cannot be enforced")]
+    #[error(
+        "the schema keyword `{keyword}` at #{pointer} cannot be enforced{}; lenient mode leaves it out \
+         (--json-schema-lenient, Grammar::json_schema_lenient)",
+        schema::cause(keyword)
+    )]
     Keyword {
         /// The keyword.
         keyword: String,
@@ -40,20 +45,35 @@ pub enum GrammarError {
     /// The grammar could not be compiled, for this reason.
     #[error("the grammar does not compile: {0}")]
     Compile(String),
+    /// A schema is malformed, allows no value, or is too complex.
+    #[error("the schema at #{pointer}: {message}")]
+    #[non_exhaustive]
+    Schema {
+        /// The JSON pointer of the part at fault.
+        pointer: String,
+        /// What is wrong there.
+        message: String,
+    },
+    /// What was given is the object that an API wraps a schema in. As a schema, it would allow any JSON.
+    #[error("this is OpenAI's wrapper for a schema, or one like it; give the schema itself, at #{pointer}")]
+    #[non_exhaustive]
+    Wrapper {
+        /// The JSON pointer of the schema inside.
+        pointer: String,
+    },
 }
 
 /// A language that the output must belong to. Cheap to clone.
 ///
 /// It is independent of any model, and a [`GrammarCache`](super::GrammarCache) compiles it for one.
-/// Every text may start with a byte-order mark, and its lines may end in CRLF.
+/// Every text may start with a byte-order mark, and its lines may end in CRLF or CR.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Grammar(Source);
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 enum Source {
-    // Text, because equal `Value`s may order their properties differently, and that order is enforced.
-    Schema(Arc<str>),
-    Lark(Arc<str>),
+    Schema(Arc<Translation>),
+    Lark(Arc<Lark>),
     Gbnf(Arc<str>),
 }
 
@@ -65,10 +85,11 @@ impl Grammar {
 
     /// JSON that is valid under `schema`, on one line, as in `{"a": 1, "b": [2, 3]}`.
     ///
-    /// Properties come in the schema's order.
+    /// A complete text always validates, and an incomplete one can always be completed. Properties come
+    /// in the schema's order.
     ///
     /// # Errors
-    /// If the schema is over a limit, or has a keyword that cannot be enforced.
+    /// If the schema is malformed or over a limit, allows no value, or has a keyword that cannot be enforced.
     pub fn json_schema(schema: &Value) -> Result<Self> {
         Self::json_schema_with(schema, Whitespace::default())
     }
@@ -78,7 +99,7 @@ impl Grammar {
     /// # Errors
     /// As [`json_schema`](Self::json_schema).
     pub fn json_schema_with(schema: &Value, whitespace: Whitespace) -> Result<Self> {
-        Ok(Self(Source::Schema(source(&schema::prepare(schema, whitespace)?.to_string())?)))
+        Self::of_schema(schema, whitespace, Strictness::Strict)
     }
 
     /// As [`json_schema_with`](Self::json_schema_with), from the schema's text.
@@ -86,12 +107,47 @@ impl Grammar {
     /// # Errors
     /// As [`json_schema`](Self::json_schema), and if `text` is not JSON.
     pub fn json_schema_text(text: &str, whitespace: Whitespace) -> Result<Self> {
-        let schema = serde_json::from_str(&source(text)?).map_err(|error| {
-            let (line, column) = (error.line(), error.column());
-            let message = error.to_string().replace(&format!(" at line {line} column {column}"), "");
-            GrammarError::Syntax { line, column: column.max(1), message }
-        })?;
-        Self::json_schema_with(&schema, whitespace)
+        Self::json_schema_with(&json(text)?, whitespace)
+    }
+
+    /// As [`json_schema_with`](Self::json_schema_with), but what cannot be enforced is left out, and listed in
+    /// [`relaxations`](Self::relaxations). The output may then break those keywords, and no others.
+    ///
+    /// ```
+    /// use ggml_sampler::constraint::{Grammar, Whitespace};
+    ///
+    /// let schema = serde_json::json!({"properties": {"tags": {"type": "array", "uniqueItems": true}}});
+    /// let grammar = Grammar::json_schema_lenient(&schema, Whitespace::Spaced)?;
+    /// let [relaxed] = grammar.relaxations() else { panic!() };
+    /// assert_eq!((&*relaxed.keyword, &*relaxed.pointer), ("uniqueItems", "/properties/tags"));
+    /// # Ok::<(), ggml_sampler::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the schema is malformed or over a limit, or allows no value.
+    pub fn json_schema_lenient(schema: &Value, whitespace: Whitespace) -> Result<Self> {
+        Self::of_schema(schema, whitespace, Strictness::Lenient)
+    }
+
+    /// As [`json_schema_lenient`](Self::json_schema_lenient), from the schema's text.
+    ///
+    /// # Errors
+    /// As [`json_schema_lenient`](Self::json_schema_lenient), and if `text` is not JSON.
+    pub fn json_schema_text_lenient(text: &str, whitespace: Whitespace) -> Result<Self> {
+        Self::json_schema_lenient(&json(text)?, whitespace)
+    }
+
+    fn of_schema(schema: &Value, whitespace: Whitespace, strictness: Strictness) -> Result<Self> {
+        Ok(Self(Source::Schema(Arc::new(schema::translate(schema, &whitespace.into(), strictness)?))))
+    }
+
+    /// The keywords that a lenient constructor left out. Empty for any other grammar.
+    pub fn relaxations(&self) -> &[Relaxation] {
+        match &self.0 {
+            Source::Schema(schema) => &schema.relaxations,
+            Source::Lark(lark) => &lark.relaxations,
+            Source::Gbnf(_) => &[],
+        }
     }
 
     /// Text that matches `pattern` as a whole, in the syntax of the `regex` crate.
@@ -116,7 +172,7 @@ impl Grammar {
             return Err(GrammarError::Compile("the pattern ends in a lone backslash".into()).into());
         }
         let body = if literal.is_empty() { "\"\"".to_owned() } else { format!("/{literal}/") };
-        Ok(Self(Source::Lark(format!("start: {body}").into())))
+        Self::of_lark(&format!("start: {body}"), Strictness::Strict)
     }
 
     /// Exactly one of `choices`.
@@ -133,10 +189,25 @@ impl Grammar {
 
     /// A grammar in llguidance's dialect of Lark, from its rule `start`.
     ///
+    /// A `%json` schema in it is treated as by [`json_schema_with`](Self::json_schema_with), with
+    /// [`Whitespace::Flexible`].
+    ///
     /// # Errors
-    /// If the text is too long. Its syntax is checked when it is compiled.
+    /// If the text is too long, or a schema in it is refused. Its syntax is checked when it is compiled.
     pub fn lark(text: &str) -> Result<Self> {
-        Ok(Self(Source::Lark(source(text)?)))
+        Self::of_lark(source(text)?, Strictness::Strict)
+    }
+
+    /// As [`lark`](Self::lark), with its schemas treated as by [`json_schema_lenient`](Self::json_schema_lenient).
+    ///
+    /// # Errors
+    /// As [`lark`](Self::lark).
+    pub fn lark_lenient(text: &str) -> Result<Self> {
+        Self::of_lark(source(text)?, Strictness::Lenient)
+    }
+
+    fn of_lark(text: &str, strictness: Strictness) -> Result<Self> {
+        Ok(Self(Source::Lark(Arc::new(Lark::read(text, strictness)?))))
     }
 
     /// A grammar in llama.cpp's GBNF, from its rule `root`.
@@ -145,17 +216,20 @@ impl Grammar {
     /// If the text is over a limit or has a mistake. Token names are looked up when it is compiled.
     pub fn gbnf(text: &str) -> Result<Self> {
         let text = source(text)?;
-        gbnf::parse(&text)?;
-        Ok(Self(Source::Gbnf(text)))
+        gbnf::parse(text)?;
+        Ok(Self(Source::Gbnf(text.into())))
     }
 
-    pub(super) fn is_json(&self) -> bool {
+    pub(super) fn is_schema(&self) -> bool {
         matches!(self.0, Source::Schema(_))
     }
 
     pub(super) fn n_bytes(&self) -> usize {
-        let (Source::Schema(text) | Source::Lark(text) | Source::Gbnf(text)) = &self.0;
-        text.len()
+        match &self.0 {
+            Source::Schema(schema) => schema.lark.len(),
+            Source::Lark(lark) => lark.schemas.iter().chain([&lark.main]).map(String::len).sum(),
+            Source::Gbnf(text) => text.len(),
+        }
     }
 
     pub(super) fn lower(
@@ -164,20 +238,44 @@ impl Grammar {
         lexemes: gbnf::Lexemes,
     ) -> Result<TopLevelGrammar, GrammarError> {
         Ok(match &self.0 {
-            Source::Schema(text) => TopLevelGrammar::from_json_schema(
-                serde_json::from_str(text).map_err(|error| GrammarError::Compile(error.to_string()))?,
-            ),
-            Source::Lark(text) => TopLevelGrammar::from_lark(text.to_string()),
+            Source::Schema(schema) => TopLevelGrammar::from_lark(schema.lark.clone()),
+            Source::Lark(lark) => {
+                let mut grammar = TopLevelGrammar::from_lark(lark.main.clone());
+                grammar.grammars.extend(lark.schemas.iter().enumerate().map(|(i, schema)| {
+                    GrammarWithLexer {
+                        name: Some(Lark::name(i)),
+                        ..GrammarWithLexer::from_lark(schema.clone())
+                    }
+                }));
+                grammar
+            }
             Source::Gbnf(text) => TopLevelGrammar::from_lark(gbnf::to_lark(text, vocabulary, lexemes)?),
         })
     }
 }
 
-fn source(text: &str) -> Result<Arc<str>, GrammarError> {
+fn source(text: &str) -> Result<&str, GrammarError> {
     if text.len() > Grammar::MAX_BYTES {
         return Err(GrammarError::TooLong(text.len()));
     }
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(text).into())
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
+}
+
+fn json(text: &str) -> Result<Value, GrammarError> {
+    serde_json::from_str(source(text)?).map_err(syntax_error)
+}
+
+pub(super) fn syntax_error(error: serde_json::Error) -> GrammarError {
+    let (line, column) = (error.line(), error.column());
+    let message = error.to_string().replace(&format!(" at line {line} column {column}"), "");
+    GrammarError::Syntax { line, column: column.max(1), message }
+}
+
+/// The line and the column of the byte at `offset`, both from 1.
+pub(super) fn place(source: &str, offset: usize) -> (usize, usize) {
+    let before = source[..offset].replace("\r\n", "\n");
+    let lines = || before.rsplit(['\n', '\r']);
+    (lines().count(), lines().next().map_or(0, |line| line.chars().count()) + 1)
 }
 
 /// Lark quotes strings as JSON does, but wants DEL escaped too.

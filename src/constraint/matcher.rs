@@ -1,23 +1,17 @@
 //! llguidance's parser as a [`Constraint`].
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use llguidance::TokenParser;
-use llguidance::api::StopReason;
-use llguidance::toktrie::{Recognizer, TokTrie};
 use parking_lot::Mutex;
 
-use super::exponents::{Overlong, Place};
+use super::parser::{Fault, Parser};
 use super::{Constraint, ConstraintError, MaskState, mask, remaining};
 use crate::{Token, Vocabulary};
 
 /// Warm parsers kept per grammar.
 const MAX_IDLE: usize = 8;
-/// Forced bytes found per call. A grammar may force text without end.
-const MAX_FORCED: usize = 1024;
 
 /// A compiled grammar.
 ///
@@ -25,23 +19,16 @@ const MAX_FORCED: usize = 1024;
 /// a lexer of its own, which no other request can lock or exhaust, and hands it on when it is done.
 pub(super) struct Compiled {
     vocabulary: Vocabulary,
-    /// Set if the grammar is a JSON Schema.
-    overlong: Option<Arc<Overlong>>,
-    pristine: Mutex<TokenParser>,
-    idle: Mutex<Vec<TokenParser>>,
+    pristine: Mutex<Parser>,
+    idle: Mutex<Vec<Parser>>,
 }
 
 impl Compiled {
-    pub(super) fn new(vocabulary: &Vocabulary, parser: TokenParser, overlong: Option<Arc<Overlong>>) -> Self {
-        Self {
-            vocabulary: vocabulary.clone(),
-            overlong,
-            pristine: Mutex::new(parser),
-            idle: Mutex::default(),
-        }
+    pub(super) fn new(vocabulary: &Vocabulary, parser: Parser) -> Self {
+        Self { vocabulary: vocabulary.clone(), pristine: Mutex::new(parser), idle: Mutex::default() }
     }
 
-    fn cold_parser(&self) -> TokenParser {
+    fn cold_parser(&self) -> Parser {
         self.pristine.lock().deep_clone()
     }
 }
@@ -49,16 +36,16 @@ impl Compiled {
 /// One lexer, on loan to a matcher and its forks.
 struct Lease {
     compiled: Arc<Compiled>,
-    start: Mutex<TokenParser>,
+    start: Mutex<Parser>,
     failed: AtomicBool,
 }
 
 impl Lease {
-    fn new(compiled: Arc<Compiled>, start: TokenParser) -> Arc<Self> {
+    fn new(compiled: Arc<Compiled>, start: Parser) -> Arc<Self> {
         Arc::new(Self { compiled, start: Mutex::new(start), failed: AtomicBool::new(false) })
     }
 
-    fn start(&self) -> TokenParser {
+    fn start(&self) -> Parser {
         self.start.lock().clone()
     }
 }
@@ -79,9 +66,9 @@ impl Drop for Lease {
 pub struct Matcher {
     lease: Arc<Lease>,
     /// The parser after `tokens`, or `None` if it must be rebuilt from them.
-    parser: Option<TokenParser>,
-    /// What was taken, without the end token, and the place in JSON after each.
-    tokens: Vec<(Token, Place)>,
+    parser: Option<Parser>,
+    /// What was taken, without the end token.
+    tokens: Vec<Token>,
     ended: bool,
 }
 
@@ -96,43 +83,41 @@ impl Matcher {
         self.lease.compiled.vocabulary.clone()
     }
 
-    fn place(&self) -> Place {
-        self.tokens.last().map(|&(_, place)| place).unwrap_or_default()
-    }
-
-    /// Runs `step`. A failure ruins llguidance's parser and lexer, so both are replaced, and `step` gets
-    /// one more try: the lexer may only have been filled up by earlier requests.
+    /// Runs `step`. A failure ruins the parser and its lexer, so both are replaced. Unless the step itself
+    /// asked too much, it gets one more try: the lexer may only have been used up by earlier ones.
     fn run<T>(
         &mut self,
-        mut step: impl FnMut(&mut TokenParser) -> Result<T, String>,
+        mut step: impl FnMut(&mut Parser) -> Result<T, Fault>,
     ) -> Result<T, ConstraintError> {
-        self.attempt(&mut step).or_else(|_| self.attempt(&mut step)).map_err(ConstraintError::Engine)
+        let outcome = match self.attempt(&mut step) {
+            Err(Fault::Other(_)) => self.attempt(&mut step),
+            outcome => outcome,
+        };
+        outcome.map_err(|fault| match fault {
+            Fault::OverBudget => ConstraintError::OverBudget(self.lease.start.lock().budget()),
+            Fault::Other(reason) => ConstraintError::Engine(reason),
+        })
     }
 
-    fn attempt<T>(&mut self, step: impl FnOnce(&mut TokenParser) -> Result<T, String>) -> Result<T, String> {
-        let attempt = AssertUnwindSafe(|| {
-            let mut parser = self.parser.take().map_or_else(|| self.replay(), Ok)?;
-            let value = step(&mut parser)?;
-            if let Some(error) = parser.parser.get_error() {
-                return Err(error.message());
+    fn attempt<T>(&mut self, step: impl FnOnce(&mut Parser) -> Result<T, Fault>) -> Result<T, Fault> {
+        let (mut parser, behind) = match self.parser.take() {
+            Some(parser) => (parser, &[][..]),
+            None => (self.lease.start(), &self.tokens[..]),
+        };
+        let outcome = parser.guarded(|parser| {
+            for &token in behind {
+                parser.refuel();
+                parser.take(token)?.then_some(()).ok_or("it refuses a token that it took before")?;
             }
-            self.parser = Some(parser);
-            Ok(value)
+            step(parser)
         });
-        let result = catch_unwind(attempt).unwrap_or_else(|_| Err("llguidance panicked".into()));
-        if result.is_err() {
+        if outcome.is_ok() {
+            self.parser = Some(parser);
+        } else {
             self.lease.failed.store(true, Ordering::Relaxed);
             self.lease = Lease::new(self.lease.compiled.clone(), self.lease.compiled.cold_parser());
         }
-        result
-    }
-
-    fn replay(&self) -> Result<TokenParser, String> {
-        let mut parser = self.lease.start();
-        for &(token, _) in &self.tokens {
-            parser.consume_token(token).map_err(reason)?;
-        }
-        Ok(parser)
+        outcome
     }
 }
 
@@ -150,21 +135,17 @@ impl Constraint for Matcher {
         let vocabulary = self.vocabulary();
         mask::check(mask, &vocabulary)?;
         self.run(|parser| {
-            let allowed = parser.compute_mask().map_err(|error| match parser.stop_reason() {
-                StopReason::NoExtensionBias => "no token of the vocabulary can continue the text".into(),
-                _ => reason(error),
-            })?;
-            let words = mask::words(&vocabulary);
+            let (allowed, words) = (parser.mask()?, mask::words(&vocabulary));
             mask[..words].copy_from_slice(&allowed.as_slice()[..words]);
             mask::truncate(mask, vocabulary.n_tokens());
+            let is_complete = parser.is_accepting();
             for &end in vocabulary.end_tokens() {
-                let ends = parser.is_accepting() || allowed.is_allowed(end) && completes(parser, end)?;
-                mask::set(mask, end, ends);
+                mask::set(mask, end, is_complete || allowed.is_allowed(end) && parser.ends_with(end)?);
             }
             Ok(())
         })?;
-        if let Some(overlong) = &self.lease.compiled.overlong {
-            overlong.at(self.place(), &vocabulary).iter().for_each(|&token| mask::set(mask, token, false));
+        if mask.iter().all(|&word| word == 0) {
+            return Err(ConstraintError::Engine("no token of the vocabulary can continue the text".into()));
         }
         Ok(MaskState::Constrained)
     }
@@ -175,24 +156,18 @@ impl Constraint for Matcher {
         }
         let vocabulary = self.vocabulary();
         let is_end = vocabulary.is_end(token);
-        let place = match self.lease.compiled.overlong {
-            Some(_) => {
-                self.place().after(vocabulary.text_bytes(token)).ok_or(ConstraintError::Rejected(token))?
-            }
-            None => Place::default(),
-        };
         let taken = vocabulary.kind(token).is_some()
             && self.run(|parser| {
                 if is_end {
-                    Ok(parser.is_accepting() || completes(parser, token)?)
+                    Ok(parser.is_accepting() || parser.ends_with(token)?)
                 } else {
-                    take(parser, token)
+                    parser.take(token)
                 }
             })?;
         match (taken, is_end) {
             (false, _) => return Err(ConstraintError::Rejected(token)),
             (true, true) => self.ended = true,
-            (true, false) => self.tokens.push((token, place)),
+            (true, false) => self.tokens.push(token),
         }
         Ok(())
     }
@@ -200,16 +175,10 @@ impl Constraint for Matcher {
     fn rollback(&mut self, n_tokens: usize) -> Result<(), ConstraintError> {
         let kept = remaining(self.tokens.len() + usize::from(self.ended), n_tokens)?;
         self.ended &= n_tokens == 0;
-        let undone = self.tokens.len().saturating_sub(kept);
-        self.tokens.truncate(kept);
-        if undone > 0 {
-            // Lark's `stop=` and `max_tokens=` cannot roll back, and are replayed.
-            self.parser = self.parser.take().and_then(|mut parser| {
-                parser.rollback(undone).ok()?;
-                // The cached mask is keyed by depth and lexer state, which another branch may share.
-                parser.invalidate_bias_cache();
-                Some(parser)
-            });
+        if kept < self.tokens.len() {
+            // A parser that cannot go back is rebuilt.
+            self.parser.take_if(|parser| !parser.undo(&self.tokens[kept..]));
+            self.tokens.truncate(kept);
         }
         Ok(())
     }
@@ -218,66 +187,13 @@ impl Constraint for Matcher {
         Box::new(self.clone())
     }
 
-    // llguidance's own search is unbounded, and leaves the bytes in the parser, where they change
-    // how tokens named by id are taken and rolled back.
     fn forced_bytes(&mut self) -> Result<Vec<u8>, ConstraintError> {
-        if self.ended {
-            return Ok(Vec::new());
-        }
-        self.run(|parser| {
-            let mut forced = Vec::new();
-            let mut ahead = None;
-            while forced.len() < MAX_FORCED
-                && let Some(byte) = only_next_byte(ahead.as_mut().unwrap_or(parser))
-            {
-                let ahead = ahead.get_or_insert_with(|| parser.clone());
-                let no_token = ahead.token_env.eos_token();
-                ahead.parser.apply_token(&[byte], no_token).map_err(reason)?;
-                forced.push(byte);
-            }
-            Ok(forced)
-        })
+        if self.ended { Ok(Vec::new()) } else { self.run(Parser::forced_bytes) }
     }
 }
 
 impl fmt::Debug for Matcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Matcher").field("n_tokens", &self.tokens.len()).field("ended", &self.ended).finish()
-    }
-}
-
-fn reason(error: impl fmt::Display) -> String {
-    error.to_string()
-}
-
-/// Takes `token` if the grammar allows it, and says whether it did.
-fn take(parser: &mut TokenParser, token: Token) -> Result<bool, String> {
-    let allowed = parser.validate_token(token).map_err(reason)?;
-    if allowed {
-        parser.consume_token(token).map_err(reason)?;
-    }
-    Ok(allowed)
-}
-
-/// Whether the grammar names the end token `end` here, as its last.
-fn completes(parser: &TokenParser, end: Token) -> Result<bool, String> {
-    let mut ahead = parser.clone();
-    Ok(take(&mut ahead, end)? && ahead.is_accepting())
-}
-
-fn only_next_byte(parser: &mut TokenParser) -> Option<u8> {
-    if parser.parser.is_accepting() {
-        return None;
-    }
-    let next = parser.parser.with_recognizer(|recognizer| {
-        recognizer.trie_started("forced");
-        let mut allowed = (0..=u8::MAX).filter(|&byte| recognizer.byte_allowed(byte));
-        let next = (allowed.next(), allowed.next());
-        recognizer.trie_finished();
-        next
-    });
-    match next {
-        (Some(byte), None) if byte != TokTrie::SPECIAL_TOKEN_MARKER => Some(byte),
-        _ => None,
     }
 }

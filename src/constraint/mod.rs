@@ -4,34 +4,42 @@
 //!
 //! With the `grammar` feature, a `GrammarCache` compiles a `Grammar` (JSON Schema, a regular expression,
 //! Lark, GBNF or a choice) into a constraint. [`Triggered`] and [`Reasoning`] say where in the output
-//! any constraint applies.
+//! any constraint applies, and [`Both`] requires two at once.
 
+mod both;
 #[cfg(feature = "grammar")]
 mod cache;
-#[cfg(feature = "grammar")]
-mod exponents;
 #[cfg(feature = "grammar")]
 mod gbnf;
 #[cfg(feature = "grammar")]
 mod grammar;
+#[cfg(feature = "grammar")]
+mod lark;
 mod mask;
 #[cfg(feature = "grammar")]
 mod matcher;
+#[cfg(feature = "grammar")]
+mod parser;
 mod reasoning;
+#[cfg(feature = "grammar")]
+mod repeats;
 #[cfg(feature = "grammar")]
 mod schema;
 mod triggered;
+#[cfg(feature = "grammar")]
+mod walk;
 
+pub use self::{
+    both::Both,
+    reasoning::Reasoning,
+    triggered::{Trigger, Triggered},
+};
 #[cfg(feature = "grammar")]
 pub use self::{
     cache::GrammarCache,
     grammar::{Grammar, GrammarError},
     matcher::Matcher,
-    schema::Whitespace,
-};
-pub use self::{
-    reasoning::Reasoning,
-    triggered::{Trigger, Triggered},
+    schema::{Relaxation, Whitespace},
 };
 pub use crate::error::ConstraintError;
 use crate::{Error, Token, Vocabulary};

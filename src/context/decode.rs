@@ -19,7 +19,7 @@ use crate::{Batch, Chain, Error, Outputs, Result, RowError};
 /// A batch that breaks a limit, a chain that is invalid or outside the layout, a token that a
 /// constraint refuses, and [`Error::CacheFull`] all leave the context as it was. So does a failure
 /// of the device, unless the model's memory cannot rewind: that is [`Error::Interrupted`].
-/// A row with no token to draw fails alone, in the [`Outputs`].
+/// A row with no token to draw, or whose mask goes over its budget, fails alone, in the [`Outputs`].
 pub fn decode_sample(ctx: &mut Context, batch: &Batch, chain: &Chain) -> Result<Outputs> {
     let _span =
         tracing::debug_span!("decode_sample", tokens = batch.len(), outputs = batch.n_outputs()).entered();
@@ -43,7 +43,7 @@ pub(super) struct Scratch {
     n_outputs: Vec<Option<usize>>,
     /// For each sequence, a group whose histories are known to be equal.
     groups: Vec<usize>,
-    /// Rows that follow a draft token which their constraint refused.
+    /// Rows that follow a draft token which their constraint refused, or whose mask went over its budget.
     refused: Vec<(usize, ConstraintError)>,
     mask: Vec<u32>,
     /// Whether the model's memory may have changed.
@@ -262,6 +262,9 @@ impl Context {
                 }
                 (Ok(false), _) => {}
                 (Err(error), Some(row)) if entry.role == Role::Draft => scratch.refused.push((row, error)),
+                (Err(error @ ConstraintError::OverBudget(_)), Some(row)) => {
+                    scratch.refused.push((row, error))
+                }
                 (Err(error), _) => return Err(error.into()),
             }
         }
@@ -278,5 +281,32 @@ impl Context {
             row = row.with_state(sequence.state(history, sampler));
         }
         engine.head().stage(chain, row)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ContextParams, Device, Logits, Row};
+
+    #[test]
+    fn a_panic_in_the_kernel_is_an_error_with_its_cause() {
+        let (chain, mut batch) = (Chain::new().greedy(), Batch::new());
+        let mut ctx =
+            Context::with_forward(Logits::new(&Device::cpu(), 2), &chain, ContextParams::default()).unwrap();
+        ctx.load_logits(&[0.0, 1.0]).unwrap();
+        batch.push(0, 0);
+        let past_the_tables = |ctx: &mut Context| {
+            for _ in 0..10_000 {
+                ctx.engine.head().stage(&chain, Row::new(&[]))?;
+                ctx.engine.head().next_step();
+            }
+            ctx.stage(&batch, &chain)?;
+            ctx.run(&batch, |engine, step| engine.decode(step))?;
+            ctx.read()
+        };
+        let error = ctx.transaction(past_the_tables).unwrap_err().to_string();
+        assert!(error.starts_with("the sampling kernel panicked: assertion failed"), "{error}");
+        assert_eq!(decode_sample(&mut ctx, &batch, &chain).unwrap().token(0).unwrap(), 1);
     }
 }

@@ -120,6 +120,25 @@ fn a_drawn_seed_repeats_the_run_and_samples_differ() {
 }
 
 #[test]
+fn a_lenient_schema_names_what_it_leaves_out() {
+    let schema =
+        r#"{"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": true}"#;
+    generate("-j", &[schema]).fails_with(
+        "`uniqueItems` at # cannot be enforced; lenient mode leaves it out (--json-schema-lenient",
+    );
+    let run = generate("--json-schema-lenient -j", &[schema]).ok();
+    assert_eq!(run.out, "[1, 1]\n");
+    assert!(
+        run.err
+            .starts_with("warning: --json-schema: the schema keyword `uniqueItems` at # is not enforced\n"),
+        "{}",
+        run.err
+    );
+    generate("--json-schema-lenient --regex a", &[]).fails_with("cannot be used with");
+    generate("--mask-budget 1 --regex a", &[]).fails_with("budget");
+}
+
+#[test]
 fn constrains_the_output() {
     let directory = tempfile::tempdir().unwrap();
     let gbnf = file(&directory, "g.gbnf", "root ::= \"id: \" [0-9]{3}");

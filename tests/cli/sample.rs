@@ -21,6 +21,18 @@ fn assert_probs(answer: &Value, expected: &[f64]) {
 }
 
 #[test]
+fn a_dynamic_temperature_near_zero_drops_no_token_in_any_form() {
+    let line = |gap, exponent| {
+        let params = json!({"temperature": 0.3, "dynatemp_range": 0.5, "dynatemp_exponent": exponent, "adaptive_target": 0.3});
+        json!({"logits": [gap, 0, 0], "params": params})
+    };
+    for form in ["auto", "device", "shortlist"] {
+        let answers = answers(&["--form", form], &[line(110, 1), line(1000, 1), line(30, 50)]);
+        answers.iter().for_each(|answer| assert_probs(answer, &[0.0, 0.5, 0.5]));
+    }
+}
+
+#[test]
 fn gives_tokens_and_their_distribution() {
     let lines = [
         json!({"logits": [2.0, 1.0, "-inf"], "params": {"top_p": 0.9, "seed": 1}, "prompt": [0], "generated": [1], "allowed": [0, 1], "draws": 3}),

@@ -198,7 +198,7 @@ fn every_finished_output_is_valid_under_its_schema() {
             let matcher = grammars.checkout(&Grammar::json_schema_with(schema, whitespace).unwrap());
             let matcher = matcher.unwrap_or_else(|error: Error| panic!("{schema}: {error}"));
             let request = Request::new([100], chain.clone().seed(seed)).constraint(matcher);
-            let mut outputs = generator.complete(request.n(8).max_tokens(200).jump_forward(jump)).unwrap();
+            let mut outputs = generator.complete(request.n(8).max_tokens(300).jump_forward(jump)).unwrap();
             outputs.retain(|output| output.finish.reason == FinishReason::Stop);
             assert!(!outputs.is_empty(), "nothing finished under {schema}");
             n_finished += outputs.len();

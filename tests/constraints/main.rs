@@ -5,11 +5,13 @@ mod common;
 #[path = "../common/peer.rs"]
 mod peer;
 
+mod budget;
 mod cache;
 mod gbnf;
 mod generation;
 mod llama_cpp;
 mod masks;
+mod schemas;
 mod sources;
 mod support;
 mod wrappers;

@@ -154,12 +154,14 @@ fn forcing_stops_where_the_text_may_end_and_is_bounded() {
 
 #[test]
 fn json_stays_within_what_parsers_and_calendars_have() {
-    let toy = Toy::bytes(&["e100", "00"]);
+    let toy = Toy::bytes(&["e100", "e999", "00"]);
     let mut any = toy.matcher(Grammar::json_schema(&json!(true)));
-    assert!(toy.accepts(&any, r#"[1.5e-99, 1000, "\"1e100"]"#) && !toy.accepts(&any, "[1e+100]"));
+    assert!(toy.accepts(&any, r#"[1.5e-99, 1000, 1e+100, "\"1e999"]"#) && !toy.accepts(&any, "[1e+309]"));
     toy.take(&mut any, &["1"]);
-    assert!(!toy.allowed(&mut any).contains(&"e100".into()));
-    toy.take(&mut any, &["e", "1"]);
+    assert!(
+        toy.allowed(&mut any).contains(&"e100".into()) && !toy.allowed(&mut any).contains(&"e999".into())
+    );
+    toy.take(&mut any, &["e", "4"]);
     assert_eq!(toy.allowed(&mut any).concat(), format!("0123456789{END}"));
 
     let moment = toy.matcher(Grammar::json_schema(&json!({"type": "string", "format": "date-time"})));

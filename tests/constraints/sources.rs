@@ -26,7 +26,9 @@ fn reads_other_editors_files() {
     ];
     for (parse, text) in sources {
         let crlf = text.replace('\n', "\r\n");
-        for variant in [text, &format!("\u{feff}{crlf}"), &text.replace(' ', "\t"), text.trim_end()] {
+        let (marked, cr, tabs) =
+            (format!("\u{feff}{crlf}"), text.replace('\n', "\r"), text.replace(' ', "\t"));
+        for variant in [text, &marked, &cr, &tabs, text.trim_end()] {
             let matcher = toy.matcher(parse(variant));
             assert!(toy.accepts(&matcher, "[2]") && !toy.accepts(&matcher, "[3]"), "{variant:?}");
         }

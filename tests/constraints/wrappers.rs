@@ -1,7 +1,7 @@
 //! Constraints that start at a trigger or after reasoning.
 
 use ggml_sampler::constraint::{
-    Constraint, ConstraintError, Grammar, MaskState, Reasoning, Trigger, Triggered,
+    Both, Constraint, ConstraintError, Grammar, MaskState, Reasoning, Trigger, Triggered,
 };
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -44,6 +44,20 @@ fn a_trigger_can_start_again() {
     assert_eq!(call.fill_mask(&mut [0]), Ok(MaskState::Unconstrained));
     toy.take(&mut call, &["<call", ":"]);
     assert_eq!(toy.allowed(&mut call), ["add", "a"]);
+}
+
+#[test]
+fn both_constraints_hold_and_a_refusal_changes_neither() {
+    let toy = Toy::new(&["a", "b", "c"]);
+    let mut both =
+        Both::new(toy.matcher(Grammar::regex("[ab]{2,3}")), toy.matcher(Grammar::regex("[bc]*a?")));
+    assert_eq!(toy.allowed(&mut both), ["a", "b"]);
+    toy.take(&mut both, &["b", "a"]);
+    assert_eq!(both.advance(1), Err(ConstraintError::Rejected(1)));
+    assert_eq!(toy.allowed(&mut both), [END]);
+    both.rollback(1).unwrap();
+    toy.take(&mut both, &["b"]);
+    assert_eq!(toy.allowed(&mut both), ["a", "b", END]);
 }
 
 #[test]

@@ -11,7 +11,7 @@
 use std::collections::HashSet;
 use std::ops::{BitOrAssign, RangeInclusive};
 
-use super::{Id, Node, Tree};
+use super::{Id, Node, Tree, repeats};
 
 /// The most nodes, and the longest path, in one lexeme with its rules written out.
 const MAX_SIZE: usize = 100_000;
@@ -25,6 +25,8 @@ pub(super) struct Plan(Vec<bool>);
 
 impl Plan {
     pub(super) fn new(tree: &mut Tree) -> Self {
+        repeats::replace_recursion(tree);
+        repeats::disambiguate(tree, &regular(tree));
         group_regular_runs(tree);
         let mut plan = Self(regular(tree));
         let follow = follow(tree);
@@ -311,6 +313,10 @@ mod tests {
             ws     ::= [ \n]{0,20}"#;
         assert!(!goes_by_characters(json));
         assert!(!goes_by_characters(r#"root ::= [a-z]+ "s""#));
+        for root in ["item+", "item root | item", "root item | \"\"", "item root?", "([^()]+ group?)+"] {
+            let rules = "item ::= [^()]+ | group\ngroup ::= \"(\" root \")\"";
+            assert!(!goes_by_characters(&format!("root ::= {root}\n{rules}")), "{root}");
+        }
         assert!(goes_by_characters(r#"root ::= [a-z]+ ("s" | "(" root ")")"#));
     }
 }

@@ -5,6 +5,7 @@
 
 mod lexemes;
 mod parser;
+mod repeats;
 
 use std::fmt::Write;
 use std::ops::RangeInclusive;

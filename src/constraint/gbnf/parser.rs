@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use super::{Id, Node, Tree};
+use crate::constraint::grammar::place;
 use crate::constraint::{Grammar, GrammarError};
 
 type Result<T> = std::result::Result<T, GrammarError>;
@@ -32,10 +33,8 @@ pub(in crate::constraint) fn parse(source: &str) -> Result<Tree> {
 }
 
 pub(super) fn error_at(source: &str, offset: usize, message: impl Into<String>) -> GrammarError {
-    let before = source[..offset].replace("\r\n", "\n");
-    let lines = || before.rsplit(['\n', '\r']);
-    let column = lines().next().map_or(0, |line| line.chars().count()) + 1;
-    GrammarError::Syntax { line: lines().count(), column, message: message.into() }
+    let (line, column) = place(source, offset);
+    GrammarError::Syntax { line, column, message: message.into() }
 }
 
 struct Parser<'s> {

@@ -1,11 +1,13 @@
 //! The flags that constrain the output.
 
+use std::io::{self, Write};
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use ggml_sampler::constraint::{Constraint, Grammar, GrammarCache, Reasoning, Triggered, Whitespace};
 use ggml_sampler::{Model, TokenizeFlags};
 
-use crate::{Error, Result, input};
+use crate::{Error, Result, input, output};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Constraints")]
@@ -23,6 +25,9 @@ pub struct Flags {
     /// The whitespace in that JSON [default: spaced]
     #[arg(long, value_name = "STYLE", requires = "schema")]
     json_whitespace: Option<Style>,
+    /// Leave out what cannot be enforced of a schema, in Lark's %json too, and name it on standard error
+    #[arg(long, requires = "source", conflicts_with_all = ["grammar", "regex", "choice"])]
+    json_schema_lenient: bool,
     /// A grammar in GBNF
     #[arg(long, value_name = "GBNF", group = "source")]
     grammar: Option<String>,
@@ -50,6 +55,9 @@ pub struct Flags {
     /// What closes it [default: </think>]
     #[arg(long, value_name = "TEXT", requires = "reasoning")]
     reasoning_end: Option<String>,
+    /// The most work for one mask, in units of about 10 ns [default: 400 for each token of the vocabulary]
+    #[arg(long, value_name = "WORK", requires = "source")]
+    mask_budget: Option<NonZeroU64>,
     /// Sample the text that the grammar forces, token by token
     #[arg(long)]
     pub no_jump_forward: bool,
@@ -76,15 +84,22 @@ impl Flags {
             Some(Style::Compact) => Whitespace::Compact,
             Some(Style::Flexible) => Whitespace::Flexible,
         };
+        let lenient = self.json_schema_lenient;
+        let of_schema = if lenient { Grammar::json_schema_text_lenient } else { Grammar::json_schema_text };
         let (origin, grammar) = if let Some(schema) = &self.json_schema {
-            ("--json-schema".into(), Grammar::json_schema_text(schema, whitespace))
+            ("--json-schema".into(), of_schema(schema, whitespace))
         } else if let Some(path) = &self.json_schema_file {
-            (path.display().to_string(), Grammar::json_schema_text(&input::read(path)?, whitespace))
+            (path.display().to_string(), of_schema(&input::read(path)?, whitespace))
         } else if let Some(text) = &self.grammar {
             ("--grammar".into(), Grammar::gbnf(text))
         } else if let Some(path) = &self.grammar_file {
             let is_lark = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("lark"));
-            let parse = if is_lark { Grammar::lark } else { Grammar::gbnf };
+            let parse = match (is_lark, lenient) {
+                (true, true) => Grammar::lark_lenient,
+                (true, false) => Grammar::lark,
+                (false, true) => return Err(input::at(path)("GBNF has no schema for --json-schema-lenient")),
+                (false, false) => Grammar::gbnf,
+            };
             (path.display().to_string(), parse(&input::read(path)?))
         } else if let Some(pattern) = &self.regex {
             ("--regex".into(), Grammar::regex(pattern))
@@ -94,6 +109,9 @@ impl Flags {
             return Ok(None);
         };
         let grammar = grammar.map_err(|error| Error::Input(format!("{origin}: {error}")))?;
+        for relaxed in grammar.relaxations() {
+            let _ = writeln!(io::stderr(), "warning: {}", output::printable(&format!("{origin}: {relaxed}")));
+        }
         Ok(Some(Source { grammar, origin }))
     }
 
@@ -102,7 +120,11 @@ impl Flags {
         let Some(Source { grammar, origin }) = source else {
             return Ok(reasoning.map(|reasoning| Box::new(reasoning) as _));
         };
-        let matcher = GrammarCache::new(model.vocabulary(), 0)?.checkout(&grammar);
+        let cache = self
+            .mask_budget
+            .into_iter()
+            .fold(GrammarCache::new(model.vocabulary(), 0)?, GrammarCache::mask_budget);
+        let matcher = cache.checkout(&grammar);
         let matcher = matcher.map_err(|error| Error::Input(format!("{origin}: {error}")))?;
         if self.grammar_trigger.is_empty() {
             return Ok(Some(after(reasoning, matcher)));

@@ -1,0 +1,93 @@
+//! A Lark grammar under construction, in which equal definitions are shared and nothing nests.
+
+use std::collections::HashMap;
+use std::fmt::{self, Write};
+
+/// A name for a regular language. It is a lexeme where a rule uses it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Terminal(usize);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Rule(usize);
+
+impl fmt::Display for Terminal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "T{}", self.0)
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "r{}", self.0)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Lark {
+    text: String,
+    terminals: HashMap<String, Terminal>,
+    rules: HashMap<String, Rule>,
+    n_rules: usize,
+}
+
+impl Lark {
+    /// llguidance numbers its symbols in 16 bits, and makes some of its own.
+    const MAX_RULES: usize = 50_000;
+    const MAX_BYTES: usize = 16 << 20;
+
+    pub(super) fn terminal(&mut self, body: String) -> Terminal {
+        let next = Terminal(self.terminals.len());
+        *self.terminals.entry(body).or_insert_with_key(|body| {
+            let _ = writeln!(self.text, "{next}: {body}");
+            next
+        })
+    }
+
+    /// Any of `options`, unless there are none.
+    pub(super) fn any_terminal(&mut self, options: &[String]) -> Option<Terminal> {
+        (!options.is_empty()).then(|| self.terminal(options.join(" | ")))
+    }
+
+    /// A regular expression, in which any `/` is escaped.
+    pub(super) fn regex(&mut self, pattern: &str) -> Terminal {
+        self.terminal(format!("/{pattern}/"))
+    }
+
+    pub(super) fn rule(&mut self, body: String) -> Rule {
+        self.rules.get(&body).copied().unwrap_or_else(|| {
+            let rule = self.declare();
+            self.define(rule, &body);
+            self.rules.insert(body, rule);
+            rule
+        })
+    }
+
+    /// Any of `options`, unless there are none.
+    pub(super) fn any_rule(&mut self, options: &[String]) -> Option<Rule> {
+        (!options.is_empty()).then(|| self.rule(options.join(" | ")))
+    }
+
+    /// A name for a rule that may refer to itself.
+    pub(super) fn declare(&mut self) -> Rule {
+        self.n_rules += 1;
+        Rule(self.n_rules)
+    }
+
+    pub(super) fn define(&mut self, rule: Rule, body: &str) {
+        let _ = writeln!(self.text, "{rule}: {body}");
+    }
+
+    pub(super) fn n_bytes(&self) -> usize {
+        self.text.len()
+    }
+
+    pub(super) fn is_too_large(&self) -> bool {
+        self.n_rules > Self::MAX_RULES || self.text.len() > Self::MAX_BYTES
+    }
+
+    /// The grammar of `start`, with `skipped` allowed once between any two lexemes.
+    pub(super) fn finish(self, start: Rule, skipped: Option<Terminal>) -> String {
+        let ignore = skipped.map(|skipped| format!("%ignore {skipped}\n")).unwrap_or_default();
+        format!("%llguidance {{\"ignore_once\": true}}\n{ignore}start: {start}\n{}", self.text)
+    }
+}

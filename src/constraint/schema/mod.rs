@@ -1,0 +1,159 @@
+//! Translates a JSON Schema into Lark.
+//!
+//! llguidance has a translation of its own, but it matches patterns against escaped text, allows few
+//! escapes, and can end in a comma that nothing may follow. Ours keeps two promises: a complete text
+//! validates, and every prefix can be completed.
+//!
+//! `keywords` reads the parts of a `document`, `expand` turns them into `shapes`, `overlap` checks
+//! each `oneOf`, and `write` makes the grammar.
+
+mod count;
+mod decimal;
+mod document;
+mod ecma;
+mod escapes;
+mod expand;
+mod formats;
+mod keywords;
+mod lark;
+mod numbers;
+mod numerals;
+mod overlap;
+mod pattern;
+mod report;
+mod search;
+mod shapes;
+mod strings;
+mod write;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use self::document::Document;
+pub use self::report::Relaxation;
+use self::report::Report;
+pub(super) use self::report::{Strictness, cause};
+use super::{Grammar, GrammarError};
+
+/// The whitespace in generated JSON.
+///
+/// It is always bounded, since a model that may pad forever often does. Where it is fixed, whole
+/// runs such as `", "name": "` are forced, and jump-forward skips them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Whitespace {
+    /// One space after each comma and colon: `{"a": 1, "b": 2}`.
+    #[default]
+    Spaced,
+    /// None: `{"a":1,"b":2}`.
+    Compact,
+    /// The model's choice, up to two line breaks and 40 spaces or tabs at a time.
+    Flexible,
+}
+
+/// What comes between JSON's values, as regular expressions.
+pub(super) struct Spacing {
+    item_separator: String,
+    key_separator: String,
+    /// May come once between any two lexemes.
+    skipped: Option<String>,
+}
+
+impl From<Whitespace> for Spacing {
+    fn from(whitespace: Whitespace) -> Self {
+        let space = if whitespace == Whitespace::Spaced { " " } else { "" };
+        Self {
+            item_separator: format!(",{space}"),
+            key_separator: format!(":{space}"),
+            skipped: (whitespace == Whitespace::Flexible)
+                .then(|| r"\n{1,2}[ \t]{0,40}|[ \t]{1,40}".to_owned()),
+        }
+    }
+}
+
+impl Spacing {
+    /// The spacing of a schema inside Lark, which may bring llguidance's options for it. Those are taken
+    /// out of the schema, unless there are others among them.
+    pub(super) fn take_from(schema: &mut Value) -> Self {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Options {
+            item_separator: Option<String>,
+            key_separator: Option<String>,
+            whitespace_flexible: Option<bool>,
+            whitespace_pattern: Option<String>,
+        }
+        let flexible = Self::from(Whitespace::Flexible);
+        let Some(Ok(options)) = schema.get("x-guidance").map(Options::deserialize) else { return flexible };
+        schema.as_object_mut().map(|schema| schema.shift_remove("x-guidance"));
+        Self {
+            item_separator: options.item_separator.unwrap_or(flexible.item_separator),
+            key_separator: options.key_separator.unwrap_or(flexible.key_separator),
+            skipped: options
+                .whitespace_pattern
+                .or(flexible.skipped.filter(|_| options.whitespace_flexible != Some(false))),
+        }
+    }
+}
+
+/// A demand on numbers or strings would make the grammar too large, or its masks too slow.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct TooCostly;
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) struct Translation {
+    pub lark: String,
+    pub relaxations: Vec<Relaxation>,
+}
+
+pub(super) fn translate(
+    schema: &Value,
+    spacing: &Spacing,
+    strictness: Strictness,
+) -> Result<Translation, GrammarError> {
+    if deeper_than(schema, Grammar::MAX_DEPTH) {
+        return Err(GrammarError::TooDeep);
+    }
+    let n_bytes = schema.to_string().len();
+    if n_bytes > Grammar::MAX_BYTES {
+        return Err(GrammarError::TooLong(n_bytes));
+    }
+    if let Some(pointer) = wrapped(schema) {
+        return Err(GrammarError::Wrapper { pointer: pointer.to_owned() });
+    }
+    Document::open(schema, |mut document| {
+        let mut report = Report::new(strictness);
+        let shapes = expand::expand(&mut document, &mut report)?;
+        overlap::check(&document, &shapes, &mut report)?;
+        let lark = write::write(&document, &shapes, &mut report, spacing)?;
+        Ok(Translation { lark, relaxations: report.relaxations })
+    })
+}
+
+fn deeper_than(value: &Value, levels: usize) -> bool {
+    match value {
+        Value::Array(items) => levels == 0 || items.iter().any(|item| deeper_than(item, levels - 1)),
+        Value::Object(map) => levels == 0 || map.values().any(|item| deeper_than(item, levels - 1)),
+        _ => false,
+    }
+}
+
+/// Where the schema is, if `root` is what an API wraps one in. Read as a schema, that would allow anything.
+fn wrapped(root: &Value) -> Option<&'static str> {
+    const PLACES: [&str; 8] = [
+        "/schema",
+        "/json_schema/schema",
+        "/response_format/json_schema/schema",
+        "/format/schema",
+        "/parameters",
+        "/function/parameters",
+        "/input_schema",
+        "/inputSchema",
+    ];
+    const DEMANDS: [&str; 8] = ["properties", "items", "$ref", "allOf", "anyOf", "oneOf", "enum", "const"];
+    let has_type = root
+        .get("type")
+        .is_some_and(|name| ["json_schema", "json_object", "function"].iter().all(|api| name != api));
+    let is_schema = has_type || DEMANDS.iter().any(|keyword| root.get(keyword).is_some());
+    PLACES.into_iter().find(|place| !is_schema && root.pointer(place).is_some_and(Value::is_object))
+}

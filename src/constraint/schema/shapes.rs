@@ -1,0 +1,173 @@
+//! A schema with its `allOf`, `anyOf`, `oneOf` and `$ref` multiplied out.
+//!
+//! A *slot* is a place for a value: the root, a property, an item. It has *branches*, one for each way
+//! to choose among the options that apply there. A branch has a *shape* for each kind of value that it
+//! allows, and the shapes of arrays and objects have slots again.
+
+use std::ops::Index;
+
+use super::count::Count;
+use super::document::PartId;
+use super::keywords::Kinds;
+use super::numbers::Numbers;
+use super::strings::Strings;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct SlotId(pub usize);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct BranchId(pub usize);
+
+#[derive(Default)]
+pub(super) struct Slot {
+    /// The parts that a value must satisfy here.
+    pub parts: Vec<PartId>,
+    pub branches: Vec<BranchId>,
+    /// For each part with a `oneOf`, the branches that come of it, each with the number of its option.
+    pub exclusive: Vec<(PartId, Vec<(usize, BranchId)>)>,
+}
+
+#[derive(Default)]
+pub(super) struct Branch<'a> {
+    /// The parts whose own demands apply.
+    pub parts: Vec<PartId>,
+    /// Which of `null`, `true` and `false` it allows.
+    pub words: Kinds,
+    pub numbers: Option<Numbers>,
+    pub strings: Option<Strings>,
+    pub array: Option<Array>,
+    pub object: Option<Object<'a>>,
+}
+
+pub(super) struct Array {
+    pub first: Vec<SlotId>,
+    pub rest: SlotId,
+    pub count: Count,
+}
+
+impl Array {
+    pub(super) fn item(&self, index: usize) -> SlotId {
+        self.first.get(index).copied().unwrap_or(self.rest)
+    }
+
+    /// The slots that the shortest array fills.
+    pub(super) fn required(&self) -> impl Iterator<Item = SlotId> {
+        (0..self.count.min.min(self.first.len() + 1)).map(|index| self.item(index))
+    }
+}
+
+pub(super) struct Object<'a> {
+    pub named: Vec<Property<'a>>,
+    /// The other names, in classes that do not overlap and are not empty.
+    pub others: Vec<(Strings, SlotId)>,
+    pub count: Count,
+}
+
+pub(super) struct Property<'a> {
+    pub name: &'a str,
+    pub slot: SlotId,
+    pub is_required: bool,
+}
+
+impl Object<'_> {
+    pub(super) fn required(&self) -> impl Iterator<Item = &Property<'_>> {
+        self.named.iter().filter(|property| property.is_required)
+    }
+
+    /// The slot of the property `name`, unless there can be none.
+    pub(super) fn slot(&self, name: &str) -> Option<SlotId> {
+        let named = self.named.iter().find(|property| property.name == name).map(|property| property.slot);
+        named.or_else(|| self.others.iter().find(|(names, _)| names.contains(name)).map(|other| other.1))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Shapes<'a> {
+    pub slots: Vec<Slot>,
+    pub branches: Vec<Branch<'a>>,
+    /// For each slot, whether some finite value fits it. Set by [`settle`](Self::settle).
+    fillable: Vec<bool>,
+}
+
+impl<'a> Shapes<'a> {
+    pub(super) const ROOT: SlotId = SlotId(0);
+
+    /// Finds the slots that can be filled. Offering any other would lead to a dead end, or to endless nesting.
+    pub(super) fn settle(&mut self) {
+        self.fillable = vec![false; self.slots.len()];
+        loop {
+            let mut changed = false;
+            // A slot's own slots mostly come after it, so this order takes few rounds.
+            for slot in (0..self.slots.len()).rev() {
+                if !self.fillable[slot]
+                    && self.slots[slot].branches.iter().any(|&branch| self.allows_any(branch))
+                {
+                    (self.fillable[slot], changed) = (true, true);
+                }
+            }
+            if !changed {
+                return;
+            }
+        }
+    }
+
+    pub(super) fn can_fill(&self, slot: SlotId) -> bool {
+        self.fillable[slot.0]
+    }
+
+    pub(super) fn allows_any(&self, branch: BranchId) -> bool {
+        let Branch { words, numbers, strings, .. } = &self[branch];
+        !words.is_empty()
+            || numbers.is_some()
+            || strings.is_some()
+            || self.array(branch).is_some()
+            || self.object(branch).is_some()
+    }
+
+    /// A branch's shape for arrays, if some array has it.
+    pub(super) fn array(&self, branch: BranchId) -> Option<&Array> {
+        let array = self[branch].array.as_ref()?;
+        (!array.count.is_empty() && array.required().all(|slot| self.can_fill(slot))).then_some(array)
+    }
+
+    /// A branch's shape for objects, if some object has it.
+    pub(super) fn object(&self, branch: BranchId) -> Option<&Object<'a>> {
+        let object = self[branch].object.as_ref()?;
+        let n_named = object.named.iter().filter(|property| self.can_fill(property.slot)).count();
+        let has_others = object.others.iter().any(|other| self.can_fill(other.1));
+        let possible = Count { min: object.required().count(), max: (!has_others).then_some(n_named) };
+        let fits = !object.count.and(possible).is_empty();
+        (fits && object.required().all(|property| self.can_fill(property.slot))).then_some(object)
+    }
+
+    /// The innermost part to blame for a slot that cannot be filled.
+    pub(super) fn culprit(&self, mut slot: SlotId) -> Option<PartId> {
+        // The count ends the search in a value that must contain itself.
+        for _ in 0..self.slots.len() {
+            let branches = self[slot].branches.iter().map(|&branch| &self[branch]);
+            let mut needed = branches.flat_map(|Branch { array, object, .. }| {
+                let properties = object.iter().flat_map(Object::required).map(|property| property.slot);
+                array.iter().flat_map(Array::required).chain(properties)
+            });
+            let Some(inner) = needed.find(|&inner| !self.can_fill(inner)) else { break };
+            slot = inner;
+        }
+        self[slot].parts.first().copied()
+    }
+}
+
+impl Index<SlotId> for Shapes<'_> {
+    type Output = Slot;
+
+    fn index(&self, id: SlotId) -> &Slot {
+        &self.slots[id.0]
+    }
+}
+
+impl<'a> Index<BranchId> for Shapes<'a> {
+    type Output = Branch<'a>;
+
+    fn index(&self, id: BranchId) -> &Branch<'a> {
+        &self.branches[id.0]
+    }
+}
