@@ -1,11 +1,11 @@
 //! The scheduler: a queue of requests, and the slots that serve them.
 
-use std::collections::VecDeque;
 use std::num::NonZeroUsize;
 use std::{fmt, mem};
 
 use super::job::Job;
 use super::pass::{Entry, Pass};
+use super::queue::Queue;
 use super::slots::{self, Slots};
 use super::speculation::Speculator;
 use super::{Completion, Drafter, Event, Failure, Generation, Request, RequestId, Speculation};
@@ -18,12 +18,9 @@ use crate::{Batch, Context, Error, Layout, Result};
 pub struct Generator {
     ctx: Context,
     slots: Slots,
-    queue: VecDeque<Job>,
+    queue: Queue,
     speculator: Option<Speculator>,
     prompt_chunk: usize,
-    /// The cache has overflowed. Nothing starts and nothing is drafted until a job ends, so each
-    /// preemption brings that end closer.
-    congested: bool,
     next_id: u64,
     batch: Batch,
     reports: Vec<Result<Event, Failure>>,
@@ -59,18 +56,17 @@ impl Generator {
         Self {
             slots: Slots::new(&ctx, branches),
             ctx,
-            queue: VecDeque::new(),
+            queue: Queue::default(),
             speculator,
             prompt_chunk: 128,
-            congested: false,
             next_id: 0,
             batch: Batch::new(),
             reports: Vec::new(),
         }
     }
 
-    /// The most prompt tokens in a step while other requests are generating (128). Fewer keep their
-    /// streams smoother. With nobody to hold up, prompts fill the whole batch.
+    /// The most tokens of prompts, of forced text and of resumed samples in a step while other samples are
+    /// generating (128). Fewer keep their streams smoother. With nobody to hold up, they fill the whole batch.
     #[must_use]
     pub fn prompt_chunk(mut self, n_tokens: NonZeroUsize) -> Self {
         self.prompt_chunk = n_tokens.get();
@@ -84,7 +80,7 @@ impl Generator {
 
     /// Cancels every request, and gives the context back.
     pub fn into_context(mut self) -> Context {
-        self.cancel_where(|_| true);
+        self.end_where(|_| true);
         self.ctx
     }
 
@@ -121,7 +117,7 @@ impl Generator {
     /// False if it had already ended.
     pub fn cancel(&mut self, request: RequestId) -> bool {
         self.reports.retain(|report| request_of(report) != request);
-        self.cancel_where(|job| job.request() == request)
+        self.queue.cancel(request) | self.end_where(|job| job.request() == request)
     }
 
     /// Whether [`step`](Self::step) has nothing to do or to report.
@@ -179,9 +175,9 @@ impl Generator {
     fn admit(&mut self) {
         let limits = self.ctx.limits();
         let capacity = self.slots.len().min(limits.n_sampling_outputs_max).min(limits.n_batch);
-        while !self.congested && self.slots.running().count() < capacity {
+        while self.slots.running().count() < capacity {
             let leader_is_reading = self.slots.running().any(|(slot, _)| self.is_reading_for_siblings(slot));
-            let Some(job) = self.queue.pop_front_if(|_| !leader_is_reading) else { break };
+            let Some(job) = (!leader_is_reading).then(|| self.queue.pop()).flatten() else { break };
             let (slot, source) = self.slots.assign(&self.ctx, job);
             let begun =
                 self.slots.begin(&mut self.ctx, slot, source).and_then(|()| match &mut self.speculator {
@@ -201,12 +197,12 @@ impl Generator {
     /// recurrent memory could not take back.
     fn is_reading_for_siblings(&self, slot: usize) -> bool {
         let job = self.slots.job(slot);
-        self.queue.front().is_some_and(|next| next.request() == job.request())
+        self.queue.peek().is_some_and(|next| next.request() == job.request())
             && self.slots.n_decoded(&self.ctx, slot) + 1 < job.prompt().len()
     }
 
-    /// Shares out one batch among `slots`, oldest first. Whoever is generating gets a token before
-    /// any prompt does.
+    /// Shares out one batch among `slots`, which come oldest first. Whoever lacks only its newest token
+    /// gets that. The room that is left goes to the shortest backlogs of output, and then to the prompts.
     fn plan(&self, slots: &[usize]) -> Vec<Entry> {
         let mut entries: Vec<_> = (slots.iter())
             .map(|&slot| {
@@ -220,18 +216,16 @@ impl Generator {
             })
             .collect();
         let in_prompt = |entry: &Entry| entry.tokens.start + 1 < self.slots.job(entry.slot).prompt().len();
-        entries.sort_by_key(in_prompt);
+        entries.sort_by_key(|entry| if in_prompt(entry) { usize::MAX } else { entry.tokens.len() });
 
-        let n_generating = entries.iter().filter(|entry| !in_prompt(entry)).count();
-        let mut spare = self.ctx.limits().n_batch - n_generating;
-        if n_generating > 0 && n_generating < entries.len() {
+        let n_current = entries.iter().filter(|entry| !in_prompt(entry) && entry.tokens.len() == 1).count();
+        let mut spare = self.ctx.limits().n_batch - n_current;
+        if entries.len() > 1 && !entries.iter().all(in_prompt) {
             spare = spare.min(self.prompt_chunk);
         }
-        for (i, entry) in entries.iter_mut().enumerate() {
-            let reserved = usize::from(i < n_generating);
-            let extra = spare.min(entry.tokens.len() - reserved);
-            spare -= extra;
-            entry.tokens.end = entry.tokens.start + reserved + extra;
+        for entry in &mut entries[n_current..] {
+            entry.tokens.end = entry.tokens.end.min(entry.tokens.start + spare);
+            spare -= entry.tokens.len();
         }
         entries.retain(|entry| !entry.tokens.is_empty());
         entries
@@ -242,7 +236,7 @@ impl Generator {
     fn run(&mut self, mut slots: Vec<usize>) {
         while !slots.is_empty() {
             let entries = self.plan(&slots);
-            let speculator = self.speculator.as_mut().filter(|_| !self.congested);
+            let speculator = self.speculator.as_mut().filter(|_| !self.queue.is_congested());
             let pass =
                 Pass { ctx: &mut self.ctx, slots: &mut self.slots, batch: &mut self.batch, speculator };
             match (pass.run(entries), slots.as_slice()) {
@@ -261,7 +255,9 @@ impl Generator {
         if self.slots.evict(&mut self.ctx) {
             return;
         }
-        if !mem::replace(&mut self.congested, true) && self.speculator.is_some() {
+        let was_drafting = self.speculator.is_some() && !self.queue.is_congested();
+        self.queue.congest();
+        if was_drafting {
             return;
         }
         let resumable = slots.iter().rposition(|&slot| self.slots.job(slot).can_resume());
@@ -269,13 +265,12 @@ impl Generator {
         if resumable.is_none() || self.slots.running().count() == 1 {
             return self.settle(slot, Err(error));
         }
+        let n_tokens = self.slots.n_decoded(&self.ctx, slot);
         let mut job = self.release(slot);
         self.slots.clear(&mut self.ctx, slot);
-        self.congested = true;
         tracing::debug!(request = %job.request(), slot, "preempted");
         job.stats.preemptions += 1;
-        let place = self.queue.partition_point(|queued| queued.seniority() < job.seniority());
-        self.queue.insert(place, job);
+        self.queue.put_back(job, n_tokens);
     }
 
     /// Reports what a job has gained, and frees its slot if it has ended.
@@ -284,7 +279,7 @@ impl Generator {
         let finished = job.is_finished();
         self.reports.extend(job.report().map(Ok));
         if finished || outcome.is_err() {
-            let job = self.release(slot);
+            let job = self.end(slot);
             if let Err(error) = outcome {
                 self.slots.clear(&mut self.ctx, slot);
                 // An output that is whole stands, even if its cache could not be tidied.
@@ -295,26 +290,29 @@ impl Generator {
     }
 
     fn release(&mut self, slot: usize) -> Job {
-        self.congested = false;
         if let Some(speculator) = &mut self.speculator {
             speculator.end(slot);
         }
         self.slots.release(&mut self.ctx, slot)
     }
 
-    fn cancel_where(&mut self, cancelled: impl Fn(&Job) -> bool) -> bool {
-        let found = self.jobs().any(&cancelled);
-        self.queue.retain(|job| !cancelled(job));
-        let running: Vec<_> =
+    /// Frees the slot of a job that will not resume.
+    fn end(&mut self, slot: usize) -> Job {
+        let job = self.release(slot);
+        self.queue.job_ended(&job, self.slots.running().count());
+        job
+    }
+
+    /// Ends the running jobs that are `cancelled`. False if there is none.
+    fn end_where(&mut self, cancelled: impl Fn(&Job) -> bool) -> bool {
+        let slots: Vec<_> =
             self.slots.running().filter(|(_, job)| cancelled(job)).map(|(slot, _)| slot).collect();
-        for slot in running {
-            self.release(slot);
-        }
-        found
+        slots.iter().for_each(|&slot| drop(self.end(slot)));
+        !slots.is_empty()
     }
 
     fn jobs(&self) -> impl Iterator<Item = &Job> {
-        self.slots.running().map(|(_, job)| job).chain(&self.queue)
+        self.slots.running().map(|(_, job)| job).chain(self.queue.iter())
     }
 }
 

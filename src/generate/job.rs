@@ -5,16 +5,22 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::jump::Jumper;
-use super::text::TextStream;
+use super::text::{Piece, TextStream};
 use super::{Event, Failure, Finish, FinishReason, Request, RequestId, RequestStats};
 use crate::constraint::Constraint;
 use crate::{Chain, Context, Error, Result, Sample, Token, TokenKind, Vocabulary};
+
+/// Orders jobs oldest first: by request, and then by sample.
+pub(super) type Seniority = (RequestId, usize);
 
 /// What the samples of a request have in common.
 struct Shared {
     prompt: Vec<Token>,
     /// The most tokens of prompt and output together.
     max_len: usize,
+    /// Stop strings count only after this many output tokens.
+    min_output: usize,
+    /// Sorted.
     stop_tokens: Vec<Token>,
     vocabulary: Option<Vocabulary>,
     jump_forward: bool,
@@ -44,10 +50,11 @@ impl Job {
         request: Request,
         ctx: &Context,
     ) -> impl Iterator<Item = Self> + use<> {
-        let Request { prompt, chain, max_tokens, stops, stop_tokens, n, constraint, .. } = request;
-        let text = TextStream::new(&stops);
+        let Request { prompt, chain, max_tokens, stop_automaton, stop_tokens, n, constraint, .. } = request;
+        let text = TextStream::new(stop_automaton);
         let shared = Arc::new(Shared {
             max_len: prompt.len().saturating_add(max_tokens).min(ctx.limits().n_ctx),
+            min_output: chain.samplers().map(|sampler| sampler.min_output()).max().unwrap_or(0),
             prompt,
             stop_tokens,
             vocabulary: ctx.vocabulary().cloned(),
@@ -72,8 +79,7 @@ impl Job {
         self.event.request
     }
 
-    /// Orders jobs oldest first.
-    pub(super) fn seniority(&self) -> (RequestId, usize) {
+    pub(super) fn seniority(&self) -> Seniority {
         (self.event.request, self.event.index)
     }
 
@@ -83,6 +89,11 @@ impl Job {
 
     pub(super) fn tokens(&self) -> &[Token] {
         &self.tokens
+    }
+
+    /// The most tokens of prompt and output together.
+    pub(super) fn max_len(&self) -> usize {
+        self.shared.max_len
     }
 
     /// How many more tokens it may generate.
@@ -151,14 +162,13 @@ impl Job {
         self.event.samples.push(sample);
 
         let piece = shared.vocabulary.as_ref().and_then(|v| v.kind(token).zip(v.bytes(token)));
-        let stopped = shared.stop_tokens.contains(&token)
-            || match piece {
-                Some((TokenKind::End, _)) => true,
-                Some((kind, bytes)) if kind == TokenKind::Text || shared.control_text => {
-                    self.text.push(bytes, &mut self.event.text)
-                }
-                _ => false,
-            };
+        let may_stop = self.stats.output_tokens > shared.min_output;
+        let stopped = shared.stop_tokens.binary_search(&token).is_ok()
+            || piece.is_some_and(|(kind, bytes)| {
+                let is_shown = kind == TokenKind::Text || shared.control_text;
+                let piece = if is_shown { Piece::Text(bytes) } else { Piece::Hidden(bytes) };
+                kind == TokenKind::End || self.text.push(piece, may_stop, &mut self.event.text)
+            });
         if stopped {
             self.reason = Some(FinishReason::Stop);
         } else if self.room() == 0 {

@@ -33,9 +33,11 @@ mod generator;
 mod job;
 mod jump;
 mod pass;
+mod queue;
 mod request;
 mod slots;
 mod speculation;
+mod stops;
 mod text;
 
 pub use event::{Completion, DepthStats, Event, Failure, Finish, FinishReason, RequestStats};

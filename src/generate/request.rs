@@ -1,8 +1,11 @@
 //! What to generate.
 
 use std::fmt;
+use std::sync::Arc;
 
+use super::stops::Stops;
 use crate::constraint::Constraint;
+use crate::error::TextLimit;
 use crate::{Chain, Context, Error, Result, SamplingParams, Token, Vocabulary};
 
 /// Names a request within its [`Generator`](super::Generator). Later requests have greater ids.
@@ -25,7 +28,10 @@ pub struct Request {
     pub(super) prompt: Vec<Token>,
     pub(super) chain: Chain,
     pub(super) max_tokens: usize,
-    pub(super) stops: Vec<String>,
+    stops: Vec<String>,
+    /// `stops`, unless they are past the limit.
+    pub(super) stop_automaton: Arc<Stops>,
+    /// Sorted.
     pub(super) stop_tokens: Vec<Token>,
     pub(super) n: usize,
     pub(super) constraint: Option<Box<dyn Constraint>>,
@@ -44,6 +50,7 @@ impl Request {
             chain,
             max_tokens: usize::MAX,
             stops: Vec::new(),
+            stop_automaton: Arc::new(Stops::new(&[])),
             stop_tokens: Vec::new(),
             n: 1,
             constraint: None,
@@ -75,14 +82,22 @@ impl Request {
     }
 
     /// Ends a sample where its text completes one of these strings, which is left out of the text.
+    ///
+    /// A string may hold the whole name of a control token, such as `<|im_start|>`. One that is completed
+    /// within the chain's `min_tokens` does not count. There may be 65,536 strings, of 1 MiB in all.
     pub fn stop(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.stops = strings.into_iter().map(Into::into).collect();
+        self.stops = strings.into_iter().take(TextLimit::WORDS.n_strings + 1).map(Into::into).collect();
+        // It is built here, so that a server can do it where requests arrive and not between two steps.
+        if TextLimit::WORDS.check("stop", &self.stops).is_ok() {
+            self.stop_automaton = Arc::new(Stops::new(&self.stops));
+        }
         self
     }
 
     /// Tokens that end a sample, besides the vocabulary's end tokens. They add no text.
     pub fn stop_tokens(mut self, tokens: impl IntoIterator<Item = Token>) -> Self {
         self.stop_tokens = tokens.into_iter().collect();
+        self.stop_tokens.sort_unstable();
         self
     }
 
@@ -93,6 +108,8 @@ impl Request {
     }
 
     /// Constrains every sample. The context's layout must cover [`Chain::constrained`].
+    ///
+    /// This replaces an earlier constraint. To require two, join them with [`Both`](crate::constraint::Both).
     pub fn constraint(mut self, constraint: impl Constraint + 'static) -> Self {
         self.constraint = Some(Box::new(constraint));
         self.chain = self.chain.constrained();
@@ -108,7 +125,7 @@ impl Request {
     }
 
     /// Whether control tokens such as `<tool_call>` appear in the text by name, where stop strings
-    /// can match them. Off by default. End tokens never appear.
+    /// can match any part of them. Off by default. End tokens never appear.
     pub fn control_text(mut self, on: bool) -> Self {
         self.control_text = on;
         self
@@ -133,9 +150,7 @@ impl Request {
             let rule = format!("must leave a stream for each of {} samples", self.n);
             return Err(Error::invalid("stream", self.chain.get_stream(), rule));
         }
-        if self.stops.iter().any(String::is_empty) {
-            return Err(Error::invalid("stop", "\"\"", "a stop string must not be empty"));
-        }
+        TextLimit::WORDS.check("stop", &self.stops)?;
         if let (Some(stop), None) = (self.stops.first(), ctx.vocabulary()) {
             let rule = "a model without a vocabulary has no text; use stop tokens";
             return Err(Error::invalid("stop", format!("{stop:?}"), rule));

@@ -1,67 +1,80 @@
 //! Bytes in, text out: whole characters only, and nothing that may turn out to be a stop string.
 
+use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
-/// A stop string, with its Knuth-Morris-Pratt table.
-struct Stop {
-    bytes: Vec<u8>,
-    /// For each prefix, the length of the longest shorter prefix that it ends with.
-    borders: Vec<usize>,
-}
+use super::stops::{Prefix, Stops};
 
-impl Stop {
-    fn new(string: &str) -> Self {
-        let mut stop = Self { bytes: string.into(), borders: vec![0] };
-        for (i, &byte) in string.as_bytes()[1..].iter().enumerate() {
-            stop.borders.push(stop.advance(stop.borders[i], byte));
-        }
-        stop
-    }
-
-    /// How many bytes match after `byte`, when `matched` did before it.
-    fn advance(&self, mut matched: usize, byte: u8) -> usize {
-        while matched > 0 && self.bytes[matched] != byte {
-            matched = self.borders[matched - 1];
-        }
-        matched + usize::from(self.bytes[matched] == byte)
-    }
+/// What a token adds.
+#[derive(Clone, Copy)]
+pub(super) enum Piece<'a> {
+    Text(&'a [u8]),
+    /// The name of a control token that the text leaves out.
+    Hidden(&'a [u8]),
 }
 
 /// The text of one sample.
+///
+/// A stop string may be in the text as it is shown, or in the text with its hidden names written out.
 #[derive(Clone)]
 pub(super) struct TextStream {
-    stops: Arc<[Stop]>,
-    matched: Vec<usize>,
+    stops: Arc<Stops>,
+    shown: Prefix,
+    written_out: Prefix,
+    /// The length of the text written out, and where the names in `written_out` lie in it.
+    len: usize,
+    names: VecDeque<Range<usize>>,
     held: Vec<u8>,
 }
 
 impl TextStream {
-    /// No stop string may be empty.
-    pub(super) fn new(stops: &[String]) -> Self {
-        let stops: Arc<[Stop]> = stops.iter().map(|stop| Stop::new(stop)).collect();
-        Self { matched: vec![0; stops.len()], stops, held: Vec::new() }
+    pub(super) fn new(stops: Arc<Stops>) -> Self {
+        let (shown, written_out, len, names, held) = Default::default();
+        Self { stops, shown, written_out, len, names, held }
     }
 
-    /// Appends to `text` whatever `bytes` make certain. True if they complete a stop string, after
-    /// which only [`flush`](Self::flush) may be called.
-    pub(super) fn push(&mut self, bytes: &[u8], text: &mut String) -> bool {
+    /// Appends to `text` whatever `piece` makes certain. True if `may_stop` and it completes a stop string,
+    /// after which only [`flush`](Self::flush) may be called.
+    pub(super) fn push(&mut self, piece: Piece<'_>, may_stop: bool, text: &mut String) -> bool {
+        let (Piece::Text(bytes) | Piece::Hidden(bytes)) = piece;
+        if let Piece::Hidden(name) = piece {
+            self.names.push_back(self.len..self.len + name.len());
+        }
         for &byte in bytes {
-            self.held.push(byte);
-            let mut complete = 0;
-            for (stop, matched) in self.stops.iter().zip(&mut self.matched) {
-                *matched = stop.advance(*matched, byte);
-                if *matched == stop.bytes.len() {
-                    complete = complete.max(*matched);
-                }
+            (self.written_out, self.len) = (self.stops.next(self.written_out, byte), self.len + 1);
+            let mut stop_len = None;
+            if let Piece::Text(_) = piece {
+                self.held.push(byte);
+                self.shown = self.stops.next(self.shown, byte);
+                stop_len = self.stops.completed(self.shown);
             }
-            if complete > 0 {
-                self.held.truncate(self.held.len() - complete);
+            if let Some(len) = stop_len.max(self.stop_with_names()).filter(|_| may_stop) {
+                self.held.truncate(self.held.len() - len);
                 return true;
             }
         }
-        let certain = self.held.len() - self.matched.iter().max().unwrap_or(&0);
+        let pending = self.stops.len(self.written_out);
+        while self.names.pop_front_if(|name| name.end <= self.len - pending).is_some() {}
+        let certain = self.held.len() - self.stops.len(self.shown).max(self.shown_of_last(pending));
         self.release(certain - incomplete_tail(&self.held[..certain]), text);
         false
+    }
+
+    /// The shown bytes of a stop string that the text written out ends in. A name counts only as a whole.
+    fn stop_with_names(&self) -> Option<usize> {
+        let len = self.stops.completed(self.written_out)?;
+        let splits = |at| self.names.iter().any(|name| name.start < at && at < name.end);
+        (!splits(self.len - len) && !splits(self.len)).then(|| self.shown_of_last(len))
+    }
+
+    /// How many of the last `len` bytes written out are shown.
+    fn shown_of_last(&self, len: usize) -> usize {
+        len - self
+            .names
+            .iter()
+            .map(|name| name.end.saturating_sub(name.start.max(self.len - len)))
+            .sum::<usize>()
     }
 
     /// Appends everything that is held back. An incomplete character becomes U+FFFD.
@@ -90,12 +103,16 @@ mod tests {
 
     use super::*;
 
-    /// The text released by each piece, and last by the flush.
+    /// The text released by each piece, and last by the flush. A piece such as `<x>` is a hidden name.
     fn stream(stops: &[String], pieces: &[impl AsRef<[u8]>]) -> Vec<String> {
-        let mut stream = TextStream::new(stops);
+        let mut stream = TextStream::new(Arc::new(Stops::new(stops)));
         let mut released = vec![String::new()];
         for piece in pieces {
-            if stream.push(piece.as_ref(), released.last_mut().unwrap()) {
+            let piece = match piece.as_ref() {
+                name @ [b'<', ..] => Piece::Hidden(name),
+                text => Piece::Text(text),
+            };
+            if stream.push(piece, true, released.last_mut().unwrap()) {
                 break;
             }
             released.push(String::new());
@@ -116,11 +133,22 @@ mod tests {
         assert_eq!(stream(&stops, &["xa", "aa", "by"]), ["x", "a", ""]);
     }
 
+    #[test]
+    fn a_hidden_name_stops_only_as_a_whole() {
+        let stream = |stop: &str| stream(&[stop.to_string()], &["a", "b", "<x>", "c", "d"]);
+        assert_eq!(stream("<x>"), ["a", "b", ""]);
+        assert_eq!(stream("b<x>c"), ["a", "", "", ""]);
+        assert_eq!(stream("bc"), ["a", "", "", ""]);
+        for stop in ["x", "b<", ">c", "<x>d"] {
+            assert_eq!(stream(stop).concat(), "abcd", "{stop}");
+        }
+    }
+
     proptest! {
         #[test]
         fn the_text_does_not_depend_on_the_pieces(
             pieces in vec(vec(select(&b"ab\xe2\x82\xac\xff"[..]), 0..4), 0..20),
-            stops in vec("[ab€]{1,4}", 0..3),
+            stops in vec("[ab€]{1,4}", 0..6),
         ) {
             let bytes = pieces.concat();
             let cut = (0..=bytes.len()).find_map(|end| {

@@ -4,6 +4,8 @@ use std::fmt::{Debug, Display};
 use std::ops::RangeBounds;
 
 use super::{MAX_SAMPLES, Order, SamplingParams};
+use crate::error::TextLimit;
+use crate::samplers::Breakers;
 use crate::{Error, Readback, Result};
 
 pub(super) const LAST_N: i64 = 64;
@@ -106,10 +108,11 @@ impl SamplingParams {
         if self.bad_words_ids.iter().flatten().any(Vec::is_empty) {
             return Err(Error::invalid("bad_words_ids", "[]", "each sequence must have a token"));
         }
-        match self.texts().into_iter().find(|(_, strings)| strings.iter().any(String::is_empty)) {
-            Some((name, _)) => Err(Error::invalid(name, "\"\"", "a string must not be empty")),
-            None => Ok(()),
-        }
+        let limits = [Breakers::LIMIT, TextLimit::WORDS, TextLimit::WORDS];
+        self.texts()
+            .into_iter()
+            .zip(limits)
+            .try_for_each(|((name, strings), limit)| limit.check(name, strings))
     }
 
     fn texts(&self) -> [(&'static str, &[String]); 3] {

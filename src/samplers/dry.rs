@@ -1,10 +1,9 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::sync::Arc;
 
-use super::{Row, Sampler, Traits, require, require_not_negative, require_tokens};
+use super::{Breakers, Row, Sampler, Traits, require, require_not_negative, require_tokens};
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
-use crate::{Error, Result, Token, Vocabulary};
+use crate::{Result, Token};
 
 /// "Don't repeat yourself": penalises a token that would extend a repeat of earlier text.
 ///
@@ -18,7 +17,8 @@ pub struct Dry {
     pub base: f32,
     /// The shortest repeat that may not be extended freely.
     pub allowed_length: usize,
-    /// How far back to look. `usize::MAX` is the whole history.
+    /// How far back to look. `usize::MAX` is the whole history, and is the default here, while
+    /// [`SamplingParams`](crate::SamplingParams) defaults to 64.
     pub last_n: usize,
     /// What a repeat cannot reach across.
     pub breakers: Breakers,
@@ -34,71 +34,6 @@ impl Default for Dry {
             last_n: usize::MAX,
             breakers: Breakers::default(),
         }
-    }
-}
-
-/// Token sequences that end a repeat. A breaker of one token is never penalised itself.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Breakers {
-    /// For each first token, what may follow it.
-    tails: Arc<HashMap<Token, Vec<Vec<Token>>>>,
-    largest: Option<Token>,
-}
-
-impl Breakers {
-    /// Breakers as tokens. Empty sequences are none.
-    pub fn from_tokens(sequences: impl IntoIterator<Item = Vec<Token>>) -> Self {
-        let (mut tails, mut largest) = (HashMap::<_, Vec<_>>::new(), None);
-        for sequence in sequences {
-            if let Some((&first, tail)) = sequence.split_first() {
-                tails.entry(first).or_default().push(tail.to_vec());
-            }
-            largest = largest.max(sequence.into_iter().max());
-        }
-        Self { tails: Arc::new(tails), largest }
-    }
-
-    /// Breakers as text: every token that holds one, or that starts one and is followed by the rest.
-    /// This reads the whole vocabulary, so keep the result.
-    ///
-    /// # Errors
-    /// If a breaker is empty, or cannot be tokenized.
-    pub fn from_text(
-        vocabulary: &Vocabulary,
-        texts: impl IntoIterator<Item = impl AsRef<str>>,
-    ) -> Result<Self> {
-        let mut sequences = Vec::new();
-        for text in texts {
-            let text = text.as_ref().as_bytes();
-            if text.is_empty() {
-                return Err(Error::invalid("dry_sequence_breakers", "\"\"", "a breaker cannot be empty"));
-            }
-            for (token, bytes, _) in vocabulary.iter() {
-                if bytes.windows(text.len()).any(|window| window == text) {
-                    sequences.push(vec![token]);
-                    continue;
-                }
-                for split in (1..text.len()).filter(|&split| bytes.ends_with(&text[..split])) {
-                    sequences.push([vec![token], vocabulary.tokenize(&text[split..])?].concat());
-                }
-            }
-        }
-        Ok(Self::from_tokens(sequences))
-    }
-
-    /// The number of tokens after the breaker that starts last.
-    fn tokens_after(&self, window: &[Token]) -> usize {
-        let after = |start: usize| {
-            let rest = &window[start + 1..];
-            let tails = self.tails.get(&window[start])?.iter().filter(|tail| rest.starts_with(tail));
-            tails.map(|tail| rest.len() - tail.len()).min()
-        };
-        if self.tails.is_empty() { None } else { (0..window.len()).rev().find_map(after) }
-            .unwrap_or(window.len())
-    }
-
-    fn is_breaker(&self, token: Token) -> bool {
-        self.tails.get(&token).is_some_and(|tails| tails.iter().any(Vec::is_empty))
     }
 }
 

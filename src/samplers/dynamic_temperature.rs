@@ -17,11 +17,11 @@ pub struct DynamicTemperature {
 
 impl DynamicTemperature {
     fn values(&self) -> [f32; 3] {
-        [
-            (self.temperature - self.range).max(0.0),
-            (self.temperature + self.range).min(f32::MAX),
-            self.exponent,
-        ]
+        let high = (self.temperature + self.range).min(f32::MAX);
+        // The entropy of several tokens is never 0, but each form rounds it to that at another point, and
+        // a temperature of 0 drops tokens that a later sampler might favour.
+        let least = high.min(f32::MIN_POSITIVE);
+        [(self.temperature - self.range).max(least), high, self.exponent]
     }
 }
 

@@ -11,7 +11,8 @@ pub struct MinTokens {
 }
 
 impl MinTokens {
-    /// Bans `ends` among the first `n` output tokens. `usize::MAX` bans them for good.
+    /// Bans `ends` among the first `n` output tokens. Stop strings do not count there either.
+    /// `usize::MAX` bans `ends` for good, and leaves stop strings alone.
     pub fn new(n: usize, ends: impl IntoIterator<Item = impl std::borrow::Borrow<Token>>) -> Self {
         let mut ends: Vec<_> = ends.into_iter().map(|end| *end.borrow()).collect();
         ends.sort_unstable();
@@ -46,6 +47,10 @@ impl Sampler for MinTokens {
 
     fn size(&self) -> usize {
         self.ends.len()
+    }
+
+    fn min_output(&self) -> usize {
+        if self.n == usize::MAX { 0 } else { self.n }
     }
 
     fn build<'g>(&self, inputs: &mut Inputs<'g>, candidates: Candidates<'g>) -> Candidates<'g> {

@@ -4,6 +4,7 @@ mod adaptive_p;
 mod allowed_tokens;
 mod banned_sequences;
 mod bitmask;
+mod breakers;
 mod dist;
 mod dry;
 mod dynamic_temperature;
@@ -29,8 +30,9 @@ pub use adaptive_p::AdaptiveP;
 pub use allowed_tokens::AllowedTokens;
 pub use banned_sequences::BannedSequences;
 pub use bitmask::Bitmask;
+pub use breakers::Breakers;
 pub use dist::{Dist, Greedy};
-pub use dry::{Breakers, Dry};
+pub use dry::Dry;
 pub use dynamic_temperature::DynamicTemperature;
 pub use logit_bias::LogitBias;
 pub use min_p::MinP;
@@ -119,6 +121,11 @@ pub trait Sampler: Any + Debug + Send + Sync {
     /// The room that a layout made from this sampler has.
     fn capacity(&self) -> usize {
         self.size()
+    }
+
+    /// The length that this sampler keeps an output from ending before. Stop strings wait for it too.
+    fn min_output(&self) -> usize {
+        0
     }
 
     /// For a [`STATEFUL`](Traits::STATEFUL) sampler, the state after a token with this

@@ -1,6 +1,8 @@
 //! llama.cpp's memories: caches that fill up, slide, or cannot rewind.
 
-use ggml_sampler::generate::{Generator, ModelDrafter, NgramDrafter, Request, Speculation};
+use std::num::NonZeroUsize;
+
+use ggml_sampler::generate::{Generator, ModelDrafter, NgramDrafter, Request, RequestId, Speculation};
 use ggml_sampler::{CacheType, Chain, Context, ContextParams, Error, Model, Token};
 
 use crate::common::{Arch, Tiny};
@@ -69,6 +71,65 @@ fn a_full_cache_delays_requests_and_changes_nothing() {
         let preemptions = |id| transcript.of(id).finish.as_ref().unwrap().stats.preemptions;
         assert!(preemptions(ids[0]) == 0 && preemptions(ids[3]) > 0);
     }
+}
+
+/// A generator in which one sample streams, and a second has overflowed the cache and been preempted.
+fn congested() -> (Generator, [RequestId; 2]) {
+    let ctx = context(Arch::Dense, &chain(0), params().n_seq_max(4));
+    let mut generator = Generator::new(ctx).prompt_chunk(NonZeroUsize::new(16).unwrap());
+    let stream = generator.submit(Request::new(prompt(0, 10), chain(0)).max_tokens(120)).unwrap();
+    generator.step();
+    let long = generator.submit(Request::new(prompt(1, 200), chain(1)).max_tokens(50)).unwrap();
+    generator.step();
+    while generator.n_queued() == 0 {
+        generator.step();
+    }
+    (generator, [stream, long])
+}
+
+fn speakers(generator: &mut Generator) -> Vec<RequestId> {
+    generator.step().into_iter().map(|event| event.unwrap().request).collect()
+}
+
+#[test]
+fn cancelling_what_overflowed_lets_the_next_request_start() {
+    let (mut generator, [stream, long]) = congested();
+    assert!(generator.cancel(long));
+    let next = generator.submit(Request::new(prompt(2, 5), chain(2))).unwrap();
+    assert_eq!(speakers(&mut generator), [stream, next]);
+}
+
+#[test]
+fn a_request_that_fits_passes_one_that_was_preempted() {
+    let (mut generator, [stream, long]) = congested();
+    let short = |i| Request::new(prompt(i, 5), chain(i)).max_tokens(2);
+    for i in 2..5 {
+        let id = generator.submit(short(i)).unwrap();
+        assert_eq!([speakers(&mut generator), speakers(&mut generator)], [[stream, id]; 2]);
+    }
+    // One that has no end in sight waits its turn.
+    let endless = generator.submit(Request::new(prompt(5, 5), chain(5))).unwrap();
+    assert_eq!(speakers(&mut generator), [stream]);
+    generator.cancel(endless);
+    let transcript = Transcript::default().drain(&mut generator);
+    assert_eq!(transcript.of(long).finish.as_ref().unwrap().stats.preemptions, 1);
+}
+
+#[test]
+fn a_sample_resumes_in_chunks() {
+    let (mut generator, [stream, _]) = congested();
+    let other = generator.submit(Request::new(prompt(2, 1), chain(2)).max_tokens(30)).unwrap();
+    generator.step();
+    generator.cancel(stream);
+    let n_decoded = |generator: &Generator| {
+        (0..4).map(|seq| generator.context().history(seq).unwrap().len()).max().unwrap()
+    };
+    let mut longest = n_decoded(&generator);
+    for _ in 0..13 {
+        assert_eq!(speakers(&mut generator), [other]);
+        assert!(n_decoded(&generator) <= std::mem::replace(&mut longest, n_decoded(&generator)) + 16);
+    }
+    assert!(longest > 200, "it has read {longest} tokens, and so none of its own");
 }
 
 #[test]

@@ -130,6 +130,27 @@ fn a_long_prompt_does_not_stall_the_others() {
 }
 
 #[test]
+fn forced_text_is_read_in_chunks_too_and_short_jumps_go_first() {
+    let chain = Chain::new().min_tokens(usize::MAX, [END, END + 1]).greedy().constrained();
+    let ctx = context(0.0, &chain, ContextParams::default().n_seq_max(3));
+    let mut generator = Generator::new(ctx).prompt_chunk(NonZeroUsize::new(10).unwrap());
+    let mut submit = |source| {
+        let request = Request::new([0], chain.clone()).constraint(lark(&vocabulary(), source));
+        generator.submit(request).unwrap()
+    };
+    let ids = ["start: /[ac],{100}[ac]/", "start: /([ac],,){99}/", "start: /[ac]{99}/"].map(&mut submit);
+    let n_decoded = |generator: &Generator| {
+        (0..3).map(|seq| generator.context().history(seq).unwrap().len()).sum::<usize>()
+    };
+    generator.step();
+    for _ in 0..12 {
+        let before = n_decoded(&generator);
+        let speakers: Vec<_> = generator.step().into_iter().map(|event| event.unwrap().request).collect();
+        assert_eq!((n_decoded(&generator) - before, speakers), (11, vec![ids[2], ids[1]]));
+    }
+}
+
+#[test]
 fn a_bad_row_fails_alone() {
     let script = |history: &[Token], logits: &mut [f32]| {
         babble(0.0)(history, logits);

@@ -48,6 +48,25 @@ fn control_tokens_show_on_request() {
 }
 
 #[test]
+fn a_stop_string_may_name_a_control_token() {
+    let done =
+        |stop| complete(&mut reciter(&[0, 13, 1, 2, END], ContextParams::default()), greedy().stop([stop]));
+    for (stop, text, n_tokens) in [("<call>", "a", 2), ("a<call>b", "", 3), ("ab", "", 3), ("call", "abc", 5)]
+    {
+        assert_eq!((&*done(stop).text, done(stop).tokens.len()), (text, n_tokens), "{stop}");
+    }
+}
+
+#[test]
+fn stop_strings_wait_for_min_tokens_but_not_for_a_ban_on_the_end() {
+    for (n, text) in [(3, "a,a"), (4, "a,a,a"), (usize::MAX, "a")] {
+        let chain = Chain::new().min_tokens(n, [END]).greedy();
+        let ctx = context_with(vocabulary(), recite(&[0, 9, 0, 9, 0, 9]), &chain, ContextParams::default());
+        assert_eq!(complete(&mut Generator::new(ctx), Request::new([0], chain).stop([","])).text, text);
+    }
+}
+
+#[test]
 fn length_is_the_cap_or_the_end_of_the_context() {
     let mut generator = reciter(&[1], ContextParams::default().n_ctx(8));
     for (cap, n_tokens) in [(0, 0), (1, 1), (7, 7), (100, 7)] {
@@ -80,6 +99,8 @@ fn a_bad_request_is_refused_by_name() {
         (Request::new([0], chain.stream(u32::MAX)).n(2), "stream"),
         (greedy().stop_tokens([16]), "stop token"),
         (greedy().stop([""]), "stop"),
+        (greedy().stop(std::iter::repeat("a")), "stop"),
+        (greedy().stop(["a".repeat((1 << 20) + 1)]), "stop"),
         (greedy().n(0), "n"),
         (greedy().n(usize::MAX), "n"),
     ] {

@@ -122,3 +122,22 @@ fn repeated_fields_and_other_json() {
         assert!(error.contains(expected), "{error}");
     }
 }
+
+#[test]
+fn lists_of_strings_have_limits() {
+    for (field, n_strings, n_bytes) in [
+        ("stop", 1 << 16, 1 << 20),
+        ("bad_words", 1 << 16, 1 << 20),
+        ("dry_sequence_breakers", 1024, 16 << 10),
+    ] {
+        let check = |strings: Vec<String>| {
+            let json = serde_json::json!({"dry_multiplier": 1, field: strings});
+            ggml_sampler::SamplingParams::from_json(&json.to_string()).and_then(|params| params.check())
+        };
+        check(vec!["a".repeat(n_bytes / n_strings); n_strings]).unwrap();
+        for strings in [vec!["a".to_owned(); n_strings + 1], vec!["a".repeat(n_bytes + 1)]] {
+            let error = check(strings).unwrap_err().to_string();
+            assert!(error.contains(field) && error.contains(&format!("the limit is {n_strings}")), "{error}");
+        }
+    }
+}

@@ -1,17 +1,23 @@
-//! Serving beside stock llama.cpp, on SmolLM2-135M: `cargo bench --bench serving [-- --quick] [MODEL.gguf]`.
+//! Serving, on SmolLM2-135M: `cargo bench --bench serving [-- --peers | --load] [--quick] [MODEL.gguf]`.
+//!
+//! `--peers` compares with stock llama.cpp. Each way takes its turn in every round, and medians are reported.
 //!
 //! - The time to a request's first token, when every request brings its own parameters.
 //! - Tokens per second from an RPC server, over a link that a relay limits to 100 Mbit/s.
 //!
-//! Each way takes its turn in every round, and medians are reported. No threadpool polls.
+//! `--load` shows what one request can do to the others, and how the generator's own work grows.
+//!
+//! Without either, both run. No threadpool polls.
 
-#[path = "../tests/common/mod.rs"]
+#[path = "../../tests/common/mod.rs"]
 mod common;
-#[path = "../tests/common/relay.rs"]
+mod growth;
+mod neighbours;
+#[path = "../../tests/common/relay.rs"]
 mod relay;
-#[path = "../tests/common/server.rs"]
+#[path = "../../tests/common/server.rs"]
 mod server;
-#[path = "../tests/common/stock.rs"]
+#[path = "../../tests/common/stock.rs"]
 mod stock;
 
 use std::path::{Path, PathBuf};
@@ -30,25 +36,35 @@ const PROMPT: &str = "Write a long story about a lighthouse keeper.";
 fn main() -> Result<()> {
     server::serve_if_child();
     graph::log_to_tracing();
-    let quick = std::env::args().any(|argument| argument == "--quick");
+    let has = |flag| std::env::args().any(|argument| argument == flag);
     let path = std::env::args().skip(1).find(|argument| !argument.starts_with("--")).map(PathBuf::from);
     let Some(path) = path.or_else(|| common::smollm2(common::Size::M135, common::Quant::Q8_0)) else {
         return Ok(());
     };
     let threads = std::thread::available_parallelism().map_or(1, |n| n.get().min(8));
     println!("{}, {threads} threads", path.file_name().unwrap_or_default().display());
+    let local = Model::load(&path)?;
+    if has("--load") || !has("--peers") {
+        neighbours::run(&local, threads)?;
+        growth::run()?;
+    }
+    if has("--peers") || !has("--load") {
+        peers(&path, &local, threads, has("--quick"))?;
+    }
+    Ok(())
+}
 
+fn peers(path: &Path, local: &Model, threads: usize, quick: bool) -> Result<()> {
     println!("\nFirst token of a request with new parameters, in ms\n");
     println!("| Device | Slots | ggml-sampler | llama_set_sampler | llama.cpp on the host |");
     println!("|---|---|---|---|---|");
     let n_requests = if quick { 3 } else { 41 };
-    let local = Model::load(&path)?;
     let name = local.devices().last().map_or("CPU", Device::name);
     for n_slots in [1, 8] {
-        first_token(name, &local, n_slots, threads, n_requests)?;
+        first_token(name, local, n_slots, threads, n_requests)?;
     }
     let server = Server::start_with(threads, 1);
-    let remote = Model::load_with(&path, ModelParams::default().devices(server.devices()))?;
+    let remote = Model::load_with(path, ModelParams::default().devices(server.devices()))?;
     for n_slots in [1, 8] {
         first_token("RPC, loopback", &remote, n_slots, 1, n_requests)?;
     }
@@ -57,7 +73,7 @@ fn main() -> Result<()> {
     println!("\nOne sequence on an RPC server\n");
     println!("| Link | Sampling | Tokens/s | Bytes back per token | Bytes out per token |");
     println!("|---|---|---|---|---|");
-    slow_link(&path, &server, if quick { (1, 8) } else { (5, 48) })
+    slow_link(path, &server, if quick { (1, 8) } else { (5, 48) })
 }
 
 fn chain(temperature: f32, seed: u32) -> Chain {
