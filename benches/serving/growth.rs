@@ -13,6 +13,8 @@ struct Bench {
     grammars: GrammarCache,
 }
 
+type Load = fn(&mut Bench, usize) -> Result<()>;
+
 /// Each record has a sampled token, and eight that are forced.
 fn jumps(bench: &mut Bench, n_tokens: usize) -> Result<()> {
     let matcher = bench
@@ -56,7 +58,7 @@ pub fn run() -> Result<()> {
 
     println!("\nTen times the load\n");
     println!("| Load | Size | ms | ms at ten times | Ratio |\n|---|--:|--:|--:|--:|");
-    let loads: [(_, fn(&mut Bench, usize) -> Result<()>, _); 3] = [
+    let loads: [(_, Load, _); 3] = [
         ("Output tokens under jump-forward", jumps, 1800),
         ("Requests queued and cancelled", queue, 6000),
         ("Stop strings, over 1,000 tokens", stops, 6500),

@@ -123,7 +123,9 @@ impl GrammarCache {
             let mut parser = parser.map_err(|error| failed(&error))?;
             match parser.guarded(Parser::mask) {
                 Ok(_) => Ok(parser),
-                Err(Fault::OverBudget) => Err(failed(&ConstraintError::OverBudget(self.mask_budget))),
+                Err(Fault::OverBudget | Fault::Dry) => {
+                    Err(failed(&ConstraintError::OverBudget(self.mask_budget)))
+                }
                 Err(Fault::Other(reason)) => Err(failed(&reason)),
             }
         };

@@ -90,11 +90,14 @@ impl Matcher {
         mut step: impl FnMut(&mut Parser) -> Result<T, Fault>,
     ) -> Result<T, ConstraintError> {
         let outcome = match self.attempt(&mut step) {
-            Err(Fault::Other(_)) => self.attempt(&mut step),
+            Err(Fault::Dry | Fault::Other(_)) => self.attempt(|parser| {
+                parser.refuel();
+                step(parser)
+            }),
             outcome => outcome,
         };
         outcome.map_err(|fault| match fault {
-            Fault::OverBudget => ConstraintError::OverBudget(self.lease.start.lock().budget()),
+            Fault::OverBudget | Fault::Dry => ConstraintError::OverBudget(self.lease.start.lock().budget()),
             Fault::Other(reason) => ConstraintError::Engine(reason),
         })
     }

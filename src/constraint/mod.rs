@@ -19,6 +19,8 @@ mod mask;
 #[cfg(feature = "grammar")]
 mod matcher;
 #[cfg(feature = "grammar")]
+mod optionals;
+#[cfg(feature = "grammar")]
 mod parser;
 mod reasoning;
 #[cfg(feature = "grammar")]

@@ -8,6 +8,7 @@ use llguidance::earley::ParserError;
 use llguidance::toktrie::{Recognizer, SimpleVob, TokTrie};
 use llguidance::{Logger, earley, panic_utils};
 
+use super::optionals;
 use super::walk::{Budget, Metered, Tries, WORK_PER_LEXER_FUEL, Walk};
 use crate::Token;
 use crate::error::panic_message;
@@ -20,6 +21,8 @@ const COMPILE_FUEL: u64 = 20_000_000;
 /// Why a step failed.
 pub(super) enum Fault {
     OverBudget,
+    /// The lexer has no fuel, of which earlier steps may have used the most.
+    Dry,
     Other(String),
 }
 
@@ -59,6 +62,9 @@ impl Parser {
                 limits.clone(),
                 Tries::lexemes(),
             )?;
+            if optionals::are_too_many(grammar.lexer_spec().regex_builder.exprset()) {
+                return Err(std::io::Error::other(optionals::TOO_MANY).into());
+            }
             earley::Parser::new(env.clone(), grammar, limits, Arc::default())
         };
         let earley =
@@ -81,8 +87,16 @@ impl Parser {
         step: impl FnOnce(&mut Self) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         let attempt = AssertUnwindSafe(|| step(self).and_then(|value| self.check().map(|()| value)));
-        catch_unwind(attempt)
-            .unwrap_or_else(|panic| Err(format!("llguidance panicked: {}", panic_message(&*panic)).into()))
+        match catch_unwind(attempt) {
+            Ok(Err(Fault::Other(_))) if self.is_dry() => Err(Fault::Dry),
+            Ok(outcome) => outcome,
+            Err(panic) => Err(format!("llguidance panicked: {}", panic_message(&*panic)).into()),
+        }
+    }
+
+    /// Fuel is for one mask. The other way for a lexer to fail is to fill up with states over many.
+    fn is_dry(&self) -> bool {
+        matches!(self.earley.get_error(), Some(ParserError::LexerError(why)) if !why.contains("states"))
     }
 
     fn check(&self) -> Result<(), Fault> {
@@ -94,10 +108,7 @@ impl Parser {
         self.check()?;
         let walk = Walk::new(&self.tries, self.budget);
         let allowed = self.earley.compute_bias(&walk, &[]);
-        // Fuel is for one mask. The other way for a lexer to fail is to fill up with states over many.
-        let is_dry =
-            matches!(self.earley.get_error(), Some(ParserError::LexerError(why)) if !why.contains("states"));
-        if walk.is_exhausted() || is_dry { Err(Fault::OverBudget) } else { Ok(allowed) }
+        if walk.is_exhausted() || self.is_dry() { Err(Fault::OverBudget) } else { Ok(allowed) }
     }
 
     /// Gives the lexer the fuel for a mask, which llguidance does only when it starts one.

@@ -91,14 +91,16 @@ fn longest_start(tails: &[Arc<[Token]>], mut text: &[Token]) -> Option<usize> {
     }
 }
 
+type Texts<'a> = Vec<&'a [u8]>;
+
 /// Finds breakers in the bytes of tokens.
 struct Finder<'a> {
     vocabulary: &'a Vocabulary,
     first_bytes: [bool; 256],
     /// For each start of a breaker, the breakers that have it, shortest first.
-    starts: HashMap<&'a [u8], Vec<&'a [u8]>>,
+    starts: HashMap<&'a [u8], Texts<'a>>,
     /// The tails after a start, apart from those of some breakers.
-    lists: HashMap<(&'a [u8], Vec<&'a [u8]>), Option<Tails>>,
+    lists: HashMap<(&'a [u8], Texts<'a>), Option<Tails>>,
     spelt: HashMap<&'a [u8], Arc<[Token]>>,
     whole: Tails,
 }

@@ -48,6 +48,32 @@ fn a_request_over_its_budget_fails_alone_and_costs_no_second_pass() {
 }
 
 #[test]
+fn a_run_of_optional_parts_that_no_budget_could_stop_is_refused() {
+    let toy = Toy::bytes(&[]);
+    let (cache, run) = (cache(&toy.vocabulary, 20_000_000), |n| "(a|bc)?".repeat(n));
+    cache.checkout(&Grammar::regex(&format!("0{}", run(1000))).unwrap()).unwrap();
+    for grammar in [
+        Grammar::regex(&format!("0{}", run(2000))),
+        Grammar::regex(&format!("0(1{0}|2{0}x|3{0}y)", run(1000))),
+        Grammar::lark(&format!("start: T\nT: \"0\" {}", "\"a\"? ".repeat(2000))),
+    ] {
+        let error = cache.checkout(&grammar.unwrap()).unwrap_err().to_string();
+        assert!(error.contains("optional parts in a row"), "{error}");
+    }
+    let error = Grammar::json_schema(&json!({"pattern": format!("^0{}$", run(2000))})).unwrap_err();
+    assert!(error.to_string().contains("`pattern` at #"), "{error}");
+}
+
+#[test]
+fn a_token_that_takes_more_than_the_budget_to_read_is_over_it() {
+    let toy = Toy::bytes(&[]);
+    let grammar = Grammar::regex(&format!("0123{}", "(a|bc)?".repeat(1000))).unwrap();
+    let mut matcher = cache(&toy.vocabulary, 100_000).checkout(&grammar).unwrap();
+    let error = "0123aa".bytes().find_map(|byte| matcher.advance(byte.into()).err());
+    assert_eq!(error, Some(ConstraintError::OverBudget(100_000)));
+}
+
+#[test]
 fn large_and_ambiguous_grammars_that_users_write_need_a_fraction_of_the_default() {
     let model = ggml_sampler::Model::load(Tiny::new(Arch::Dense).n_vocab(8192).path()).unwrap();
     let (vocabulary, words) = (model.vocabulary(), ["some", "words", "go", "here"].repeat(30).join(" "));

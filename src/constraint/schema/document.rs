@@ -35,6 +35,15 @@ pub(super) struct Part<'a> {
     entered: bool,
 }
 
+impl Part<'_> {
+    /// Whether it has a `$ref` and more, under a draft that ignores the rest.
+    pub(super) fn has_doubtful_siblings(&self) -> bool {
+        matches!(self.draft, Draft::Draft4 | Draft::Draft6 | Draft::Draft7)
+            && self.meaning == Meaning::Schema
+            && self.value.as_object().is_some_and(|schema| schema.len() > 1 && schema.contains_key("$ref"))
+    }
+}
+
 /// Why a reference leads nowhere.
 pub(super) enum Missing {
     InThisDocument,
@@ -109,6 +118,11 @@ impl<'a> Document<'a> {
 
     pub(super) fn part(&self, id: PartId) -> &Part<'a> {
         &self.parts[id.0]
+    }
+
+    /// The parts that have been needed so far.
+    pub(super) fn parts(&self) -> &[Part<'a>] {
+        &self.parts
     }
 
     fn resolver(&mut self, id: PartId) -> Resolver<'a> {

@@ -6,7 +6,9 @@ use std::rc::Rc;
 use super::TooCostly;
 use super::count::Count;
 use super::document::{Document, PartId};
-use super::keywords::{self, Clause, Demands, Fault, Items, Keywords, Kinds, Members, Patterns, Problem};
+use super::keywords::{
+    self, Clause, Demands, Fault, Items, Keywords, Kinds, Members, Patterns, Problem, Siblings,
+};
 use super::numbers::Numbers;
 use super::report::{Report, refusal};
 use super::shapes::{Array, Branch, BranchId, Object, Property, Shapes, Slot, SlotId};
@@ -18,9 +20,14 @@ type Result<T> = std::result::Result<T, GrammarError>;
 /// The most classes into which `patternProperties` may split the names of one object.
 const MAX_CLASSES: usize = 128;
 
-pub(super) fn expand<'a>(document: &mut Document<'a>, report: &mut Report) -> Result<Shapes<'a>> {
+pub(super) fn expand<'a>(
+    document: &mut Document<'a>,
+    report: &mut Report,
+    siblings: Siblings,
+) -> Result<Shapes<'a>> {
     let (patterns, read, slot_ids, branch_ids, searched, shapes) = Default::default();
-    let mut expander = Expander { document, report, patterns, read, slot_ids, branch_ids, searched, shapes };
+    let mut expander =
+        Expander { document, report, siblings, patterns, read, slot_ids, branch_ids, searched, shapes };
     expander.slot(vec![Document::ROOT]);
     // Slots are named when they are met, and expanded in turn. That ends, since equal ones are shared.
     let mut next = 0;
@@ -35,6 +42,7 @@ pub(super) fn expand<'a>(document: &mut Document<'a>, report: &mut Report) -> Re
 struct Expander<'e, 'a> {
     document: &'e mut Document<'a>,
     report: &'e mut Report,
+    siblings: Siblings,
     patterns: Patterns,
     read: HashMap<PartId, Rc<Keywords<'a>>>,
     slot_ids: HashMap<Vec<PartId>, SlotId>,
@@ -70,7 +78,7 @@ struct Path {
 
 impl<'a> Expander<'_, 'a> {
     fn keywords(&mut self, part: PartId) -> Rc<Keywords<'a>> {
-        let read = || Rc::new(keywords::read(self.document, &mut self.patterns, part));
+        let read = || Rc::new(keywords::read(self.document, &mut self.patterns, part, self.siblings));
         self.read.entry(part).or_insert_with(read).clone()
     }
 
@@ -350,9 +358,13 @@ impl<'a> Expander<'_, 'a> {
 /// About what it takes to make a branch of `demands`.
 fn weight(demands: &Demands<'_>) -> usize {
     let Demands { numbers, strings, items, members, .. } = demands;
-    let n_listed = numbers.listed.as_ref().map_or(0, |listed| listed.len())
-        + strings.listed.as_ref().map_or(0, |listed| listed.len());
-    8 + n_listed
+    let of_text = |text: &str| 1 + text.len() / 8;
+    let listed = strings.listed.iter().flat_map(|listed| listed.iter().map(|text| of_text(text)));
+    let names = members.order.iter().chain(&members.required).map(|name| of_text(name));
+    let patterns = strings.patterns.iter().chain(members.patterned.iter().map(|(pattern, _)| pattern));
+    8 + numbers.listed.as_ref().map_or(0, |listed| listed.len())
+        + listed.sum::<usize>()
         + items.first.len()
-        + (members.order.len() + members.required.len()) * (1 + members.patterned.len())
+        + names.sum::<usize>() * (1 + members.patterned.len())
+        + patterns.map(|pattern| pattern.n_bytes() / 64).sum::<usize>()
 }

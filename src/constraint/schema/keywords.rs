@@ -106,20 +106,41 @@ pub(super) struct Keywords<'a> {
 
 /// Patterns by their text, since large schemas repeat a few.
 #[derive(Default)]
-pub(super) struct Patterns(HashMap<String, Option<Rc<Pattern>>>);
+pub(super) struct Patterns {
+    known: HashMap<String, Option<Rc<Pattern>>>,
+    n_bytes: usize,
+}
 
 impl Patterns {
+    /// Past this size of all together, which takes seconds to read, no more are.
+    const MAX_BYTES: usize = 1 << 24;
+
     fn get(&mut self, text: &str) -> Option<Rc<Pattern>> {
-        self.0.entry(text.to_owned()).or_insert_with(|| Pattern::search(text).map(Rc::new)).clone()
+        let read = || {
+            (self.n_bytes < Self::MAX_BYTES).then(|| Pattern::search(text, &mut self.n_bytes))?.map(Rc::new)
+        };
+        self.known.entry(text.to_owned()).or_insert_with(read).clone()
     }
 }
 
-pub(super) fn read<'a>(document: &mut Document<'a>, patterns: &mut Patterns, id: PartId) -> Keywords<'a> {
+/// What becomes of the keywords beside a `$ref` up to draft 7. It says to ignore them, and many validators do not.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Siblings {
+    Enforced,
+    Ignored,
+}
+
+pub(super) fn read<'a>(
+    document: &mut Document<'a>,
+    patterns: &mut Patterns,
+    id: PartId,
+    siblings: Siblings,
+) -> Keywords<'a> {
     let (value, meaning) = (document.part(id).value, document.part(id).meaning);
     let mut reader = Reader { document, patterns, id, demands: Demands::default(), clauses: Vec::new() };
     let mut own_at = 0;
     match (meaning, value) {
-        (Meaning::Schema, Value::Object(schema)) => own_at = reader.schema(schema),
+        (Meaning::Schema, Value::Object(schema)) => own_at = reader.schema(schema, siblings),
         (Meaning::Schema, Value::Bool(true)) => {}
         (Meaning::Schema, Value::Bool(false)) => reader.demands.kinds = Kinds::empty(),
         (Meaning::Schema, _) => {
@@ -170,9 +191,10 @@ struct Reader<'r, 'a> {
 
 impl<'a> Reader<'_, 'a> {
     /// Returns how many clauses come before the schema's own properties.
-    fn schema(&mut self, schema: &'a Map<String, Value>) -> usize {
+    fn schema(&mut self, schema: &'a Map<String, Value>, siblings: Siblings) -> usize {
         let mut own_at = None;
-        for (keyword, value) in schema {
+        let only_ref = siblings == Siblings::Ignored && self.document.part(self.id).has_doubtful_siblings();
+        for (keyword, value) in schema.iter().filter(|(keyword, _)| !only_ref || *keyword == "$ref") {
             if matches!(keyword.as_str(), "properties" | "additionalProperties" | "items") {
                 own_at.get_or_insert(self.clauses.len());
             }

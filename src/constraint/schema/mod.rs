@@ -29,7 +29,8 @@ mod write;
 use serde::Deserialize;
 use serde_json::Value;
 
-use self::document::Document;
+use self::document::{Document, Part};
+use self::keywords::Siblings;
 pub use self::report::Relaxation;
 use self::report::Report;
 pub(super) use self::report::{Strictness, cause};
@@ -123,8 +124,15 @@ pub(super) fn translate(
     }
     Document::open(schema, |mut document| {
         let mut report = Report::new(strictness);
-        let shapes = expand::expand(&mut document, &mut report)?;
+        let shapes = expand::expand(&mut document, &mut report, Siblings::Enforced)?;
         overlap::check(&document, &shapes, &mut report)?;
+        let has_one_of = shapes.slots.iter().any(|slot| !slot.exclusive.is_empty());
+        if has_one_of && document.parts().iter().any(Part::has_doubtful_siblings) {
+            // The options must be told apart by a validator that ignores them, too.
+            let wider =
+                expand::expand(&mut document, &mut Report::new(Strictness::Lenient), Siblings::Ignored)?;
+            overlap::check(&document, &wider, &mut report)?;
+        }
         let lark = write::write(&document, &shapes, &mut report, spacing)?;
         Ok(Translation { lark, relaxations: report.relaxations })
     })

@@ -4,16 +4,20 @@ use std::cell::{OnceCell, RefCell};
 use std::hash::{Hash, Hasher};
 
 use llguidance::derivre::{Regex, RegexAst, RegexBuilder};
-use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Dot, Hir, HirKind, Look, Repetition};
+use regex_syntax::hir::{
+    Capture, Class, ClassUnicode, ClassUnicodeRange, Dot, Hir, HirKind, Look, Repetition,
+};
 
 use super::count::Count;
 use super::ecma;
-use crate::constraint::repeats;
+use crate::constraint::{optionals, repeats};
 
 /// The longest pattern, in bytes, once its classes are written out.
 const MAX_BYTES: usize = 1 << 18;
+/// The most Unicode classes in a pattern. Each can take kilobytes to write out.
+const MAX_CLASSES: usize = 1000;
 
-/// An expression over characters that has no anchors, groups or assertions, and matches whole strings.
+/// An expression over characters that has no anchors or other assertions, and matches whole strings.
 pub(super) struct Pattern {
     hir: Hir,
     source: String,
@@ -23,10 +27,11 @@ pub(super) struct Pattern {
 }
 
 impl Pattern {
-    /// The strings in which `pattern` finds a match. `None` if it cannot be read.
-    pub(super) fn search(pattern: &str) -> Option<Self> {
+    /// The strings in which `pattern` finds a match. `None` if it cannot be read. Adds its size to `n_bytes`.
+    pub(super) fn search(pattern: &str, n_bytes: &mut usize) -> Option<Self> {
         let ecma::Translation { pattern, is_exact } = ecma::translate(pattern);
-        if pattern.len() > MAX_BYTES {
+        let n_classes = pattern.matches(r"\p").chain(pattern.matches(r"\P")).count();
+        if pattern.len() > MAX_BYTES || n_classes > MAX_CLASSES {
             return None;
         }
         let hir = regex_syntax::parse(&repeats::disambiguate(&pattern)).ok()?;
@@ -37,12 +42,19 @@ impl Pattern {
         let options =
             readings.map(|Reading { start, body, end }| Hir::concat(vec![pad(start), body, pad(end)]));
         let pattern = Self { is_exact, ..Self::new(Hir::alternation(options.collect())) };
-        (pattern.source.len() <= MAX_BYTES && RegexBuilder::new().mk(&pattern.ast()).is_ok())
-            .then_some(pattern)
+        *n_bytes += pattern.n_bytes();
+        let mut builder = RegexBuilder::new();
+        let compiles = pattern.n_bytes() <= MAX_BYTES && builder.mk(&pattern.ast()).is_ok();
+        (compiles && !optionals::are_too_many(builder.exprset())).then_some(pattern)
     }
 
     fn new(hir: Hir) -> Self {
         Self { source: hir.to_string(), hir, is_exact: true, automaton: OnceCell::new() }
+    }
+
+    /// Its size, with its classes written out.
+    pub(super) fn n_bytes(&self) -> usize {
+        self.source.len()
     }
 
     pub(super) fn hir(&self) -> &Hir {
@@ -115,6 +127,11 @@ pub(super) fn characters(class: &Class) -> ClassUnicode {
 }
 
 fn repeat(sub: Hir, min: u32, max: Option<u32>) -> Hir {
+    // Without a group, `(a+)?` would be printed as `a+?`, which needs an `a`.
+    let sub = match sub.kind() {
+        HirKind::Repetition(_) => Hir::capture(Capture { index: 1, name: None, sub: Box::new(sub) }),
+        _ => sub,
+    };
     Hir::repetition(Repetition { min, max, greedy: true, sub: Box::new(sub) })
 }
 

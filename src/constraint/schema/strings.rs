@@ -114,6 +114,7 @@ impl Strings {
 #[derive(Default)]
 pub(super) struct Speller {
     classes: HashMap<Vec<(char, char)>, Terminal>,
+    patterns: HashMap<Rc<Pattern>, Terminal>,
 }
 
 impl Speller {
@@ -124,12 +125,12 @@ impl Speller {
         }
         let (patterns, length) = strings.simplified();
         let mut demands: Vec<_> =
-            patterns.iter().map(|pattern| self.hir(lark, pattern.hir()).to_string()).collect();
+            patterns.iter().map(|pattern| self.pattern(lark, pattern).to_string()).collect();
         if let Some(length) = length {
             let any = self.class(lark, &ClassUnicode::new([ClassUnicodeRange::new('\0', char::MAX)]));
             demands.push(length.of(any));
         }
-        demands.extend(strings.unlike.iter().map(|pattern| format!("~{}", self.hir(lark, pattern.hir()))));
+        demands.extend(strings.unlike.iter().map(|pattern| format!("~{}", self.pattern(lark, pattern))));
         let content = lark.terminal(demands.join(" & "));
         let quoted = lark.terminal(format!(r#""\"" {content} "\"""#));
 
@@ -140,6 +141,15 @@ impl Speller {
             Some(names) => lark.terminal(format!(r#"{quoted} & ~("\"" {names})"#)),
             None => quoted,
         }
+    }
+
+    fn pattern(&mut self, lark: &mut Lark, pattern: &Rc<Pattern>) -> Terminal {
+        if let Some(&known) = self.patterns.get(pattern) {
+            return known;
+        }
+        let terminal = self.hir(lark, pattern.hir());
+        self.patterns.insert(pattern.clone(), terminal);
+        terminal
     }
 
     fn hir(&mut self, lark: &mut Lark, hir: &Hir) -> Terminal {

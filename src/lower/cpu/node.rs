@@ -225,9 +225,8 @@ struct Node {
 impl CustomOp for Node {
     unsafe fn run(&self, node: &ggml_tensor, thread: usize, n_threads: usize) {
         // SAFETY: as the caller promises.
-        if let Err(payload) =
-            catch_unwind(AssertUnwindSafe(|| unsafe { self.share(node, thread, n_threads) }))
-        {
+        let share = || unsafe { self.share(node, thread, n_threads) };
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(share)) {
             self.shared.panic.lock().get_or_insert_with(|| panic_message(&*payload));
         }
     }

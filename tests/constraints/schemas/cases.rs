@@ -141,6 +141,14 @@ fn patterns_are_read_as_ecma_262() {
 }
 
 #[test]
+fn an_optional_repetition_stays_optional() {
+    let zip = json!({"pattern": r"^\d{5}(\d{4})?$", "enum": ["12345", "123456", "123456789"]});
+    check(zip, &[r#""12345""#, r#""123456789""#], &[r#""123456""#]);
+    let ids = json!({"required": ["id"], "patternProperties": {r"^id(\d+)?$": {"type": "integer"}}});
+    check(ids, &[r#"{"id": 1}"#], &[r#"{"id": "x"}"#, r#"{"id": 1, "id": 2}"#]);
+}
+
+#[test]
 fn formats_take_what_their_standards_define() {
     let label = "a".repeat(63);
     check_strings(

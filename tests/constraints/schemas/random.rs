@@ -7,7 +7,9 @@ const TEXTS: [&str; 18] = [
     "", "a", "ab", "abab", "b", "x1", "José", "a/b", "C:\\t", "C:\t", "\"", "😀", "é😀é", "\0\u{7f}", "a b",
     "a\nb", "12", "日本",
 ];
-const PATTERNS: [&str; 22] = [
+const PATTERNS: [&str; 24] = [
+    "^a(b+)?$",
+    "^(a{2})?b?$",
     "^a",
     "b$",
     "ab",

@@ -134,6 +134,29 @@ fn a_wrapper_is_not_read_as_a_schema() {
 }
 
 #[test]
+fn options_that_only_the_siblings_of_a_reference_tell_apart_overlap_in_old_drafts() {
+    let schema = |draft: &str, second: &str| {
+        let options =
+            [json!({"$ref": "#/definitions/a", "maximum": 1}), json!({"$ref": second, "minimum": 2})];
+        json!({"$schema": draft, "definitions": {"a": {"enum": [1, 2]}, "b": {"const": 3}}, "oneOf": options})
+    };
+    let (old, new) =
+        ("http://json-schema.org/draft-07/schema#", "https://json-schema.org/draft/2020-12/schema");
+    assert_eq!(relaxed(&lenient(&schema(old, "#/definitions/a")).unwrap()), ["/oneOf"]);
+    Grammar::json_schema(&schema(old, "#/definitions/b")).unwrap();
+    Grammar::json_schema(&schema(new, "#/definitions/a")).unwrap();
+}
+
+#[test]
+fn long_names_count_in_every_combination() {
+    let choice = json!({"anyOf": [{"maxProperties": 5}, {"maxProperties": 6}]});
+    let schema =
+        json!({"type": "object", "properties": {"a".repeat(20_000): false}, "allOf": vec![choice; 12]});
+    let error = refusal(lenient(&schema)).to_string();
+    assert!(error.contains("too complex"), "{error}");
+}
+
+#[test]
 fn what_schemars_writes_compiles() {
     #[derive(schemars::JsonSchema, serde::Serialize)]
     #[serde(tag = "kind")]
