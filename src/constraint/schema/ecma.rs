@@ -87,6 +87,8 @@ impl<'a> Translator<'a> {
                 self.rest = self.rest.trim_start_matches(|c: char| c.is_ascii_digit());
                 self.loosen("(?s:.*)");
             }
+            // Python's name for the end of the text.
+            '\\' if self.eat("Z") => self.out += r"\z",
             '\\' => self.escape(),
             _ => self.out.push(c),
         }
@@ -114,7 +116,7 @@ impl<'a> Translator<'a> {
         if self
             .rest
             .strip_prefix("^]")
-            .is_some_and(|after| after.is_empty() || after.starts_with(['*', '+', '?', '{']))
+            .is_some_and(|after| !after.contains(']') || after.starts_with(['*', '+', '?', '{']))
         {
             self.eat("^]");
             return self.out += "(?s:.)";

@@ -18,17 +18,29 @@ const SHORT: [(char, &str); 8] = [
     ('\t', "t"),
 ];
 
+/// Whether printable ASCII may be written as `\u0041`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Ascii {
+    Escaped,
+    /// Where a model likes none of a few allowed characters, it takes the backslash, and then keeps to escapes.
+    Plain,
+}
+
 /// A regular expression for one character of `class`, as itself or as an escape.
 ///
 /// A surrogate pair is one character, and half of one is none.
-pub(super) fn spellings(class: &ClassUnicode) -> String {
+pub(super) fn spellings(class: &ClassUnicode, ascii: Ascii) -> String {
     let part = |ranges: &[(char, char)]| {
         let mut part = ClassUnicode::new(ranges.iter().map(|&(low, high)| ClassUnicodeRange::new(low, high)));
         part.intersect(class);
         part.iter().map(|range| (range.start().into(), range.end().into())).collect::<Units>()
     };
     let mut units = Vec::new();
-    let basic = [part(&[('\0', '\u{d7ff}')]), part(&[('\u{e000}', '\u{ffff}')])].concat();
+    let low = match ascii {
+        Ascii::Escaped => part(&[('\0', '\u{d7ff}')]),
+        Ascii::Plain => part(&[('\0', '\x1f'), ('\x7f', '\u{d7ff}')]),
+    };
+    let basic = [low, part(&[('\u{e000}', '\u{ffff}')])].concat();
     units.extend(hex(&basic, 0, 4));
     for (lows, highs) in pairs(&part(&[('\u{10000}', char::MAX)])) {
         units.extend(hex(&highs, 0, 4).zip(hex(&lows, 0, 4)).map(|(high, low)| format!(r"{high}\\u{low}")));

@@ -321,8 +321,10 @@ impl<'a> Reader<'_, 'a> {
                 let patterns = Format::named(text(value)?)
                     .ok_or(Problem::Unenforceable)?
                     .patterns(schema.contains_key("pattern"));
-                strings.formats =
-                    patterns.iter().map(|text| self.patterns.get(text).expect("ours is readable")).collect();
+                strings.formats = patterns
+                    .iter()
+                    .map(|text| self.patterns.get(text).ok_or(Problem::Unenforceable))
+                    .collect::<Result<_, _>>()?;
                 Ok(())
             }
             _ => bound(&mut strings.length, keyword, value),

@@ -33,7 +33,7 @@ pub(in crate::constraint) fn cause(keyword: &str) -> String {
             "it has a look-around, a word boundary, a back-reference or a mistake, or is too intricate"
         }
         "minLength" | "maxLength" => "it is too large, or too costly together with the pattern",
-        "multipleOf" => "it or its multiples have too many digits",
+        "multipleOf" => "it has too many digits, or leaves too many remainders",
         "minProperties" => "a name that the schema does not list could come twice",
         "$ref" => "it names another document",
         _ => return String::new(),

@@ -140,8 +140,8 @@ impl<'a> Shapes<'a> {
         (fits && object.required().all(|property| self.can_fill(property.slot))).then_some(object)
     }
 
-    /// The innermost part to blame for a slot that cannot be filled.
-    pub(super) fn culprit(&self, mut slot: SlotId) -> Option<PartId> {
+    /// The innermost parts to blame for a slot that cannot be filled.
+    pub(super) fn culprits(&self, mut slot: SlotId) -> &[PartId] {
         // The count ends the search in a value that must contain itself.
         for _ in 0..self.slots.len() {
             let branches = self[slot].branches.iter().map(|&branch| &self[branch]);
@@ -152,7 +152,7 @@ impl<'a> Shapes<'a> {
             let Some(inner) = needed.find(|&inner| !self.can_fill(inner)) else { break };
             slot = inner;
         }
-        self[slot].parts.first().copied()
+        &self[slot].parts
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a schema demands of a string, and the JSON that spells such strings.
 //!
-//! Demands hold for the decoded string, so each character of a pattern becomes all its spellings.
+//! Demands hold for the decoded string, so each character of a pattern becomes its spellings.
 
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
@@ -9,11 +9,12 @@ use llguidance::derivre::RegexAst;
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange, Hir, HirKind, Repetition};
 use serde_json::Value;
 
+use super::TooCostly;
 use super::count::Count;
+use super::escapes::{self, Ascii};
 use super::lark::{Lark, Terminal};
 use super::pattern::{self, Pattern};
 use super::search::Search;
-use super::{TooCostly, escapes};
 use crate::constraint::grammar::lark_literal;
 use crate::dumps::Dumps;
 
@@ -110,11 +111,25 @@ impl Strings {
     }
 }
 
+/// The spellings in a pattern's fixed text, and in its classes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Style {
+    text: Ascii,
+    classes: Ascii,
+}
+
+impl Style {
+    const PATTERN: Self = Self { text: Ascii::Plain, classes: Ascii::Escaped };
+    const FORMAT: Self = Self { text: Ascii::Plain, classes: Ascii::Plain };
+    /// What is ruled out is ruled out in every spelling.
+    const EXCLUSION: Self = Self { text: Ascii::Escaped, classes: Ascii::Escaped };
+}
+
 /// Writes sets of strings as Lark's terminals.
 #[derive(Default)]
 pub(super) struct Speller {
-    classes: HashMap<Vec<(char, char)>, Terminal>,
-    patterns: HashMap<Rc<Pattern>, Terminal>,
+    classes: HashMap<(Vec<(char, char)>, Ascii), Terminal>,
+    patterns: HashMap<(Rc<Pattern>, Style), Terminal>,
 }
 
 impl Speller {
@@ -124,41 +139,56 @@ impl Speller {
             return fixed(lark, listed.iter().map(String::as_str).filter(|text| strings.contains(text)));
         }
         let (patterns, length) = strings.simplified();
+        let style = if strings.formats.is_empty() { Style::PATTERN } else { Style::FORMAT };
         let mut demands: Vec<_> =
-            patterns.iter().map(|pattern| self.pattern(lark, pattern).to_string()).collect();
+            patterns.iter().map(|pattern| self.pattern(lark, pattern, style).to_string()).collect();
         if let Some(length) = length {
-            let any = self.class(lark, &ClassUnicode::new([ClassUnicodeRange::new('\0', char::MAX)]));
+            let any = self.class(
+                lark,
+                &ClassUnicode::new([ClassUnicodeRange::new('\0', char::MAX)]),
+                Ascii::Escaped,
+            );
             demands.push(length.of(any));
         }
-        demands.extend(strings.unlike.iter().map(|pattern| format!("~{}", self.pattern(lark, pattern))));
+        demands.extend(
+            strings
+                .unlike
+                .iter()
+                .map(|pattern| format!("~{}", self.pattern(lark, pattern, Style::EXCLUSION))),
+        );
         let content = lark.terminal(demands.join(" & "));
         let quoted = lark.terminal(format!(r#""\"" {content} "\"""#));
 
         // llguidance lets all plain tokens through at once only if the exceptions come outside the quotes.
-        let names: Vec<_> =
-            strings.other_than.iter().map(|name| format!(r#"{} "\"""#, self.text(lark, name))).collect();
+        let names: Vec<_> = strings
+            .other_than
+            .iter()
+            .map(|name| format!(r#"{} "\"""#, self.text(lark, name, Ascii::Escaped)))
+            .collect();
         match lark.any_terminal(&names) {
             Some(names) => lark.terminal(format!(r#"{quoted} & ~("\"" {names})"#)),
             None => quoted,
         }
     }
 
-    fn pattern(&mut self, lark: &mut Lark, pattern: &Rc<Pattern>) -> Terminal {
-        if let Some(&known) = self.patterns.get(pattern) {
+    fn pattern(&mut self, lark: &mut Lark, pattern: &Rc<Pattern>, style: Style) -> Terminal {
+        let key = (pattern.clone(), style);
+        if let Some(&known) = self.patterns.get(&key) {
             return known;
         }
-        let terminal = self.hir(lark, pattern.hir());
-        self.patterns.insert(pattern.clone(), terminal);
+        let terminal = self.hir(lark, pattern.hir(), style);
+        self.patterns.insert(key, terminal);
         terminal
     }
 
-    fn hir(&mut self, lark: &mut Lark, hir: &Hir) -> Terminal {
-        let parts: Vec<_> = hir.kind().subs().iter().map(|part| self.hir(lark, part).to_string()).collect();
+    fn hir(&mut self, lark: &mut Lark, hir: &Hir, style: Style) -> Terminal {
+        let parts: Vec<_> =
+            hir.kind().subs().iter().map(|part| self.hir(lark, part, style).to_string()).collect();
         let body = match hir.kind() {
-            HirKind::Class(class) => return self.class(lark, &pattern::characters(class)),
+            HirKind::Class(class) => return self.class(lark, &pattern::characters(class), style.classes),
             HirKind::Empty => "\"\"".to_owned(),
             HirKind::Look(_) => unreachable!("a pattern has no assertions left"),
-            HirKind::Literal(literal) => self.text(lark, &String::from_utf8_lossy(&literal.0)),
+            HirKind::Literal(literal) => self.text(lark, &String::from_utf8_lossy(&literal.0), style.text),
             HirKind::Repetition(Repetition { min, max, .. }) => {
                 Count { min: *min as usize, max: max.map(|max| max as usize) }.of(&parts[0])
             }
@@ -168,15 +198,15 @@ impl Speller {
         lark.terminal(body)
     }
 
-    /// Every spelling of `text`, as a sequence of terminals.
-    fn text(&mut self, lark: &mut Lark, text: &str) -> String {
+    /// The spellings of `text`, as a sequence of terminals.
+    fn text(&mut self, lark: &mut Lark, text: &str, ascii: Ascii) -> String {
         let only = |c| ClassUnicode::new([ClassUnicodeRange::new(c, c)]);
-        text.chars().map(|c| self.class(lark, &only(c)).to_string()).collect::<Vec<_>>().join(" ")
+        text.chars().map(|c| self.class(lark, &only(c), ascii).to_string()).collect::<Vec<_>>().join(" ")
     }
 
-    fn class(&mut self, lark: &mut Lark, class: &ClassUnicode) -> Terminal {
+    fn class(&mut self, lark: &mut Lark, class: &ClassUnicode, ascii: Ascii) -> Terminal {
         let key = class.iter().map(|range| (range.start(), range.end())).collect();
-        *self.classes.entry(key).or_insert_with(|| lark.regex(&escapes::spellings(class)))
+        *self.classes.entry((key, ascii)).or_insert_with(|| lark.regex(&escapes::spellings(class, ascii)))
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::Spacing;
 use super::count::Count;
-use super::document::Document;
+use super::document::{Document, PartId};
 use super::keywords::Kinds;
 use super::lark::{Lark, Rule, Terminal};
 use super::numbers::Numbers;
@@ -25,11 +25,7 @@ pub(super) fn write(
     spacing: &Spacing,
 ) -> Result<String> {
     if !shapes.can_fill(Shapes::ROOT) {
-        let culprit = shapes.culprit(Shapes::ROOT).unwrap_or(Document::ROOT);
-        let keywords = document.part(culprit).value.as_object().into_iter().flat_map(|schema| schema.keys());
-        let keywords: Vec<_> = keywords.take(8).map(|keyword| format!("`{keyword:.40}`")).collect();
-        let what = if keywords.is_empty() { "it".to_owned() } else { format!("its {}", keywords.join(", ")) };
-        return Err(refusal(document, culprit, format!("no value satisfies {what}")));
+        return Err(unsatisfiable(document, shapes.culprits(Shapes::ROOT)));
     }
     let mut lark = Lark::default();
     let [comma, colon] = [&spacing.item_separator, &spacing.key_separator].map(|pattern| {
@@ -47,6 +43,16 @@ pub(super) fn write(
         writer.check_size(branch)?;
     }
     Ok(writer.lark.finish(start, skipped))
+}
+
+/// The error for `parts` that no value satisfies together.
+fn unsatisfiable(document: &Document<'_>, parts: &[PartId]) -> GrammarError {
+    let culprit = parts.first().copied().unwrap_or(Document::ROOT);
+    let keywords = document.part(culprit).value.as_object().into_iter().flat_map(|schema| schema.keys());
+    let keywords: Vec<_> = keywords.take(8).map(|keyword| format!("`{keyword:.40}`")).collect();
+    let own = if keywords.is_empty() { "it".to_owned() } else { format!("its {}", keywords.join(", ")) };
+    let others = parts.iter().skip(1).take(4).map(|&part| format!(" and #{}", document.pointer(part)));
+    refusal(document, culprit, format!("no value satisfies {own}{}", others.collect::<String>()))
 }
 
 struct Writer<'w, 'a> {

@@ -35,10 +35,11 @@ fn a_pattern_holds_for_the_decoded_string() {
     let path = json!({"type": "string", "pattern": r"^C:[^\\]+$", "maxLength": 12});
     check(
         path,
-        &[r#""C:\temp""#, r#""\u0043:\/\"""#],
+        &[r#""C:\temp""#, r#""C:\u0043\/\"""#],
         &[r#""C:\temp\temp\\\\""#, r#""C:\\""#, r#""C:\u005c""#],
     );
-    check(json!({"type": "string", "pattern": r"^\\n$"}), &[r#""\\n""#, r#""\u005C\u006e""#], &[r#""\n""#]);
+    check(json!({"type": "string", "pattern": r"^\\n$"}), &[r#""\\n""#], &[r#""\n""#]);
+    check(json!({"type": "string", "pattern": r"^[\\a][m-n]$"}), &[r#""\u005C\u006e""#], &[r#""\n""#]);
 }
 
 #[test]
@@ -57,6 +58,15 @@ fn fixed_text_has_two_spellings_and_stays_forced() {
     // The last would overwrite the property with a value that its schema does not allow.
     check(schema.clone(), &good, &[r#"{"é\/": "José 😀"}"#, r#"{"é/": "José 😀", "\u00E9\/": 1}"#]);
     assert_eq!(forced_after(schema, r#"{"é"#), r#"/": "Jos"#);
+}
+
+#[test]
+fn fixed_ascii_in_a_pattern_or_a_format_stays_forced() {
+    assert_eq!(forced_after(json!({"type": "string", "pattern": r"^ORD-\d{4}$"}), ""), "\"ORD-");
+    assert_eq!(forced_after(json!({"type": "string", "format": "date"}), "\"2020"), "-");
+    check(json!({"type": "string", "pattern": "^é/$"}), &[r#""é/""#, r#""\u00E9\/""#], &[r#""é\u002f""#]);
+    let named = json!({"patternProperties": {"^a$": {"type": "integer"}}});
+    check(named, &[r#"{"a": 1}"#, r#"{"\u0062": null}"#], &[r#"{"\u0061": null}"#]);
 }
 
 #[test]
@@ -127,6 +137,7 @@ fn patterns_are_read_as_ecma_262() {
         (r"^[a-c-e]$", "-", "d"),
         (r"^[[a&&b]+$", "[&", "c"),
         (r"^\[[^]]*\]$", "[a]", "[]]"),
+        (r"^[^]\Z", "\n", "ab"),
         (r"^[^]{2}$", "\n\r", "a"),
         (r"^{a}\<\cJ\0[\b]$", "{a}<\n\0\u{8}", "a"),
         (r"^\ud83d\ude00\u00e9$", "😀é", "é"),

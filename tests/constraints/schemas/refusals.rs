@@ -148,6 +148,16 @@ fn options_that_only_the_siblings_of_a_reference_tell_apart_overlap_in_old_draft
 }
 
 #[test]
+fn parts_that_contradict_each_other_are_all_named() {
+    let needs = json!({"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]});
+    let error = refusal(lenient(&json!({"allOf": [needs, {"additionalProperties": false}]}))).to_string();
+    assert!(
+        error.ends_with("/a: no value satisfies its `type` and #/allOf/1/additionalProperties"),
+        "{error}"
+    );
+}
+
+#[test]
 fn long_names_count_in_every_combination() {
     let choice = json!({"anyOf": [{"maxProperties": 5}, {"maxProperties": 6}]});
     let schema =
