@@ -9,12 +9,13 @@ use llguidance::derivre::raw::ExprSet;
 /// The first parts of a run are not counted, so that any number of short runs pass.
 const N_FREE: usize = 16;
 /// Pairs of parts that share a run: some 1,400 in one, which takes about half a mask's default budget.
-const MAX_PAIRS: usize = 1_000_000;
+pub(super) const MAX_PAIRS: usize = 1_000_000;
 
 pub(super) const TOO_MANY: &str =
     "a regular expression has too many optional parts in a row; use a count, as in `a{0,5000}`";
 
-pub(super) fn are_too_many(exprs: &ExprSet) -> bool {
+/// The pairs of optional parts that share a long run.
+pub(super) fn n_pairs(exprs: &ExprSet) -> usize {
     // For each expression, the longest run that it starts with. Its parts are numbered before it, from 1.
     let mut runs = vec![0usize];
     for expr in (1..exprs.len() as u32).map(ExprRef::new) {
@@ -30,5 +31,5 @@ pub(super) fn are_too_many(exprs: &ExprSet) -> bool {
         };
         runs.push(run);
     }
-    runs.iter().map(|run| run.saturating_sub(N_FREE)).sum::<usize>() > MAX_PAIRS
+    runs.iter().map(|run| run.saturating_sub(N_FREE)).sum()
 }

@@ -62,7 +62,7 @@ impl Parser {
                 limits.clone(),
                 Tries::lexemes(),
             )?;
-            if optionals::are_too_many(grammar.lexer_spec().regex_builder.exprset()) {
+            if optionals::n_pairs(grammar.lexer_spec().regex_builder.exprset()) > optionals::MAX_PAIRS {
                 return Err(std::io::Error::other(optionals::TOO_MANY).into());
             }
             earley::Parser::new(env.clone(), grammar, limits, Arc::default())

@@ -60,7 +60,9 @@ fn a_run_of_optional_parts_that_no_budget_could_stop_is_refused() {
         let error = cache.checkout(&grammar.unwrap()).unwrap_err().to_string();
         assert!(error.contains("optional parts in a row"), "{error}");
     }
-    let error = Grammar::json_schema(&json!({"pattern": format!("^0{}$", run(2000))})).unwrap_err();
+    let schema = |n| Grammar::json_schema(&json!({"pattern": format!("^0{}$", run(n))}));
+    cache.checkout(&schema(500).unwrap()).unwrap();
+    let error = schema(600).unwrap_err();
     assert!(error.to_string().contains("`pattern` at #"), "{error}");
 }
 

@@ -45,7 +45,8 @@ impl Pattern {
         *n_bytes += pattern.n_bytes();
         let mut builder = RegexBuilder::new();
         let compiles = pattern.n_bytes() <= MAX_BYTES && builder.mk(&pattern.ast()).is_ok();
-        (compiles && !optionals::are_too_many(builder.exprset())).then_some(pattern)
+        // The grammar holds a pattern several times over, as it is joined to its quotes.
+        (compiles && optionals::n_pairs(builder.exprset()) <= optionals::MAX_PAIRS / 8).then_some(pattern)
     }
 
     fn new(hir: Hir) -> Self {
