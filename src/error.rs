@@ -62,6 +62,10 @@ pub enum Error {
     #[error("{0}")]
     Unsupported(&'static str),
 
+    /// [`Screen::On`](crate::Screen::On) was asked for where it cannot be used.
+    #[error("the output layer cannot be screened: {0}")]
+    Unscreened(Unscreened),
+
     /// A device cannot run a node, so that it would fall back to the CPU.
     #[error(
         "{device} cannot run {op} in `{scope}`; allow_cpu_fallback lets the CPU do it, which may copy logits"
@@ -248,4 +252,58 @@ pub enum ConstraintError {
          the budget (--mask-budget, GrammarCache::mask_budget)"
     )]
     OverBudget(u64),
+}
+
+/// Why a context computes every logit. See [`Screen`](crate::Screen).
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Unscreened {
+    /// It was not asked to screen.
+    #[error("screening is off")]
+    Off,
+    /// Under [`Screen::Auto`](crate::Screen::Auto), too few batches have wanted the copy so far.
+    #[error("too few batches have been decoded to pay for the set-up")]
+    NotYet,
+    /// Under [`Screen::Auto`](crate::Screen::Auto), the copy would save too little.
+    #[error("the copy would save too little of what a step reads")]
+    NoGain,
+    /// The context is not llama.cpp's.
+    #[error("only a llama.cpp context can be screened")]
+    Engine,
+    /// The model has a device, to which llama.cpp may move the layer's work.
+    #[error("the model was loaded with a device other than the CPU")]
+    Device,
+    /// The chain is not in [`Form::Kernel`](crate::Form::Kernel).
+    #[error("the chain is not in the kernel form")]
+    Form,
+    /// A sampler takes tensors, which hold every logit.
+    #[error("a sampler in the layout takes tensors")]
+    Tensors,
+    /// Something other than a scale or a soft cap stands between the weights and the logits.
+    #[error("its logits go through {0}, and only a scale and a soft cap can be followed")]
+    Operation(String),
+    /// The weights' type or their layout in memory.
+    #[error("its weights are stored as {0}")]
+    Storage(String),
+    /// The hidden states have so few values that a copy would take over 3.5 bits a weight.
+    #[error("its rows of {0} weights are too short")]
+    Narrow(usize),
+    /// A weight is not finite, or is beyond 10¹⁵.
+    #[error("its weights are not finite, or are huge")]
+    Weights,
+    /// On this machine ggml rounds a logit otherwise when it is computed apart.
+    #[error("logits that are computed apart would not have the bits of the whole layer's")]
+    Inexact,
+    /// ggml has repacked the weights, so the copy is made from the model's file, and that is another by now.
+    #[error("the model's file no longer holds the weights that were loaded")]
+    Replaced,
+    /// The copy could not be made, for instance because the model's file has gone.
+    #[error("{0}")]
+    SetUp(String),
+}
+
+impl From<Error> for Unscreened {
+    fn from(error: Error) -> Self {
+        Self::SetUp(error.to_string())
+    }
 }

@@ -9,6 +9,7 @@
 //! | Stream text, serve many requests, or speculate | [`generate`] |
 //! | Build a chain from a request's JSON | [`SamplingParams`] |
 //! | Keep output to a grammar | [`constraint`] |
+//! | Compute only the logits that can win, on a CPU | [`Screen`] |
 //! | Sample logits from elsewhere | [`Logits`] |
 //! | Write a sampler | [`Sampler`], [`candidates`], [`check_sampler`] |
 //! | Bring your own ggml model | [`Forward`], [`graph`], [`Head`] |
@@ -49,12 +50,12 @@ pub use context::{Checkpoint, Context, Queueing, Run, Stats, decode_sample, deco
 #[cfg(feature = "llama")]
 pub use engine::llama::{LoadMode, Model, ModelParams, SplitMode, TokenizeFlags};
 pub use engine::{CacheType, ContextParams, Forward, Limits, Logits, Pass, Step, StepToken};
-pub use error::{Error, Result, RowError};
+pub use error::{Error, Result, RowError, Unscreened};
 pub use graph::Device;
 pub use head::{Head, Outputs, Sample, Subgraph, TokenLogprob};
 pub use layout::Layout;
 pub use params::{Capacities, Order, SamplingParams};
-pub use program::{Cost, Form, HeadParams, Ranking, Readback};
+pub use program::{Cost, Form, HeadParams, Ranking, Readback, Screen, Screening};
 pub use samplers::{Row, Sampler};
 pub use vocabulary::{Token, TokenKind, Tokenizer, Vocabulary};
 

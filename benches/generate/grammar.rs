@@ -11,7 +11,7 @@ use crate::peer::Peer;
 use crate::race::{Ours, Score, race};
 use crate::workload::*;
 
-const PROMPT: Prompt = (
+pub const PROMPT: Prompt = (
     "Describe this employee in JSON: Maria Keller, 41, is a full-time structural engineer in the bridges \
      department in Zurich, Switzerland. She has worked there for 12 years. Her email is maria@example.com.",
     "",
@@ -30,7 +30,7 @@ const FIELDS: [(&str, &str); 10] = [
     ("is_full_time", "boolean"),
 ];
 
-fn schema() -> serde_json::Value {
+pub fn schema() -> serde_json::Value {
     let properties: Map<_, _> =
         FIELDS.iter().map(|&(name, kind)| (name.into(), json!({"type": kind}))).collect();
     let required = FIELDS.map(|(name, _)| name);
@@ -38,7 +38,7 @@ fn schema() -> serde_json::Value {
 }
 
 /// The same language, for llama.cpp.
-fn gbnf() -> String {
+pub fn gbnf() -> String {
     let members = FIELDS.map(|(name, kind)| format!(r#""\"{name}\": " {kind}"#)).join(r#" ", " "#);
     let values = r#"
 string ::= "\"" ([^"\\\x00-\x1f\x7f] | "\\" (["\\/bfnrt] | "u" [0-9a-fA-F]{4}))* "\""
@@ -74,8 +74,8 @@ pub fn run() -> Result {
                 &mut Ours::new(a, [unconstrained])?,
                 &mut Ours::new(b, constrained(false)?)?,
                 &mut Ours::new(c, constrained(true)?)?,
-                &mut Peer::new(&model, &prompt, UNCONSTRAINED_TOKENS, seed as u32, None)?,
-                &mut Peer::new(&model, &prompt, MAX_TOKENS, seed as u32, Some(&gbnf()))?,
+                &mut Peer::new(&model, &prompt, Sampling::Default, UNCONSTRAINED_TOKENS, seed as u32, None)?,
+                &mut Peer::new(&model, &prompt, Sampling::Default, MAX_TOKENS, seed as u32, Some(&gbnf()))?,
             ],
             &mut scores,
         )?;

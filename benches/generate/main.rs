@@ -5,6 +5,8 @@
 mod acceptance;
 #[path = "../../tests/common/mod.rs"]
 mod common;
+#[path = "../../tests/common/derived.rs"]
+mod derived;
 mod equality;
 mod grammar;
 mod peer;
@@ -12,6 +14,8 @@ mod plain;
 #[path = "../../tests/common/pool.rs"]
 mod pool;
 mod race;
+mod screen;
+mod screen_equality;
 mod speculation;
 mod workload;
 
@@ -24,13 +28,15 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// A name, whether it runs by default, and the work.
 type Section = (&'static str, bool, fn() -> Result);
 
-const SECTIONS: [Section; 6] = [
+const SECTIONS: [Section; 8] = [
     ("plain", true, plain::run),
     ("grammar", true, grammar::run),
+    ("screen", true, screen::run),
     ("speculation-q8", true, || speculation::run(Quant::Q8_0)),
     ("speculation-q4", true, || speculation::run(Quant::Q4_0)),
     ("acceptance", false, acceptance::run),
     ("equality", false, equality::run),
+    ("screen-equality", false, screen_equality::run),
 ];
 
 fn main() -> ExitCode {

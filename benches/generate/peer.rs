@@ -10,7 +10,7 @@ use ggml_sys as sys;
 use crate::Result;
 use crate::pool::Pool;
 use crate::race::Runner;
-use crate::workload::{N_CTX, threads};
+use crate::workload::{N_CTX, Sampling, threads};
 
 struct Sequence {
     chain: *mut sys::llama_sampler,
@@ -19,7 +19,7 @@ struct Sequence {
     n_left: usize,
 }
 
-/// One generation of several sequences, with llama.cpp's default samplers at temperature 0.8.
+/// One generation of several sequences.
 pub struct Peer {
     model: Model,
     ctx: *mut sys::llama_context,
@@ -35,6 +35,7 @@ impl Peer {
     pub fn new(
         model: &Model,
         prompts: &[Vec<Token>],
+        sampling: Sampling,
         max_tokens: usize,
         seed: u32,
         gbnf: Option<&str>,
@@ -59,11 +60,18 @@ impl Peer {
             sys::llama_attach_threadpool(ctx, pool.raw, pool.raw);
             let sequence = |(seed, prompt): (u32, &Vec<Token>)| {
                 let chain = sys::llama_sampler_chain_init(sys::llama_sampler_chain_default_params());
-                sys::llama_sampler_chain_add(chain, sys::llama_sampler_init_top_k(40));
-                sys::llama_sampler_chain_add(chain, sys::llama_sampler_init_top_p(0.95, 0));
-                sys::llama_sampler_chain_add(chain, sys::llama_sampler_init_min_p(0.05, 0));
-                sys::llama_sampler_chain_add(chain, sys::llama_sampler_init_temp(0.8));
-                sys::llama_sampler_chain_add(chain, sys::llama_sampler_init_dist(seed));
+                let add = |sampler| sys::llama_sampler_chain_add(chain, sampler);
+                if sampling == Sampling::Default {
+                    add(sys::llama_sampler_init_top_k(40));
+                    add(sys::llama_sampler_init_top_p(0.95, 0));
+                    add(sys::llama_sampler_init_min_p(0.05, 0));
+                }
+                if sampling == Sampling::Greedy {
+                    add(sys::llama_sampler_init_greedy());
+                } else {
+                    add(sys::llama_sampler_init_temp(0.8));
+                    add(sys::llama_sampler_init_dist(seed));
+                }
                 Sequence { chain, pending: prompt.clone(), position: 0, n_left: max_tokens }
             };
             Ok(Self {

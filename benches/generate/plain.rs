@@ -22,7 +22,7 @@ pub fn run() -> Result {
             let mut generator = Generator::new(Context::new(&model, &chain(0), params().n_seq_max(n_seq))?);
             let requests =
                 prompts.iter().map(|prompt| Request::new(&prompt[..], chain(round)).max_tokens(n_tokens));
-            let mut peer = Peer::new(&model, &prompts, n_tokens, round as u32, None)?;
+            let mut peer = Peer::new(&model, &prompts, Sampling::Default, n_tokens, round as u32, None)?;
             race(&mut [&mut Ours::new(&mut generator, requests)?, &mut peer], &mut scores)?;
         }
         let [ours, theirs] = scores.map(|score| score.rate());

@@ -1,10 +1,12 @@
 //! Models, chains and prompts.
 
+use std::path::{Path, PathBuf};
+
 use ggml_sampler::generate::{Drafter, Generator, ModelDrafter, Speculation};
 use ggml_sampler::{Chain, Context, ContextParams, Model, Token, TokenizeFlags};
 
-use crate::Result;
 use crate::common::{Quant, Size, smollm2};
+use crate::{Result, derived};
 
 pub const N_CTX: usize = 1024;
 
@@ -17,8 +19,51 @@ pub fn params() -> ContextParams {
     ContextParams::default().n_ctx(N_CTX).threads(threads()).poll(false)
 }
 
+fn path(size: Size, quant: Quant) -> Result<PathBuf> {
+    Ok(smollm2(size, quant).ok_or("the model is neither cached nor reachable")?)
+}
+
 pub fn load(size: Size, quant: Quant) -> Result<Model> {
-    Ok(Model::load(smollm2(size, quant).ok_or("the model is neither cached nor reachable")?)?)
+    Ok(Model::load(path(size, quant)?)?)
+}
+
+/// SmolLM2-135M in Q8_0 with more tokens. The file is kept in the target directory.
+pub fn widened(n_vocab: usize) -> Result<Model> {
+    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("SmolLM2-135M-{n_vocab}.gguf"));
+    if !file.exists() {
+        let partial = file.with_extension("partial");
+        derived::widen(&path(Size::M135, Quant::Q8_0)?, &partial, n_vocab);
+        std::fs::rename(partial, &file)?;
+    }
+    Ok(Model::load(file)?)
+}
+
+/// A chain that both we and llama.cpp have. The random ones have a temperature of 0.8.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sampling {
+    Default,
+    Greedy,
+    Temperature,
+}
+
+impl Sampling {
+    pub const ALL: [Self; 3] = [Self::Default, Self::Greedy, Self::Temperature];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Default => "default",
+            Self::Greedy => "greedy",
+            Self::Temperature => "temperature",
+        }
+    }
+
+    pub fn after(self, first: Chain, seed: u64) -> Chain {
+        match self {
+            Self::Default => usual(first, 0.8, seed),
+            Self::Greedy => first.greedy(),
+            Self::Temperature => first.temperature(0.8).dist(seed),
+        }
+    }
 }
 
 /// llama.cpp's default samplers, after `first`.
@@ -57,6 +102,9 @@ pub fn tokenize(model: &Model, (user, answer): Prompt) -> Result<Vec<Token>> {
     let text = format!("<|im_start|>user\n{user}<|im_end|>\n<|im_start|>assistant\n{answer}");
     Ok(model.tokenize_with(&text, TokenizeFlags::PARSE_SPECIAL)?)
 }
+
+/// Texts to go on from: prose, code and JSON.
+pub const OPENINGS: [&str; 3] = ["The lighthouse keeper had", "def binary_search(", "{\"name\": \""];
 
 pub const CODE: Prompt =
     ("Write a Python class for a binary search tree, with insert and search.", "```python\n");

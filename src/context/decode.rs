@@ -136,6 +136,8 @@ impl Context {
         self.stats.bytes_written += std::mem::take(&mut head.bytes_written);
         self.stats.bytes_read += std::mem::take(&mut head.reports.bytes_read);
         self.stats.whole_rows += head.reports.whole_rows.len();
+        let rows = 0..outputs.as_ref().map_or(0, |outputs| outputs.len());
+        self.stats.head_rows += head.reports.n_head_rows(rows, self.limits.n_vocab);
         self.stats.forward += start.elapsed();
         outputs
     }

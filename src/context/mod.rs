@@ -95,6 +95,14 @@ impl Context {
         Stats { replans: self.engine.replans(), ..self.stats }
     }
 
+    /// How the [screen](ContextParams::screen) is doing.
+    ///
+    /// # Errors
+    /// The reason why the context does not screen, or not yet.
+    pub fn screening(&self) -> Result<crate::Screening, crate::Unscreened> {
+        self.engine.screening()
+    }
+
     /// The nodes that sampling adds to each graph.
     pub fn n_nodes(&self) -> usize {
         self.stats.sampling_nodes

@@ -14,8 +14,12 @@ pub struct Stats {
     pub bytes_written: usize,
     /// Bytes of results read from the device.
     pub bytes_read: usize,
-    /// Outputs whose shortlist proved too little, so that their whole row of logits was read.
+    /// Outputs for which a shortlist or a [screen](crate::Screen) was not enough, so that their whole row of
+    /// logits was read or computed.
     pub whole_rows: usize,
+    /// Rows of the output layer that were computed, over all outputs. Without a screen, each output takes one for
+    /// every token of the vocabulary.
+    pub head_rows: usize,
     /// Graphs of a [`Forward`](crate::Forward) model that did not fit the reserved plan.
     pub replans: usize,
     /// Time in the graph, which holds both the model and the samplers, with uploads and reads.

@@ -17,7 +17,7 @@ pub use params::{CacheType, ContextParams, Limits};
 
 use crate::batch::Batch;
 use crate::head::Head;
-use crate::{Layout, Result, Token, Vocabulary};
+use crate::{Layout, Result, Screening, Token, Unscreened, Vocabulary};
 
 /// A model and its memory, with a [`Head`] on its logits.
 pub(crate) trait Engine: Send + Any {
@@ -60,6 +60,10 @@ pub(crate) trait Engine: Send + Any {
 
     /// Fills an empty sequence from what [`save`](Self::save) returned on this same engine.
     fn load(&mut self, seq: usize, state: &[u8]) -> Result<()>;
+
+    fn screening(&self) -> Result<Screening, Unscreened> {
+        Err(Unscreened::Engine)
+    }
 
     fn replans(&self) -> usize {
         0

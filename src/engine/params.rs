@@ -2,8 +2,8 @@
 
 use crate::error::within;
 use crate::graph::Threads;
-use crate::program::{Form, MAX_ROWS};
-use crate::{Error, Result};
+use crate::program::{Form, MAX_ROWS, Screen};
+use crate::{Error, Result, Unscreened};
 
 /// The element type of llama.cpp's K or V cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,6 +33,7 @@ pub struct ContextParams {
     poll: bool,
     pub(crate) form: Form,
     pub(crate) allow_cpu_fallback: bool,
+    pub(crate) screen: Screen,
     pub(crate) n_ubatch: Option<usize>,
     pub(crate) cache_type_k: Option<CacheType>,
     pub(crate) cache_type_v: Option<CacheType>,
@@ -53,6 +54,7 @@ impl Default for ContextParams {
             poll: true,
             form: Form::Auto,
             allow_cpu_fallback: false,
+            screen: Screen::Off,
             n_ubatch: None,
             cache_type_k: None,
             cache_type_v: None,
@@ -106,6 +108,11 @@ impl ContextParams {
     /// By default such a node is an error.
     pub fn allow_cpu_fallback(self, allow: bool) -> Self {
         Self { allow_cpu_fallback: allow, ..self }
+    }
+
+    /// llama.cpp on the CPU only: compute just the logits that can win. Default: [`Screen::Off`].
+    pub fn screen(self, screen: Screen) -> Self {
+        Self { screen, ..self }
     }
 
     /// llama.cpp only: the most tokens in one forward pass.
@@ -175,6 +182,9 @@ impl ContextParams {
 
     /// Refuses the options that only llama.cpp has.
     pub(crate) fn check_without_llama(&self) -> Result<()> {
+        if self.screen == Screen::On {
+            return Err(Error::Unscreened(Unscreened::Engine));
+        }
         let options = [
             ("n_ubatch", self.n_ubatch.is_some()),
             ("cache_type_k", self.cache_type_k.is_some()),

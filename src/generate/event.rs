@@ -112,8 +112,10 @@ pub struct RequestStats {
     pub sampling_nodes: usize,
     /// Bytes read from the device in those passes, for all the rows of their batches.
     pub bytes_read: usize,
-    /// Its own outputs in those passes whose shortlist proved too little, so that their whole row was read.
+    /// Its own outputs in those passes for which a shortlist or a [screen](crate::Screen) was not enough.
     pub whole_rows: usize,
+    /// Rows of the target's output layer that were computed for its outputs, in all.
+    pub head_rows: usize,
     /// How often it gave up its cache to older requests, and had to decode its tokens again.
     pub preemptions: usize,
     /// From submission to its first token.

@@ -46,15 +46,18 @@ impl Pass<'_> {
         }
         let bytes_read = self.ctx.stats().bytes_read;
         let outcomes = self.decode(&mut entries).map(|outputs| {
-            let (stats, whole_rows) = (self.ctx.stats(), self.ctx.engine.head().reports.whole_rows.clone());
+            let (stats, n_vocab) = (self.ctx.stats(), self.ctx.limits().n_vocab);
             let outcome = |entry: &mut Entry| {
                 let job = self.slots.job_mut(entry.slot);
                 job.stats.forward_passes += 1;
                 job.stats.sampling_nodes = stats.sampling_nodes;
                 job.stats.bytes_read += stats.bytes_read - bytes_read;
                 let sampled = entry.samples(job);
-                let rows = entry.first_row..=entry.first_row + entry.tree.n_verified();
-                job.stats.whole_rows += whole_rows.iter().filter(|row| sampled && rows.contains(row)).count();
+                let n_rows = if sampled { 1 + entry.tree.n_verified() } else { 0 };
+                let (rows, reports) =
+                    (entry.first_row..entry.first_row + n_rows, &self.ctx.engine.head().reports);
+                job.stats.whole_rows += reports.whole_rows.iter().filter(|row| rows.contains(row)).count();
+                job.stats.head_rows += reports.n_head_rows(rows, n_vocab);
                 (entry.slot, if sampled { self.verify(entry, &outputs) } else { Ok(()) })
             };
             entries.iter_mut().map(outcome).collect()

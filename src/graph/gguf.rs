@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString};
 use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::ptr::{self, NonNull};
 
@@ -113,6 +114,23 @@ impl Gguf {
     /// [`Error::Model`] if the tensor is missing, empty or cut short, or has a type that cannot be
     /// multiplied, such as an integer. Also if the file cannot be read, or the device has no room.
     pub fn weights(&self, device: &Device, name: &str) -> Result<Weights> {
+        let (kind, ne, place) = self.tensor(name)?;
+        if !WEIGHT_TYPES.contains(&kind) {
+            // SAFETY: ggml has checked that the type exists, and its name is a static string.
+            let kind = unsafe { CStr::from_ptr(sys::ggml_type_name(kind)) }.to_string_lossy();
+            return Err(self.error(format_args!("{name} has the type {kind}, which cannot be multiplied")));
+        }
+        if ne.contains(&0) {
+            return Err(self.error(format_args!("{name} is empty")));
+        }
+        let bytes = self.read(place)?;
+        // ggml has checked that the product does not overflow.
+        let shape = [ne[0], ne[1] * ne[2] * ne[3]].map(|n| n as usize);
+        Weights::from_bytes(device, name, kind, shape, &bytes)
+    }
+
+    /// A tensor's type, its shape, and the place of its data in the file.
+    pub(crate) fn tensor(&self, name: &str) -> Result<(sys::ggml_type, [i64; 4], Range<usize>)> {
         let index = self.find(sys::gguf_find_tensor, name);
         let index = index.ok_or_else(|| self.error(format_args!("it has no tensor {name}")))?;
         let header = self.header.as_ptr();
@@ -125,30 +143,23 @@ impl Gguf {
                 sys::gguf_get_tensor_size(header, index),
             )
         };
-        if !WEIGHT_TYPES.contains(&kind) {
-            // SAFETY: ggml has checked that the type exists, and its name is a static string.
-            let kind = unsafe { CStr::from_ptr(sys::ggml_type_name(kind)) }.to_string_lossy();
-            return Err(self.error(format_args!("{name} has the type {kind}, which cannot be multiplied")));
-        }
-        if ne.contains(&0) {
-            return Err(self.error(format_args!("{name} is empty")));
-        }
         if start.saturating_add(len) as u64 > self.n_bytes {
             return Err(self.error(format_args!("the file ends before {name} does")));
         }
-        let bytes = self.read(start, len).map_err(|source| Error::Io { path: self.path.clone(), source })?;
-        // ggml has checked that the product does not overflow.
-        let shape = [ne[0], ne[1] * ne[2] * ne[3]].map(|n| n as usize);
-        Weights::from_bytes(device, name, kind, shape, &bytes)
+        Ok((kind, ne, start..start + len))
     }
 
-    fn read(&self, start: usize, len: usize) -> io::Result<Vec<u8>> {
-        let (mut file, mut bytes) = (self.file.lock(), Vec::new());
-        bytes.try_reserve_exact(len)?;
-        bytes.resize(len, 0);
-        file.seek(SeekFrom::Start(start as u64))?;
-        file.read_exact(&mut bytes)?;
-        Ok(bytes)
+    /// Some bytes of the file.
+    pub(crate) fn read(&self, place: Range<usize>) -> Result<Vec<u8>> {
+        let read = || -> io::Result<_> {
+            let (mut file, mut bytes) = (self.file.lock(), Vec::new());
+            bytes.try_reserve_exact(place.len())?;
+            bytes.resize(place.len(), 0);
+            file.seek(SeekFrom::Start(place.start as u64))?;
+            file.read_exact(&mut bytes)?;
+            Ok(bytes)
+        };
+        read().map_err(|source| Error::Io { path: self.path.clone(), source })
     }
 
     fn find(

@@ -10,12 +10,16 @@ mod attention;
 mod bits;
 mod builder;
 mod device;
+#[cfg(feature = "llama")]
+mod executor;
 mod gguf;
 mod index;
 mod inspect;
 mod layers;
 pub(crate) mod log;
 mod memory;
+#[cfg(feature = "llama")]
+mod output_layer;
 mod raw;
 mod rows;
 pub(crate) mod rpc;
@@ -35,6 +39,8 @@ pub use inspect::DumpFormat;
 pub use layers::{Rope, RopePairs};
 pub use log::log_to_tracing;
 pub use memory::{Buffer, Weights};
+#[cfg(feature = "llama")]
+pub(crate) use output_layer::{Bypass, OutputLayer, Product, Site, Transform};
 pub(crate) use raw::{Argument, CustomOp, Foreign, try_build};
 pub use rows::Permutation;
 pub use rpc::serve;

@@ -54,6 +54,11 @@ impl Threads {
     }
 
     #[cfg(feature = "llama")]
+    pub(crate) fn count(&self) -> usize {
+        self.count as usize
+    }
+
+    #[cfg(feature = "llama")]
     pub(crate) fn raw(&self) -> sys::ggml_threadpool_t {
         self.raw
     }

@@ -29,7 +29,7 @@ pub struct Head {
     /// The bans that come before the layout's samplers.
     suppress: Option<Stage>,
     /// The inputs of the step that is being staged.
-    staging: Staging,
+    pub(crate) staging: Staging,
     edits: Edits,
     /// The rows of all steps since the last `clear`, and what each asks to have back.
     rows: Vec<Staged>,
@@ -105,6 +105,8 @@ impl Head {
     pub fn clear(&mut self) {
         self.rows.clear();
         self.asked.clear();
+        self.reports.whole_rows.clear();
+        self.reports.head_rows.clear();
         self.next_step();
     }
 

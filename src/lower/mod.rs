@@ -1,7 +1,7 @@
 //! The forms of a [`Program`]. Each turns its ops into nodes, its rows' inputs into an upload, and what
 //! comes back into reports.
 
-mod cpu;
+pub(crate) mod cpu;
 mod device;
 mod nodes;
 mod shortlist;
@@ -79,7 +79,6 @@ impl Lowering {
         reports: &mut Reports,
     ) -> Result<()> {
         reports.distributions.clear();
-        reports.whole_rows.clear();
         match self {
             Self::Kernel(form) => form.check().and_then(|()| form.tables.read(asked, reports)),
             Self::Device(form) => form.tables.read(asked, reports),

@@ -75,7 +75,8 @@ impl ShortlistForm {
         let table = self.packer.as_ref().map_or(&self.kept, |packer| &packer.lists);
         reports.bytes_read += Reports::fetch(table, 0, asked.len(), values)?;
 
-        let Reports { tokens, logprobs, distributions, bytes_read, whole_rows } = reports;
+        let Reports { tokens, logprobs, distributions, bytes_read, whole_rows, .. } = reports;
+        whole_rows.clear();
         let (n_tokens, layout) = (program.n_tokens, program.readback);
         tokens.resize(asked.len() * program.report_width(), 0.0);
         logprobs.resize(asked.len() * layout.table_width(), 0.0);

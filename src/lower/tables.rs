@@ -22,11 +22,18 @@ pub(crate) struct Reports {
     /// One for each row that asked, in order.
     pub distributions: Vec<Vec<f32>>,
     pub bytes_read: usize,
-    /// The rows whose shortlist proved too little, in order.
+    /// The rows for which a shortlist or a screen was not enough, in order.
     pub whole_rows: Vec<usize>,
+    /// For each row, how many rows of the output layer were computed. It is empty if that is all of them.
+    pub head_rows: Vec<usize>,
 }
 
 impl Reports {
+    /// How many rows of an output layer of `n_tokens` were computed for these rows of the batch.
+    pub(crate) fn n_head_rows(&self, rows: std::ops::Range<usize>, n_tokens: usize) -> usize {
+        rows.map(|row| self.head_rows.get(row).copied().unwrap_or(n_tokens)).sum()
+    }
+
     /// Replaces `values` by `n_rows` rows of a table, from row `first` on. Returns the bytes read.
     pub(super) fn fetch(table: &Buffer, first: usize, n_rows: usize, values: &mut Vec<f32>) -> Result<usize> {
         let [width, _] = table.shape();

@@ -7,6 +7,7 @@ pub(crate) mod inputs;
 pub(crate) mod noise;
 mod op;
 mod readback;
+mod screen;
 mod shortlist;
 mod sieve;
 mod sizes;
@@ -15,6 +16,7 @@ pub use form::Form;
 use inputs::{Field, RowInputs};
 pub(crate) use op::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, LIMIT, MIROSTAT_TOKENS, Need, Op, neutral};
 pub use readback::{Ranking, Readback};
+pub use screen::{Screen, Screening};
 pub(crate) use shortlist::{Groups, N_GROUPS, Packed, Request, Shortlist};
 pub(crate) use sieve::{MAX_FAN, Sieve};
 pub(crate) use sizes::MAX_ROWS;
@@ -55,4 +57,20 @@ impl Program {
 /// Those of `ops` that do something in this row.
 pub(crate) fn active<'a>(ops: &'a [Op], row: RowInputs<'a>) -> impl Iterator<Item = Op> + Clone + 'a {
     ops.iter().copied().filter(move |op| !op.is_neutral(row))
+}
+
+/// The active ops before the row's first cut. Their order makes no difference to which tokens are alive.
+pub(crate) fn leading<'a>(ops: &'a [Op], row: RowInputs<'a>) -> impl Iterator<Item = Op> + 'a {
+    active(ops, row).take_while(move |op| op.need() == Need::Nothing && !op.is_greedy(row))
+}
+
+/// Makes `mask` allow what all [`leading`] masks allow, or leaves it empty if there is none.
+pub(crate) fn leading_mask(ops: &[Op], row: RowInputs<'_>, mask: &mut Vec<u32>) {
+    mask.clear();
+    for op in leading(ops, row) {
+        if let Op::Mask(list) = op {
+            mask.resize(row.mask(list).len(), u32::MAX);
+            mask.iter_mut().zip(row.mask(list)).for_each(|(word, allowed)| *word &= allowed);
+        }
+    }
 }

@@ -109,6 +109,11 @@ impl Op {
         }
     }
 
+    /// Whether the op is a temperature that keeps only the best token of this row.
+    pub(crate) fn is_greedy(self, row: RowInputs<'_>) -> bool {
+        matches!(self, Self::Temperature(t) if row[t] <= 0.0)
+    }
+
     /// Whether the op leaves this row as it is.
     #[inline]
     pub(crate) fn is_neutral(self, row: RowInputs<'_>) -> bool {

@@ -8,13 +8,15 @@ use super::batch::RawBatch;
 use super::hook::Hook;
 use super::memory::Memory;
 use super::options::Options;
+use super::screen::{Gate, kernel_of};
 use super::{Model, passes, reason, thrown};
 use crate::engine::Engine;
 use crate::graph::log::capture_errors;
 use crate::graph::{Threads, rpc};
 use crate::head::Head;
 use crate::{
-    ContextParams, Device, Error, Form, HeadParams, Layout, Limits, Result, Step, StepToken, Vocabulary,
+    ContextParams, Device, Error, Form, HeadParams, Layout, Limits, Result, Screen, Screening, Step,
+    StepToken, Unscreened, Vocabulary,
 };
 
 // Fields drop in order: the context goes before all that it points to.
@@ -23,7 +25,9 @@ pub(crate) struct LlamaEngine {
     context: Handle,
     hook: Hook,
     head: Head,
-    _threads: Threads,
+    /// The screen, or why the model has none. A layout can rule it out too.
+    gate: Result<Gate, Unscreened>,
+    threads: Threads,
     device: Device,
     options: Options,
     params: ContextParams,
@@ -41,11 +45,15 @@ impl LlamaEngine {
         let _span = tracing::info_span!("new_context").entered();
         let options = Options::new(model, &params)?;
         let n_seq_max = options.limits.n_seq_max;
-        let threads = params.start_threads(usize::MAX)?;
+        let mut threads = params.start_threads(usize::MAX)?;
         let _lock = model.lock();
 
-        let hook =
-            Hook::new(n_seq_max, options.n_shares(), Box::new(head_maker(model, layout, &options, &params)));
+        let refusal = match params.screen {
+            Screen::Off => Some(Unscreened::Off),
+            Screen::Auto | Screen::On => (!model.devices().is_empty()).then_some(Unscreened::Device),
+        };
+        let make_head = Box::new(head_maker(model, layout, &options, &params));
+        let hook = Hook::new(n_seq_max, options.n_shares(), refusal.is_none(), make_head);
         let mut samplers = hook.configs();
         let raw = sys::llama_context_params {
             samplers: samplers.as_mut_ptr(),
@@ -73,13 +81,21 @@ impl LlamaEngine {
             let rule = "must be 0, since llama.cpp cannot rewind this architecture's state";
             return Err(Error::invalid("n_rs_seq", options.raw.n_rs_seq, rule));
         }
+        check_screenable(&head, params.screen)?;
+        let layer = hook.screen().and_then(|screen| screen.layer.clone());
+        let layer = layer.unwrap_or(Err(refusal.unwrap_or(Unscreened::Off)));
+        let gate = layer.and_then(|layer| Gate::new(params.screen, model, layer, &mut threads));
+        if let (Screen::On, Err(reason)) = (params.screen, &gate) {
+            return Err(Error::Unscreened(reason.clone()));
+        }
         let batch = RawBatch::default();
         Ok(Self {
             memory,
             context,
             hook,
             head,
-            _threads: threads,
+            gate,
+            threads,
             device,
             options,
             params,
@@ -90,6 +106,14 @@ impl LlamaEngine {
 
     pub(crate) fn raw(&self) -> *mut sys::llama_context {
         self.context.raw()
+    }
+
+    /// The screen, unless the model, the layout or the newest graph rules it out.
+    fn check_screen(&self) -> Result<&Gate, Unscreened> {
+        let gate = self.gate.as_ref().map_err(Clone::clone)?;
+        kernel_of(&self.head.subgraph())?;
+        self.hook.screen().and_then(|nodes| nodes.layer.clone()).transpose()?;
+        Ok(gate)
     }
 
     /// Starts computing `tokens`, of which there is at least one.
@@ -150,10 +174,16 @@ impl Engine for LlamaEngine {
         let _lock = model.lock();
         let head = head_maker(model, layout, &self.options, &self.params)(&self.device)?;
         Hook::check_fits(&head.subgraph(), self.options.n_shares())?;
+        check_screenable(&head, self.params.screen)?;
 
         let mut head = Some(head);
         let made = move |_: &Device| Ok(head.take().expect("the head is taken before any graph is built"));
-        let hook = Hook::new(self.options.limits.n_seq_max, self.options.n_shares(), Box::new(made));
+        let hook = Hook::new(
+            self.options.limits.n_seq_max,
+            self.options.n_shares(),
+            self.gate.is_ok(),
+            Box::new(made),
+        );
         for config in hook.configs() {
             // SAFETY: the sampler is a fresh chain, which the engine keeps until it is replaced.
             unsafe { sys::llama_set_sampler(self.context.raw(), config.seq_id, config.sampler) };
@@ -167,11 +197,22 @@ impl Engine for LlamaEngine {
     fn decode(&mut self, step: &Step<'_>) -> Result<()> {
         let _lock = self.context.model.lock();
         self.head.upload()?;
+        let screens = self.check_screen().is_ok();
+        if let (true, Ok(gate), Some(nodes)) = (screens, &mut self.gate, self.hook.screen()) {
+            gate.open(&nodes.screener, &self.head, &mut self.threads);
+        }
         let result =
             if self.options.kind.needs_splitting() { self.run_split(step) } else { self.run(step.tokens()) };
         // SAFETY: the context is valid.
         let finished = sys::catch(|| unsafe { sys::llama_synchronize(self.context.raw()) });
+        if let (true, Ok(gate), Some(nodes)) = (screens, &mut self.gate, self.hook.screen()) {
+            gate.close(nodes.screener.finish(), step.n_outputs(), &mut self.head.reports);
+        }
         finished.map_err(thrown).and(result)
+    }
+
+    fn screening(&self) -> Result<Screening, Unscreened> {
+        self.check_screen()?.screening()
     }
 
     fn truncate(&mut self, seq: usize, len: usize) -> usize {
@@ -196,6 +237,14 @@ impl Engine for LlamaEngine {
     fn load(&mut self, seq: usize, state: &[u8]) -> Result<()> {
         let _lock = self.context.model.lock();
         self.memory.load(seq, state)
+    }
+}
+
+/// Fails if the screen must be used, and the head does not allow it.
+fn check_screenable(head: &Head, screen: Screen) -> Result<()> {
+    match kernel_of(&head.subgraph()) {
+        Err(reason) if screen == Screen::On => Err(Error::Unscreened(reason)),
+        _ => Ok(()),
     }
 }
 

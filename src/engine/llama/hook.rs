@@ -5,7 +5,7 @@
 //! the subgraph on the whole logits tensor behind the view. The other calls only reveal which
 //! sequence each row belongs to, so the number of nodes never depends on the batch.
 
-use std::cell::RefCell;
+use std::cell::{Ref, RefCell};
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
@@ -14,8 +14,10 @@ use std::rc::Rc;
 use ggml_sys as sys;
 use smallvec::SmallVec;
 
+use super::screen::ScreenNodes;
 use crate::error::panic_message;
 use crate::head::{Head, Subgraph};
+use crate::lower::cpu::Screener;
 use crate::{Device, Error, Result, StepToken};
 
 /// The tensors that a sampler may create when llama.cpp measures it. One more aborts.
@@ -32,8 +34,11 @@ pub(super) struct Hook {
 
 impl Hook {
     /// llama.cpp will reserve `n_shares` times as many nodes as a sampler makes when it is measured.
-    pub(super) fn new(n_seq_max: usize, n_shares: usize, make_head: MakeHead) -> Self {
-        let state = Rc::new(RefCell::new(State { make_head: Some(make_head), n_shares, ..State::default() }));
+    /// With `screens`, each graph that can have a screen gets its nodes.
+    pub(super) fn new(n_seq_max: usize, n_shares: usize, screens: bool, make_head: MakeHead) -> Self {
+        let screen = screens.then(ScreenNodes::new);
+        let state =
+            Rc::new(RefCell::new(State { make_head: Some(make_head), n_shares, screen, ..State::default() }));
         let sampler = |seq| {
             let thin = Box::into_raw(Box::new(Thin { seq, state: state.clone() }));
             // SAFETY: llama.cpp only reads the interface. The chain owns the sampler, which owns `thin`.
@@ -76,6 +81,11 @@ impl Hook {
         self.state.borrow().rows.is_some()
     }
 
+    /// The screen's nodes, if the hook adds them.
+    pub(super) fn screen(&self) -> Option<Ref<'_, ScreenNodes>> {
+        Ref::filter_map(self.state.borrow(), |state| state.screen.as_ref()).ok()
+    }
+
     /// Forgets the outputs of a call that failed.
     pub(super) fn clear(&self) {
         self.state.borrow_mut().pending.clear();
@@ -108,10 +118,10 @@ impl Drop for Hook {
     }
 }
 
-/// The placeholders that one sampler makes, so that all shares together cover the subgraph, our row
-/// indices and llama.cpp's padded logits. llama.cpp counts its view of a row by itself.
+/// The placeholders that one sampler makes, so that all shares together cover the subgraph, a screen, our
+/// row indices and llama.cpp's padded logits. llama.cpp counts its view of a row by itself.
 fn share_of(subgraph: &Subgraph, n_shares: usize) -> usize {
-    (subgraph.n_tensors() + 2).div_ceil(n_shares)
+    (subgraph.n_tensors() + Screener::N_TENSORS + 2).div_ceil(n_shares)
 }
 
 fn unexpected(what: &str) -> Error {
@@ -154,6 +164,7 @@ struct State {
     make_head: Option<MakeHead>,
     head: Option<(Head, Device)>,
     subgraph: Option<Subgraph>,
+    screen: Option<ScreenNodes>,
     n_shares: usize,
     /// Whether the current graph has had its first call.
     begun: bool,
@@ -223,7 +234,11 @@ impl State {
                 sys::ggml_build_forward_expand(graph, rows);
                 self.rows = NonNull::new(rows);
                 self.owners.resize(n_rows as usize, None);
-                if let Err(error) = subgraph.attach_raw(context, graph, logits, rows) {
+                let attached = match &mut self.screen {
+                    Some(screen) => screen.attach_with(subgraph, context, graph, logits, rows),
+                    None => subgraph.attach_raw(context, graph, logits, rows).map(drop),
+                };
+                if let Err(error) = attached {
                     self.defect = Some(error.to_string());
                     self.error.get_or_insert(error);
                 }

@@ -12,6 +12,7 @@ mod model;
 mod options;
 mod params;
 mod passes;
+mod screen;
 mod tokenizer;
 
 use std::ptr::NonNull;

@@ -9,10 +9,12 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ggml_sys as sys;
+use parking_lot::Mutex;
 
 use super::tokenizer::Vocab;
 use super::{ModelParams, TokenizeFlags, header};
 use crate::graph::rpc;
+use crate::lower::cpu::screen::Sketch;
 use crate::{Device, Error, Result, Token, Vocabulary};
 
 /// A model loaded by llama.cpp. Cheap to clone, and shared freely among threads and contexts.
@@ -24,6 +26,9 @@ pub struct Model(Arc<Inner>);
 struct Inner {
     weights: Arc<Weights>,
     path: PathBuf,
+    /// The same file, wherever the working directory goes.
+    absolute_path: PathBuf,
+    sketch: Mutex<Option<Arc<Sketch>>>,
     vocab: Vocab,
     vocabulary: Vocabulary,
     suppressed: Vec<Token>,
@@ -53,8 +58,8 @@ impl Model {
         Device::try_cpu()?;
         let devices = params.offload_devices()?;
         devices.iter().try_for_each(Device::start)?;
-        let file = File::open(path).and_then(|file| file.metadata());
-        if !file.map_err(|source| Error::Io { path: path.into(), source })?.is_file() {
+        let io = |source| Error::Io { path: path.into(), source };
+        if !File::open(path).and_then(|file| file.metadata()).map_err(io)?.is_file() {
             return Err(fail("it is not a file".into()));
         }
         let name = CString::new(path.as_os_str().as_encoded_bytes()).expect("a path that opens has no NUL");
@@ -83,7 +88,18 @@ impl Model {
         // SAFETY: the model is only read, and is dropped if that fails.
         let (vocabulary, suppressed, vocab, metadata) = unsafe { sys::catch_assertions(read) }
             .map_err(|exception| fail(format!("its vocabulary is damaged: {exception}")))?;
-        Ok(Self(Arc::new(Inner { weights, path: path.into(), vocab, vocabulary, suppressed, metadata })))
+        let (absolute_path, path, sketch) =
+            (std::path::absolute(path).map_err(io)?, path.into(), Mutex::default());
+        Ok(Self(Arc::new(Inner {
+            weights,
+            path,
+            absolute_path,
+            sketch,
+            vocab,
+            vocabulary,
+            suppressed,
+            metadata,
+        })))
     }
 
     /// The tokens of a plain prompt, after the start token if the model wants one.
@@ -192,6 +208,21 @@ impl Model {
 
     pub(super) fn raw(&self) -> *mut sys::llama_model {
         self.0.weights.raw()
+    }
+
+    pub(super) fn absolute_path(&self) -> &Path {
+        &self.0.absolute_path
+    }
+
+    /// Where the low-bit copy of the output layer is kept.
+    pub(super) fn sketch_slot(&self) -> &Mutex<Option<Arc<Sketch>>> {
+        &self.0.sketch
+    }
+
+    /// The size of all weights.
+    pub(super) fn n_bytes(&self) -> usize {
+        // SAFETY: the model is valid.
+        unsafe { sys::llama_model_size(self.raw()) as usize }
     }
 
     /// A value of the header's section for the architecture.

@@ -12,6 +12,8 @@ mod race;
 mod ranking;
 mod request;
 mod row;
+#[cfg(feature = "llama")]
+pub(crate) mod screen;
 mod select;
 mod shortlist;
 mod simd;
@@ -24,6 +26,8 @@ mod unseen;
 
 pub(crate) use kernel::Report;
 pub(crate) use node::KernelForm;
+#[cfg(feature = "llama")]
+pub(crate) use node::{Outcome, Screener};
 pub(crate) use request::plan;
 pub(crate) use shortlist::{Finisher, Reply};
 use survivors::{Survivors, Workspace};

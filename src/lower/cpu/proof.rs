@@ -113,6 +113,7 @@ impl Survivors<'_> {
         let Some(Edge { sure, possible, mut unseen }) = self.edge() else { return };
         let is_by_rank = self.deferred.top_k.take().is_some() | self.deferred.nucleus.take().is_some();
         self.deferred.floor = possible;
+        self.is_proven &= !unseen.needs_top_k;
         if possible > unseen.ceiling {
             self.is_proven &= self.row.count(possible) == self.row.count(sure);
             self.unseen = None;

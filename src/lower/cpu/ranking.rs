@@ -67,16 +67,23 @@ impl Survivors<'_> {
         ranked.sort_unstable_by(Ranked::best_first);
     }
 
+    /// The best `n` tokens, under the noise of `key` if there is one. `n` is at least 1.
+    pub(super) fn leaders(&mut self, n: usize, key: Option<Key>) -> impl Iterator<Item = u32> {
+        self.rank(n);
+        if let Some((softmax, key)) = self.softmax().zip(key) {
+            self.rerank(softmax, key);
+        }
+        self.buffers.ranked.iter().take(n).map(|token| token.id)
+    }
+
     /// Lists the best tokens, under the noise of `key` if there is one, and pads with id -1.
     pub(crate) fn top(&mut self, key: Option<Key>, ids: &mut [f32], logprobs: &mut [f32]) {
         ids.fill(-1.0);
         logprobs.fill(DEAD);
         let (Some(softmax), false) = (self.softmax(), ids.is_empty()) else { return };
-        self.rank(ids.len());
-        if let Some(key) = key {
-            self.rerank(softmax, key);
-        }
-        let last = self.buffers.ranked.get(ids.len() - 1).copied();
+        let n = ids.len();
+        ids.iter_mut().zip(self.leaders(n, key)).for_each(|(slot, id)| *slot = id as f32);
+        let last = self.buffers.ranked.get(n - 1).copied();
         match key {
             Some(_) => {
                 self.require(|unseen| last.is_some_and(|last| last.score > unseen.best_score(softmax)))
@@ -84,8 +91,8 @@ impl Survivors<'_> {
             None => self.require_above(last.map(|last| last.logit)),
         }
         let normalizer = self.log_normalizer();
-        for ((token, id), logprob) in self.buffers.ranked.iter().zip(ids).zip(logprobs) {
-            (*id, *logprob) = (token.id as f32, normalizer.logprob(token.logit));
+        for (token, logprob) in self.buffers.ranked.iter().zip(logprobs) {
+            *logprob = normalizer.logprob(token.logit);
         }
     }
 }

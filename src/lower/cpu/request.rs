@@ -4,28 +4,17 @@ use super::race::luckiest;
 use super::simd::Isa;
 use super::survivors::may_raise;
 use crate::program::inputs::RowInputs;
-use crate::program::{self, N_GROUPS, Need, Op, Request, Shortlist, noise};
+use crate::program::{self, N_GROUPS, Op, Request, Shortlist, noise};
 
 /// Beyond this temperature and its reciprocal, the device's sum is no longer accurate.
 const MAX_SUM_TEMPERATURE: f64 = 1e6;
 
 /// Fills `request` for one row.
 pub(crate) fn plan(request: &mut Request, shortlist: &Shortlist, ops: &[Op], row: RowInputs<'_>) {
-    let ops = program::active(ops, row);
-    let is_greedy = |op: &Op| matches!(op, Op::Temperature(t) if row[*t] <= 0.0);
-    // Until the first cut, the order of masks, edits and temperatures makes no difference to who is alive.
-    let n_leading = ops.clone().take_while(|op| op.need() == Need::Nothing && !is_greedy(op)).count();
-
-    request.mask.clear();
-    let mut temperature = 1.0;
-    for op in ops.clone().take(n_leading) {
-        if let Op::Temperature(t) = op {
-            temperature *= f64::from(row[t]);
-        } else if let Op::Mask(mask) = op {
-            request.mask.resize(row.mask(mask).len(), u32::MAX);
-            request.mask.iter_mut().zip(row.mask(mask)).for_each(|(word, allowed)| *word &= allowed);
-        }
-    }
+    program::leading_mask(ops, row, &mut request.mask);
+    let (n_leading, ops) = (program::leading(ops, row).count(), program::active(ops, row));
+    let factor = |op| if let Op::Temperature(t) = op { f64::from(row[t]) } else { 1.0 };
+    let temperature: f64 = ops.clone().take(n_leading).map(factor).product();
     request.temperature = temperature.clamp(MAX_SUM_TEMPERATURE.recip(), MAX_SUM_TEMPERATURE);
     request.is_masked_later = ops.clone().skip(n_leading).any(|op| matches!(op, Op::Mask(_)));
 
@@ -41,7 +30,7 @@ pub(crate) fn plan(request: &mut Request, shortlist: &Shortlist, ops: &[Op], row
 
     // The list holds a small top-k, unless edits push tokens out of it.
     let is_short = |op: Op| matches!(op, Op::KeepBest { k, .. } if (row[k] as usize) < N_GROUPS);
-    let is_held = ops.clone().any(|op| is_greedy(&op) || is_short(op) && edits.clone().next().is_none());
+    let is_held = ops.clone().any(|op| op.is_greedy(row) || is_short(op) && edits.clone().next().is_none());
     *luck = noise::gumbel(0, 0);
     if !is_held {
         // An unseen token that an edit lowers blurs the sum.

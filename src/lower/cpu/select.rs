@@ -13,6 +13,10 @@ use crate::program::noise::BLOCK;
 /// Where the bands end, in nats from the head of the order. One more takes the rest.
 const BANDS: [f64; 8] = [2.5, 5.0, 7.5, 10.0, 12.5, 15.0, 20.0, 30.0];
 
+/// A best-first prefix of up to this many tokens becomes a list. Raising the floor instead is free, so a list must be
+/// short to pay for itself.
+pub(super) const SHORT_LIST: usize = BLOCK / 2;
+
 /// An order of tokens: by falling key, then by rising id.
 #[derive(Clone, Copy)]
 pub(super) enum Order {
@@ -97,8 +101,7 @@ impl Prefix {
     pub(super) fn keep(mut self, row: &mut Row) {
         let (isa, floor) = (row.isa, row.floor);
         let is_floor = self.ties.is_none() && matches!(self.order, Order::BestFirst);
-        // Raising the floor is free, so a list must be short to pay for itself.
-        if self.len <= if is_floor { BLOCK / 2 } else { LIST_MAX } {
+        if self.len <= if is_floor { SHORT_LIST } else { LIST_MAX } {
             return row.narrow(self.floor(), |_, block| self.take(isa, block, floor));
         }
         row.floor = floor.max(self.floor());

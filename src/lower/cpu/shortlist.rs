@@ -240,6 +240,7 @@ impl Reply<'_> {
             let [low, high] = [-error, error].map(|error| (total - known + error).max(0.0));
             Mass { reference, temperature, low, high }
         });
-        *unseen = (ceiling > DEAD).then_some(Unseen { count, ceiling, luck: self.request.luck, mass });
+        let luck = self.request.luck;
+        *unseen = (ceiling > DEAD).then_some(Unseen { count, ceiling, luck, mass, needs_top_k: false });
     }
 }

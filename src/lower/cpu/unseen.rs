@@ -9,9 +9,12 @@ pub(super) struct Unseen {
     pub count: usize,
     /// None has a larger logit. One may have this logit and a low id, so a proof must beat it strictly.
     pub ceiling: f32,
-    /// None has more noise under the row's key.
+    /// In the row's draw, none scores more than a token at the ceiling would with this much noise.
     pub luck: f64,
     pub mass: Option<Mass>,
+    /// Whether only a top-k that is known whole may rule them out, before an op that follows the deferred cuts.
+    /// That op then sums the same list as in a whole row, and so gets the same bits.
+    pub needs_top_k: bool,
 }
 
 /// Bounds on the sum of `exp((logit - reference) / temperature)` over the unseen tokens.

@@ -1,7 +1,7 @@
 //! The flags for loading a model and for its context.
 
 use ggml_sampler::hub::ModelSource;
-use ggml_sampler::{CacheType, ContextParams, Device, Form, LoadMode, Model, ModelParams, SplitMode};
+use ggml_sampler::{CacheType, ContextParams, Device, Form, LoadMode, Model, ModelParams, Screen, SplitMode};
 
 use crate::arguments::{one_of, set};
 use crate::{Result, devices, progress};
@@ -59,6 +59,10 @@ pub struct Flags {
     /// Check every weight for invalid numbers
     #[arg(long)]
     check_tensors: bool,
+    /// Compute only the logits that can win, on the CPU. `auto` does where that pays, and `on` fails where it cannot
+    /// [default: auto]
+    #[arg(long, value_name = "MODE", value_parser = one_of(SCREENS))]
+    screen: Option<Screen>,
     /// The layers to offload: a number, or `all` [default: all]
     #[arg(long, visible_aliases = ["ngl", "gpu-layers"], value_name = "N", value_parser = layers)]
     n_gpu_layers: Option<usize>,
@@ -98,6 +102,11 @@ const LOAD_MODES: &[(&str, LoadMode)] = &[
     ("mmap+mlock", LoadMode::MmapMlock),
     ("dio", LoadMode::DirectIo),
 ];
+
+const SCREENS: &[(&str, Screen)] = &[("auto", Screen::Auto), ("on", Screen::On), ("off", Screen::Off)];
+
+/// With fewer tokens to generate, a screen cannot win back its set-up.
+const MIN_SCREENED_OUTPUT: usize = 64;
 
 const SPLIT_MODES: &[(&str, SplitMode)] = &[
     ("none", SplitMode::None),
@@ -175,7 +184,11 @@ impl Flags {
             Some(0) => model.n_ctx_train(),
             Some(n) => n,
         };
-        let params = self.devices.context().n_ctx(n_ctx);
+        let screen = match self.screen.unwrap_or(Screen::Auto) {
+            Screen::Auto if n_output < MIN_SCREENED_OUTPUT => Screen::Off,
+            screen => screen,
+        };
+        let params = self.devices.context().n_ctx(n_ctx).screen(screen);
         let params = set(params, self.batch_size, ContextParams::n_batch);
         let params = set(params, self.ubatch_size, ContextParams::n_ubatch);
         let params = set(params, self.cache_type_k, ContextParams::cache_type_k);

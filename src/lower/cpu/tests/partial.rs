@@ -18,7 +18,16 @@ fn listed(random: &mut Random, logits: &[f32], key: Key, n_best: usize) -> (Vec<
     let slack = random.pick(&[0.0, 0.0, 0.2]);
     let mass = Mass { reference, temperature, low: sum * (1.0 - slack), high: sum * (1.0 + slack) };
     let luck = rest.iter().map(|&id| key.gumbel(id)).fold(-9.0, f64::max);
-    (ids, Unseen { count: rest.len(), ceiling, luck, mass: (random.below(4) > 0).then_some(mass) })
+    (
+        ids,
+        Unseen {
+            count: rest.len(),
+            ceiling,
+            luck,
+            mass: (random.below(4) > 0).then_some(mass),
+            needs_top_k: false,
+        },
+    )
 }
 
 /// The token, then its log-probability, then the best three under the noise: each if it is proven.
@@ -76,7 +85,7 @@ fn what_is_proven_is_what_the_whole_row_gives() {
 /// The unseen tokens may weigh up to 6·10⁻⁵, which leaves it open whether the second token reaches 0.1.
 #[test]
 fn a_threshold_within_the_error_of_the_total_proves_nothing() {
-    let unseen = Some(Unseen { count: 50_000, ceiling: -20.5, luck: 0.0, mass: None });
+    let unseen = Some(Unseen { count: 50_000, ceiling: -20.5, luck: 0.0, mass: None, needs_top_k: false });
     for (second, is_proven) in [(0.100_002f32, false), (0.2, true)] {
         let logits = [(1.0 - second).ln(), second.ln()];
         for step in [Step::Xtc(0.1, 1), Step::MirostatV2(10f32.log2())] {

@@ -2,13 +2,19 @@
 
 #![allow(unsafe_code)]
 
+mod matrix;
+#[cfg(feature = "llama")]
+mod screen;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ggml_sys::ggml_tensor;
+use matrix::Matrix;
 use parking_lot::Mutex;
+#[cfg(feature = "llama")]
+pub(crate) use screen::{Outcome, Screener};
 
 use super::kernel::{self, Report};
 use super::source::{Known, Plain};
@@ -38,6 +44,14 @@ struct Shared {
     workspaces: Mutex<Vec<Workspace>>,
     /// What the first panic since the last check said. It must not unwind into ggml.
     panic: Mutex<Option<String>>,
+}
+
+impl Shared {
+    fn catch(&self, work: impl FnOnce()) {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(work)) {
+            self.panic.lock().get_or_insert_with(|| panic_message(&*payload));
+        }
+    }
 }
 
 /// The places of a node's arguments. Only a draw has those from `RAW` on.
@@ -108,12 +122,28 @@ impl KernelForm {
         rows: Option<Index<'g>>,
         ops: &[Op],
     ) -> Tensor<'g> {
+        self.node(from, rows, ops, Some(self.readback), &self.draw_arguments(raw)).named("draw")
+    }
+
+    /// The arguments from [`argument::RAW`] on.
+    fn draw_arguments<'g>(&self, raw: Tensor<'g>) -> [Argument<'_, 'g>; 4] {
         let Tables { tokens, logprobs, distribution } = &self.tables;
         // A table that the layout lacks is never touched, so any other can stand in its place.
         let [logprobs, distribution] =
             [logprobs, distribution].map(|table| Argument::Buffer(table.as_ref().unwrap_or(tokens)));
-        let more = [Argument::Tensor(raw), Argument::Buffer(tokens), logprobs, distribution];
-        self.node(from, rows, ops, Some(self.readback), &more).named("draw")
+        [Argument::Tensor(raw), Argument::Buffer(tokens), logprobs, distribution]
+    }
+
+    /// All of a node's arguments.
+    fn arguments<'a, 'g>(
+        &'a self,
+        from: Tensor<'g>,
+        rows: Option<Index<'g>>,
+        more: &[Argument<'a, 'g>],
+    ) -> Vec<Argument<'a, 'g>> {
+        let inputs = Argument::Buffer(&self.inputs);
+        let rows = rows.map_or(inputs, Argument::Index);
+        [&[Argument::Tensor(from), Argument::Buffer(&self.maxima), inputs, rows], more].concat()
     }
 
     fn node<'g>(
@@ -128,12 +158,8 @@ impl KernelForm {
         assert!(from.width() >= n_tokens && n_rows <= self.maxima.shape()[1]);
         let node =
             self.intern(Spec { n_tokens, header_width, indexed: rows.is_some(), ops: ops.to_vec(), draw });
-        let inputs = Argument::Buffer(&self.inputs);
-        let rows = rows.map_or(inputs, Argument::Index);
-        let arguments =
-            [&[Argument::Tensor(from), Argument::Buffer(&self.maxima), inputs, rows], more].concat();
         let width = if draw.is_some() { 1 } else { n_tokens };
-        from.graph().custom(&node, [width, n_rows], &arguments)
+        from.graph().custom(&node, [width, n_rows], &self.arguments(from, rows, more))
     }
 
     /// The one node for `spec`, which stays alive for the graphs of hosts.
@@ -144,64 +170,6 @@ impl KernelForm {
             nodes.push(Arc::new(Node { spec, scanned, shared: self.shared.clone() }));
             nodes[nodes.len() - 1].clone()
         })
-    }
-}
-
-/// A contiguous matrix of four-byte values in host memory.
-#[derive(Clone, Copy)]
-struct Matrix<'a>(&'a ggml_tensor);
-
-impl<'a> Matrix<'a> {
-    /// # Safety
-    /// The node has this source, and is running.
-    unsafe fn source(node: &'a ggml_tensor, index: usize) -> Self {
-        // SAFETY: as the caller promises.
-        Self(unsafe { &*node.src[index] })
-    }
-
-    fn shape(self) -> [usize; 2] {
-        [self.0.ne[0] as usize, self.0.ne[1] as usize]
-    }
-
-    /// Whether a node of the graph wrote the values.
-    fn is_computed(self) -> bool {
-        // SAFETY: a view's base outlives it.
-        unsafe { self.0.view_src.as_ref() }.unwrap_or(self.0).op != ggml_sys::GGML_OP_NONE
-    }
-
-    /// # Safety
-    /// No thread writes to the matrix while the node runs.
-    unsafe fn values<T>(self) -> &'a [T] {
-        // SAFETY: the data has this many values, and the caller rules out writers.
-        unsafe { slice::from_raw_parts(self.0.data.cast(), self.shape().iter().product()) }
-    }
-
-    /// # Safety
-    /// As [`values`](Self::values).
-    unsafe fn row(self, row: usize) -> &'a [f32] {
-        // SAFETY: as the caller promises.
-        unsafe { &self.values()[row * self.shape()[0]..][..self.shape()[0]] }
-    }
-
-    /// # Safety
-    /// Nothing else refers to this part of the matrix while the result lives.
-    unsafe fn part_mut(self, row: usize, columns: std::ops::Range<usize>) -> &'a mut [f32] {
-        let [width, n_rows] = self.shape();
-        assert!(row < n_rows && columns.end <= width);
-        // SAFETY: the part is in bounds, and the caller rules out other references.
-        unsafe {
-            slice::from_raw_parts_mut(
-                self.0.data.cast::<f32>().add(row * width + columns.start),
-                columns.len(),
-            )
-        }
-    }
-
-    /// # Safety
-    /// As [`part_mut`](Self::part_mut).
-    unsafe fn row_mut(self, row: usize) -> &'a mut [f32] {
-        // SAFETY: as the caller promises.
-        unsafe { self.part_mut(row, 0..self.shape()[0]) }
     }
 }
 
@@ -225,10 +193,7 @@ struct Node {
 impl CustomOp for Node {
     unsafe fn run(&self, node: &ggml_tensor, thread: usize, n_threads: usize) {
         // SAFETY: as the caller promises.
-        let share = || unsafe { self.share(node, thread, n_threads) };
-        if let Err(payload) = catch_unwind(AssertUnwindSafe(share)) {
-            self.shared.panic.lock().get_or_insert_with(|| panic_message(&*payload));
-        }
+        self.shared.catch(|| unsafe { self.share(node, thread, n_threads) });
     }
 }
 
@@ -281,12 +246,57 @@ impl Node {
 }
 
 impl Spec {
+    /// The row of inputs that belongs to a row of logits.
+    ///
+    /// # Safety
+    /// `node` is running with the sources that [`KernelForm`] gave it.
+    unsafe fn input_row(&self, node: &ggml_tensor, row: usize) -> usize {
+        // SAFETY: row indices are only read.
+        if self.indexed {
+            unsafe { Matrix::source(node, argument::ROWS).values::<i32>()[row] as usize }
+        } else {
+            row
+        }
+    }
+
+    /// # Safety
+    /// As [`input_row`](Self::input_row).
+    unsafe fn inputs<'a>(&self, node: &'a ggml_tensor, row: usize) -> RowInputs<'a> {
+        // SAFETY: inputs are only read.
+        unsafe {
+            let all = Matrix::source(node, argument::INPUTS).values();
+            RowInputs::new(all, self.header_width, self.n_tokens, self.input_row(node, row))
+        }
+    }
+
+    /// # Safety
+    /// As [`input_row`](Self::input_row), for a node that draws. Only this thread has `row`.
+    unsafe fn report<'a>(&self, node: &'a ggml_tensor, row: usize, readback: Readback) -> Report<'a> {
+        // SAFETY: rows of logits have distinct rows of inputs, so each has its own row of each table.
+        unsafe {
+            let (matrix, input_row) = (|index| Matrix::source(node, index), self.input_row(node, row));
+            let slot = matrix(argument::INPUTS).values::<f32>()[column::SLOT] as usize + input_row;
+            Report {
+                layout: readback,
+                asked: readback,
+                token: matrix(argument::TOKENS).row_mut(slot),
+                logprobs: if readback.has_tops() {
+                    matrix(argument::LOGPROBS).row_mut(slot)
+                } else {
+                    &mut []
+                },
+                distribution: readback
+                    .get_distribution()
+                    .then(|| matrix(argument::DISTRIBUTION).row_mut(input_row)),
+            }
+        }
+    }
+
     /// # Safety
     /// `node` is running with the sources that [`KernelForm`] gave it, and `row` is scanned and is this
     /// thread's.
     unsafe fn run_row(&self, node: &ggml_tensor, row: usize, workspace: &mut Workspace) {
-        // SAFETY: logits, inputs and row indices are only read. Rows of logits have distinct rows of
-        // inputs, so each has its own row of the result, of the maxima and of each table.
+        // SAFETY: logits are only read, and this row of the result and of the maxima is this thread's.
         unsafe {
             let matrix = |index| Matrix::source(node, index);
             let logits = &matrix(argument::LOGITS).row(row)[..self.n_tokens];
@@ -294,10 +304,7 @@ impl Spec {
                 matrix(argument::MAXIMA).row_mut(row).split_at_mut(logits.len().div_ceil(BLOCK));
             let out = Matrix(node).row_mut(row);
             out[0] = -1.0;
-            let input_row =
-                if self.indexed { matrix(argument::ROWS).values::<i32>()[row] as usize } else { row };
-            let all: &[f32] = matrix(argument::INPUTS).values();
-            let inputs = RowInputs::new(all, self.header_width, self.n_tokens, input_row);
+            let inputs = self.inputs(node, row);
             let Some(readback) = self.draw else {
                 let mut survivors = workspace.row(Known::Whole { logits, maxima });
                 kernel::apply(&self.ops, inputs, &mut survivors);
@@ -310,20 +317,7 @@ impl Spec {
             } else {
                 &*maxima
             };
-            let slot = all[column::SLOT] as usize + input_row;
-            let mut report = Report {
-                layout: readback,
-                asked: readback,
-                token: matrix(argument::TOKENS).row_mut(slot),
-                logprobs: if readback.has_tops() {
-                    matrix(argument::LOGPROBS).row_mut(slot)
-                } else {
-                    &mut []
-                },
-                distribution: readback
-                    .get_distribution()
-                    .then(|| matrix(argument::DISTRIBUTION).row_mut(input_row)),
-            };
+            let mut report = self.report(node, row, readback);
             let mut plain = Plain { input: (logits, maxima), raw: (raw, raw_maxima) };
             let Ok(()) = kernel::draw(&self.ops, inputs, &mut plain, workspace, &mut report);
             out[0] = report.token[0];

@@ -1,0 +1,128 @@
+//! Computes chosen logits with the output layer's own nodes, on a copy of just their rows of weights.
+//!
+//! ggml picks a kernel by the weights' type and layout and by the number of hidden states. All of those are
+//! the same here as in the model's graph, so the logits come out with the same bits.
+
+use std::ptr;
+
+use ggml_sys as sys;
+use smallvec::SmallVec;
+
+use super::OutputLayer;
+use crate::graph::Threads;
+use crate::graph::executor::Executor;
+use crate::{Result, Token};
+
+/// The most rows in one product. They should still be in the cache when it reads them.
+const PIECE: usize = 96;
+/// ggml's kernels take rows in runs of up to this many.
+const RUN: usize = 16;
+
+/// One thread's means of computing logits.
+pub(crate) struct Product {
+    // The executor goes before its threads.
+    executor: Executor,
+    _threads: Threads,
+    /// The copied rows, in words so that they are aligned.
+    weights: Vec<u128>,
+    out: Vec<f32>,
+}
+
+impl Product {
+    pub(crate) fn new() -> Result<Self> {
+        let threads = Threads::new(1, false)?;
+        // SAFETY: nothing else has these threads, and they are dropped last.
+        let executor = unsafe { Executor::new(&threads) }?;
+        Ok(Self { executor, _threads: threads, weights: Vec::new(), out: Vec::new() })
+    }
+
+    /// Appends the logits of `ids`, which rise, for hidden state `index` of a batch. Returns how many rows of
+    /// weights that took.
+    pub(crate) fn logits(
+        &mut self,
+        layer: &OutputLayer,
+        hidden: &[f32],
+        index: usize,
+        ids: &[Token],
+        logits: &mut Vec<f32>,
+    ) -> Result<usize> {
+        let (group, group_bytes) = (layer.group, layer.group * layer.row_bytes());
+        self.weights.resize(((PIECE + RUN) * layer.row_bytes()).div_ceil(size_of::<u128>()), 0);
+        let groups = ids.chunk_by(|a, b| *a as usize / group == *b as usize / group);
+        let (mut groups, mut n_computed) = (groups.peekable(), 0);
+        while groups.peek().is_some() {
+            let piece: SmallVec<[&[Token]; PIECE]> = groups.by_ref().take(PIECE / group).collect();
+            let copies = bytemuck::cast_slice_mut(&mut self.weights).chunks_exact_mut(group_bytes);
+            for (ids, copy) in piece.iter().zip(copies) {
+                let first = ids[0] as usize / group * group;
+                copy.copy_from_slice(layer.bytes(first..first + group));
+            }
+            // Some kernels serve only a multiple of 2 or 4 rows, so the piece must be one if the layer is.
+            let shortfall = layer.n_rows().wrapping_neg() % 4;
+            let n_rows = (piece.len() * group + shortfall).next_multiple_of(RUN) - shortfall;
+            let weights = bytemuck::cast_slice(&self.weights);
+            layer.multiply(
+                &mut self.executor,
+                &weights[..n_rows * layer.row_bytes()],
+                hidden,
+                &mut self.out,
+            )?;
+            for (ids, out) in piece.iter().zip(self.out[index * n_rows..].chunks(group)) {
+                logits.extend(ids.iter().map(|&id| out[id as usize % group]));
+            }
+            n_computed += piece.len() * group;
+        }
+        Ok(n_computed)
+    }
+}
+
+impl OutputLayer {
+    /// Every logit of each hidden state, as the model's graph computes them.
+    pub(crate) fn all_logits(&self, threads: &mut Threads, hidden: &[f32]) -> Result<Vec<f32>> {
+        // SAFETY: the threads are borrowed until the executor is dropped.
+        let (mut executor, mut logits) = (unsafe { Executor::new(threads) }?, Vec::new());
+        self.multiply(&mut executor, self.bytes(0..self.n_rows()), hidden, &mut logits)?;
+        Ok(logits)
+    }
+
+    /// Runs the layer's nodes on `weights`, which are whole groups of its rows, with their alignment.
+    fn multiply(
+        &self,
+        executor: &mut Executor,
+        weights: &[u8],
+        hidden: &[f32],
+        out: &mut Vec<f32>,
+    ) -> Result<()> {
+        let (n_rows, n_states) = (weights.len() / self.row_bytes(), hidden.len() / self.width());
+        assert!(n_rows > 0 && n_rows.is_multiple_of(self.group) && n_states > 0);
+        out.resize(n_rows * n_states, 0.0);
+        let matrix = |like: &sys::ggml_tensor, data: *const u8, width: usize, n: usize, row_bytes: usize| {
+            sys::ggml_tensor {
+                ne: [width as i64, n as i64, 1, 1],
+                nb: [like.nb[0], row_bytes, n * row_bytes, n * row_bytes],
+                data: data.cast_mut().cast(),
+                src: [ptr::null_mut(); sys::GGML_MAX_SRC as usize],
+                view_src: ptr::null_mut(),
+                ..*like
+            }
+        };
+        let floats = |like: &sys::ggml_tensor, data: *const f32, width| sys::ggml_tensor {
+            buffer: ptr::null_mut(),
+            ..matrix(like, data.cast(), width, n_states, width * size_of::<f32>())
+        };
+        let mut weights = matrix(&self.weights, weights.as_ptr(), self.width(), n_rows, self.row_bytes());
+        let mut hidden = floats(&self.nodes[0], hidden.as_ptr(), self.width());
+        hidden.op = sys::GGML_OP_NONE;
+        // The elementwise nodes work in place.
+        let out = out.as_mut_ptr();
+        let mut nodes: SmallVec<[_; 4]> = self.nodes.iter().map(|node| floats(node, out, n_rows)).collect();
+        nodes[0].src[..2].copy_from_slice(&[&raw mut weights, &raw mut hidden]);
+        let (n_nodes, nodes) = (nodes.len(), nodes.as_mut_ptr());
+        // SAFETY: these are nodes that the CPU runs in the model's graph, and `Site::find` has counted them. Their
+        // shapes agree with each other and with the slices, of which only `out` is written.
+        unsafe {
+            (1..n_nodes).for_each(|index| (*nodes.add(index)).src[0] = nodes.add(index - 1));
+            executor.run((0..n_nodes).map(|index| nodes.add(index)))
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Finds the output layer in a raw graph, and lets nodes that run before it switch it off.
+
+use std::ffi::{CStr, c_char};
+use std::ops::RangeInclusive;
+use std::slice;
+
+use ggml_sys as sys;
+
+use super::{OutputLayer, Precision, Transform};
+use crate::error::Unscreened;
+use crate::graph::builder::Raw;
+use crate::graph::executor::MAX_NODES;
+
+/// Scales beyond these could make a finite product overflow or vanish.
+const SCALES: RangeInclusive<f32> = 1e-6..=1e6;
+
+/// Where one graph has its output layer.
+pub(crate) struct Site {
+    cgraph: *mut sys::ggml_cgraph,
+    /// The layer's nodes, the product first.
+    nodes: Vec<Raw>,
+    /// How many nodes the graph had when the layer was found.
+    n_before: usize,
+    /// The layer's input.
+    pub hidden: Raw,
+}
+
+impl Site {
+    /// Follows `logits` back to their weights.
+    ///
+    /// # Safety
+    /// `logits` is a node of `cgraph`, and both are valid while the site is used. The weights outlive the
+    /// layer.
+    pub(crate) unsafe fn find(
+        cgraph: *mut sys::ggml_cgraph,
+        logits: Raw,
+    ) -> Result<(Self, OutputLayer), Unscreened> {
+        // SAFETY: as the caller promises. A node's sources are null or live.
+        unsafe {
+            let (mut nodes, mut node) = (vec![logits], &*logits);
+            while node.op != sys::GGML_OP_MUL_MAT {
+                let is_tanh =
+                    node.op == sys::GGML_OP_UNARY && sys::ggml_get_unary_op(node) == sys::GGML_UNARY_OP_TANH;
+                if !(is_tanh || node.op == sys::GGML_OP_SCALE) || nodes.len() == MAX_NODES {
+                    return Err(Unscreened::Operation(text(sys::ggml_op_desc(node))));
+                }
+                nodes.insert(0, node.src[0]);
+                node = &*node.src[0];
+            }
+            let [weights, hidden, ..] = node.src;
+            let all = all_nodes(cgraph);
+            let uses_layer = |other: &&Raw| (***other).src.iter().any(|source| nodes.contains(source));
+            if let Some(&other) = all.iter().filter(|other| !nodes.contains(other)).find(uses_layer) {
+                return Err(Unscreened::Operation(text(sys::ggml_op_desc(other))));
+            }
+            let is_matrix =
+                |tensor: Raw| sys::ggml_is_contiguous(tensor) && matches!((*tensor).ne, [_, _, 1, 1]);
+            if !(is_matrix(weights) && is_matrix(hidden) && (*weights).op == sys::GGML_OP_NONE)
+                || ((*hidden).type_, (*hidden).view_offs) != (sys::GGML_TYPE_F32, 0)
+            {
+                return Err(Unscreened::Operation("a product of another shape".into()));
+            }
+
+            let copies: Vec<_> = nodes.iter().map(|&node| *node).collect();
+            let unknown_type = || Unscreened::Storage(text(sys::ggml_type_name((*weights).type_)));
+            let layer = OutputLayer {
+                weights: *weights,
+                group: group_of(&*weights)?,
+                precision: Precision::beside((*weights).type_).ok_or_else(unknown_type)?,
+                transform: transform_of(&copies[1..])?,
+                nodes: copies,
+            };
+            Ok((Self { cgraph, nodes, n_before: all.len(), hidden }, layer))
+        }
+    }
+
+    /// Calls `add`, and moves the nodes that it adds to just before the layer. The result switches the layer
+    /// off and on, together with all nodes that were added between [`find`](Self::find) and this call.
+    ///
+    /// # Safety
+    /// The graph is not allocated yet, and the new nodes use none of those that the result switches.
+    pub(crate) unsafe fn precede<T, E>(self, add: impl FnOnce() -> Result<T, E>) -> Result<Bypass, E> {
+        // SAFETY: the graph is valid, and no other reference to its list of nodes is alive.
+        let followers = unsafe { all_nodes(self.cgraph) }[self.n_before..].to_vec();
+        add()?;
+        // SAFETY: as above. The new order is still one in which each node follows its sources.
+        let all = unsafe { all_nodes(self.cgraph) };
+        let n_added = all.len() - self.n_before - followers.len();
+        let first = all.iter().position(|&node| node == self.nodes[0]).expect("the layer is in the graph");
+        all[first..].rotate_right(n_added);
+        Ok(Bypass([self.nodes, followers].concat()))
+    }
+}
+
+/// Nodes that an earlier node of their graph can switch off.
+pub(crate) struct Bypass(Vec<Raw>);
+
+// SAFETY: the pointers are followed only in `skip`, whose caller has the nodes to itself.
+unsafe impl Send for Bypass {}
+// SAFETY: as above.
+unsafe impl Sync for Bypass {}
+
+impl Bypass {
+    /// Sets whether the nodes are passed over. The CPU's threads read a node's flag only as they reach it,
+    /// which is after they have all left the node before.
+    ///
+    /// # Safety
+    /// One thread calls this, from a node that [`Site::precede`] has placed, while the CPU runs that node.
+    pub(crate) unsafe fn skip(&self, skip: bool) {
+        let flag = sys::GGML_TENSOR_FLAG_COMPUTE as i32;
+        for &node in &self.0 {
+            // SAFETY: as the caller promises.
+            unsafe { (*node).flags = if skip { (*node).flags & !flag } else { (*node).flags | flag } };
+        }
+    }
+}
+
+/// # Safety
+/// The graph is valid, and nothing else refers to its list of nodes while the result lives.
+unsafe fn all_nodes<'a>(cgraph: *mut sys::ggml_cgraph) -> &'a mut [Raw] {
+    // SAFETY: as the caller promises.
+    unsafe {
+        slice::from_raw_parts_mut(sys::ggml_graph_nodes(cgraph), sys::ggml_graph_n_nodes(cgraph) as usize)
+    }
+}
+
+/// # Safety
+/// `name` is a C string.
+unsafe fn text(name: *const c_char) -> String {
+    // SAFETY: as the caller promises.
+    unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()
+}
+
+/// How many consecutive rows must be copied together for ggml to multiply any of them.
+///
+/// # Safety
+/// The weights' buffer is null or live.
+unsafe fn group_of(weights: &sys::ggml_tensor) -> Result<usize, Unscreened> {
+    if weights.buffer.is_null() || weights.data.is_null() {
+        return Err(Unscreened::Storage("weights that are not loaded".into()));
+    }
+    // SAFETY: as the caller promises.
+    let (is_plain, name) = unsafe {
+        let kind = sys::ggml_backend_buffer_get_type(weights.buffer);
+        (
+            sys::ggml_backend_buft_is_host(kind) && weights.extra.is_null(),
+            text(sys::ggml_backend_buft_name(kind)),
+        )
+    };
+    // Repacking interleaves 4 or 8 rows, or on RISC-V 16, and only if their number divides that of all rows.
+    let most = if cfg!(target_arch = "riscv64") { 16 } else { 8 };
+    match (is_plain, name.as_str()) {
+        (true, _) => Ok(1),
+        (_, "CPU_REPACK") if weights.ne[1] % 4 == 0 => Ok(most.min(1 << weights.ne[1].trailing_zeros())),
+        _ => Err(Unscreened::Storage(name)),
+    }
+}
+
+/// What a run of `SCALE` and `TANH` nodes does.
+fn transform_of(nodes: &[sys::ggml_tensor]) -> Result<Transform, Unscreened> {
+    let mut transform = Transform { scale: 1.0, cap: None };
+    for node in nodes {
+        let [factor, bias] = [0, 1].map(|index| f32::from_bits(node.op_params[index] as u32));
+        match (node.op, &mut transform.cap) {
+            (sys::GGML_OP_UNARY, None) => transform.cap = Some(1.0),
+            (sys::GGML_OP_SCALE, None) if bias == 0.0 => transform.scale *= factor,
+            (sys::GGML_OP_SCALE, Some(cap)) if bias == 0.0 => *cap *= factor,
+            _ => return Err(Unscreened::Operation("a bias or a second cap".into())),
+        }
+        if !(SCALES.contains(&transform.scale) && SCALES.contains(&transform.cap.unwrap_or(1.0))) {
+            return Err(Unscreened::Operation(format!("a scale of {factor}")));
+        }
+    }
+    Ok(transform)
+}

@@ -1,0 +1,102 @@
+//! The screened head: the source that computes only the logits that can win.
+//!
+//! A scan of a low-bit copy of the output layer bounds every logit from above. The kernel then asks for exact
+//! logits, best bound first, until the bounds on the rest prove its result. docs/screening.md derives the chance
+//! that a bound is wrong.
+
+mod bounds;
+mod dot;
+mod plan;
+mod rotation;
+mod sketch;
+mod source;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+pub(super) use bounds::Queries;
+pub(crate) use plan::Plan;
+pub(crate) use sketch::Sketch;
+pub(crate) use source::Spent;
+pub(super) use source::{Output, Settler};
+
+use crate::error::Unscreened;
+use crate::graph::{OutputLayer, Product, Threads};
+use crate::program::noise::{BLOCK, Key};
+use crate::{Result, Token};
+
+/// A bound is an estimate plus this many standard deviations of its error.
+const SIGMAS: f32 = 7.0;
+/// The most outputs in a screened batch. More share the real head's weights so well that it is as fast.
+pub(crate) const MAX_OUTPUTS: usize = 8;
+/// About how many logits a check compares.
+const N_CHECKED: usize = 200;
+
+/// What the screen is to do in one batch.
+pub(crate) struct Task {
+    pub layer: Arc<OutputLayer>,
+    /// Only a batch with a row that [scans](Plan::scans) needs it.
+    pub sketch: Option<Arc<Sketch>>,
+    /// One for each output.
+    pub plans: Vec<Plan>,
+    /// The most rows of weights that an output may take before the screen gives up.
+    pub budget: usize,
+}
+
+impl Sketch {
+    /// The queries for the hidden states with these indices.
+    pub(super) fn queries(
+        &self,
+        layer: &OutputLayer,
+        hidden: &[f32],
+        indices: &[usize],
+    ) -> Option<Queries<'_>> {
+        let state = |&index: &usize| &hidden[index * layer.width()..][..layer.width()];
+        let mut states: Vec<_> = indices.iter().flat_map(state).copied().collect();
+        layer.round(&mut states);
+        Queries::new(self, layer.transform, &states)
+    }
+
+    pub(super) fn n_chunks(&self) -> usize {
+        self.chunks.len()
+    }
+
+    /// Checks, on its first and last rows, that this is a copy of the layer's weights.
+    pub(crate) fn check(&self, layer: &OutputLayer) -> Result<(), Unscreened> {
+        let (hidden, mut product) = (made_up_states(layer, 1), Product::new()?);
+        let queries = self.queries(layer, &hidden, &[0]).ok_or(Unscreened::Weights)?;
+        let (mut ids, mut bounds, mut logits) = (Vec::new(), Vec::new(), Vec::new());
+        for chunk in (0..self.n_chunks()).filter(|&chunk| chunk == 0 || chunk + 1 == self.n_chunks()) {
+            queries.scan(chunk, |b, blocks| {
+                ids.extend((b * BLOCK..self.n_rows.min((b + 1) * BLOCK)).map(|id| id as Token));
+                bounds.extend(blocks[0]);
+            });
+        }
+        product.logits(layer, &hidden, 0, &ids, &mut logits)?;
+        let mut errors = ids.iter().zip(bounds).zip(logits).filter_map(|((&id, bound), logit)| {
+            self.error(layer.transform, queries.length(0), id, bound, logit)
+        });
+        if errors.all(|error| error.abs() <= SIGMAS) { Ok(()) } else { Err(Unscreened::Replaced) }
+    }
+}
+
+/// Whether logits that are computed apart have the very bits of the whole layer's, in a batch of `n_outputs`.
+///
+/// They should, since the same kernel of ggml computes both. But that choice is ggml's, and differs by machine.
+pub(crate) fn is_bit_equal(layer: &OutputLayer, threads: &mut Threads, n_outputs: usize) -> Result<bool> {
+    let (hidden, n_rows) = (made_up_states(layer, n_outputs), layer.n_rows());
+    let mut ids: Vec<_> = (0..n_rows as Token).rev().step_by(n_rows.div_ceil(N_CHECKED) | 1).collect();
+    ids.reverse();
+    let (mut product, mut apart) = (Product::new()?, Vec::new());
+    for index in 0..n_outputs {
+        product.logits(layer, &hidden, index, &ids, &mut apart)?;
+    }
+    let all = layer.all_logits(threads, &hidden)?;
+    let whole = all.chunks(n_rows).flat_map(|logits| ids.iter().map(|&id| logits[id as usize]));
+    Ok(whole.map(f32::to_bits).eq(apart.into_iter().map(f32::to_bits)))
+}
+
+fn made_up_states(layer: &OutputLayer, n: usize) -> Vec<f32> {
+    (0..n * layer.width()).map(|at| Key::new(0, 0, at, 0).uniform() as f32 - 0.5).collect()
+}

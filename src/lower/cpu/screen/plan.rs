@@ -1,0 +1,100 @@
+//! Whether a screen can serve a row, and how. The row's inputs tell that before the pass.
+
+use crate::Token;
+use crate::lower::cpu::block::Bitmap;
+use crate::lower::cpu::select::SHORT_LIST;
+use crate::lower::cpu::survivors::may_raise;
+use crate::program::inputs::{RowInputs, Wants};
+use crate::program::noise::{BLOCK, Key};
+use crate::program::{self, Need, Op};
+
+/// A mask that allows at most one token in so many is cheaper to compute than the copy is to scan.
+const FEW: usize = 32;
+
+/// How the screen serves one row.
+pub(crate) struct Plan {
+    pub(super) n_tokens: usize,
+    /// The masks that come before any cut, as one. It is empty if there is none.
+    pub(super) mask: Vec<u32>,
+    /// The tokens to compute whatever their bounds, by rising id.
+    pub(super) wanted: Vec<Token>,
+    /// `None` if the wanted tokens are all that the mask allows.
+    pub(super) search: Option<Search>,
+}
+
+/// What decides which bounds can still win.
+#[derive(Clone, Copy)]
+pub(super) struct Search {
+    /// The product of the row's temperatures.
+    pub temperature: f64,
+    pub key: Option<Key>,
+    /// See [`Unseen::needs_top_k`](crate::lower::cpu::unseen::Unseen::needs_top_k).
+    pub needs_top_k: bool,
+}
+
+impl Plan {
+    /// `None` if the row needs every logit.
+    pub(crate) fn new(ops: &[Op], row: RowInputs<'_>) -> Option<Self> {
+        let (wants, n_tokens, mut mask) = (row.wants(), row.n_tokens, Vec::new());
+        if wants.contains(Wants::RAW) {
+            return None;
+        }
+        program::leading_mask(ops, row, &mut mask);
+        let n_allowed: usize = mask.iter().map(|word| word.count_ones() as usize).sum();
+        let mut plan = Self { n_tokens, mask, wanted: Vec::new(), search: None };
+        if !plan.mask.is_empty() && n_allowed <= n_tokens / FEW {
+            let ids = |b| plan.allowed(b).map(move |j| (b * BLOCK + j) as Token);
+            return Some(Self { wanted: (0..n_tokens.div_ceil(BLOCK)).flat_map(ids).collect(), ..plan });
+        }
+
+        let ops = program::active(ops, row);
+        let mut search = Search { temperature: 1.0, key: None, needs_top_k: needs_top_k(ops.clone(), row)? };
+        for op in ops {
+            if let Op::Temperature(t) = op {
+                search.temperature = (search.temperature * f64::from(row[t])).clamp(1e-200, 1e200);
+            } else if let Op::Noise(noise) = op {
+                search.key = row.key(noise);
+            } else if let Op::Edit { edits, .. } = op {
+                // A token that an edit raises can come from anywhere.
+                let raised = row.edits(edits).iter().filter(|edit| may_raise(edit));
+                plan.wanted.extend(raised.map(|edit| edit[0] as Token));
+            }
+        }
+        plan.wanted.sort_unstable();
+        plan.wanted.dedup();
+        Some(Self { search: Some(search), ..plan })
+    }
+
+    /// Whether the row needs bounds.
+    pub(crate) fn scans(&self) -> bool {
+        self.search.is_some()
+    }
+
+    /// The tokens of block `b` that exist and that the mask allows.
+    pub(in crate::lower::cpu) fn allowed(&self, b: usize) -> Bitmap {
+        let present = match self.n_tokens - b * BLOCK {
+            BLOCK.. => Bitmap::ALL,
+            n => Bitmap::from_offsets(0..n),
+        };
+        if self.mask.is_empty() { present } else { present & Bitmap::of_mask(&self.mask, b) }
+    }
+}
+
+/// Whether the row's first top-k must be known whole. `None` if not even that would do.
+///
+/// Bounds can prove a draw under top-k, top-p and min-p, with a margin for rounding. Any other op that sums over
+/// the candidates must find them just as the real head would leave them, or its sum could round otherwise.
+fn needs_top_k(ops: impl Iterator<Item = Op> + Clone, row: RowInputs<'_>) -> Option<bool> {
+    let mut cuts = ops.filter(|op| op.need() > Need::Nothing || op.is_greedy(row)).peekable();
+    let leaves_few = cuts.clone().any(|op| op.is_greedy(row) || op.need() == Need::Best);
+    let wants = row.wants();
+    if !leaves_few && !wants.is_empty() {
+        return None;
+    }
+    let top_k = cuts.next_if(|op| op.is_greedy(row) || matches!(op, Op::KeepBest { .. }));
+    cuts.next_if(|op| matches!(op, Op::KeepMass(_)));
+    if !wants.contains(Wants::FEEDBACK) && cuts.all(|op| op.need() <= Need::Best) {
+        return Some(false);
+    }
+    top_k.filter(|op| !matches!(op, Op::KeepBest { k, .. } if row[*k] as usize > SHORT_LIST)).map(|_| true)
+}

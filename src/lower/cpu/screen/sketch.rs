@@ -1,0 +1,199 @@
+//! The low-bit copy of an output layer's weights.
+//!
+//! Each row loses the mean row, is rotated, and is rounded to 8 levels. It is then scaled so that its error `e`
+//! is orthogonal to it, as in RaBitQ (Gao and Long, 2024). The rotation leaves `e` pointing anywhere among the
+//! other `d - 1` directions, so its product with any `h` has a deviation of at most `|e| |h| / √(d - 1)`.
+
+use std::ops::Range;
+
+use super::dot::{COLUMNS, ROWS, Tile};
+use super::rotation::{Column, Rotation};
+use crate::error::Unscreened;
+use crate::graph::Threads;
+use crate::lower::cpu::simd::{Isa, Lanes, vectorize};
+use crate::program::noise::BLOCK;
+
+/// The rows that a thread takes at a time, when it makes the copy and when it scans it.
+pub(super) const CHUNK: usize = 4 * BLOCK;
+/// What a code from 0 to 7 stands for, in steps, is the code less this.
+pub(super) const MIDDLE: f32 = 3.5;
+/// The step between 8 levels that leaves the least error in a normal value, in its deviations.
+const STEP: f32 = 0.586;
+/// A further error, as a share of a row's length, that allows for rounding the query to bytes and for ggml's own
+/// rounding.
+const ROUNDING: f32 = 0.02;
+/// A row whose squared length is below this is taken for zero. One above its reciprocal is refused.
+const TINY: f32 = 1e-30;
+/// The rows that the mean is taken from, in runs of 16. Any vector would be correct in its place.
+const N_MEAN_RUNS: usize = 64;
+
+/// Decodes some rows of weights into a slice of their size.
+pub(crate) type Decode<'a> = &'a (dyn Fn(Range<usize>, &mut [f32]) -> Result<(), Unscreened> + Sync);
+
+/// A row's step as an F32, whose lowest byte holds the error of its values, in 128ths of that step.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Scale(u32);
+
+impl Scale {
+    /// The byte adds at most 3·10⁻⁵ to the step, which [`ROUNDING`] allows for.
+    #[inline(always)]
+    pub(super) fn step(self) -> f32 {
+        f32::from_bits(self.0)
+    }
+
+    /// The root mean square of the error in the row's values.
+    #[inline(always)]
+    fn error(self) -> f32 {
+        self.step() * (self.0 & 0xff) as i32 as f32 / 128.0
+    }
+}
+
+/// Up to [`CHUNK`] rows, in panels of 16. The last panel is filled up with rows that mean nothing.
+pub(super) struct Chunk {
+    pub tiles: Vec<Tile>,
+    pub scales: Vec<[Scale; ROWS]>,
+}
+
+/// An output layer's weights at 3 bits each, and 32 bits for each row.
+pub(crate) struct Sketch {
+    pub(super) n_rows: usize,
+    /// The columns of the copy, which are whole tiles.
+    pub(super) width: usize,
+    pub(super) mean: Vec<f32>,
+    pub(super) rotation: Rotation,
+    pub(super) chunks: Vec<Chunk>,
+    /// The variance that every logit has for each unit of `|h|²`, from rounding in its product with the mean.
+    least_variance: f32,
+}
+
+impl Sketch {
+    /// The bytes that the copy takes for each row of `width` weights.
+    pub(crate) fn row_bytes(width: usize) -> usize {
+        width.div_ceil(COLUMNS) * size_of::<Tile>() / ROWS + size_of::<Scale>()
+    }
+
+    /// Copies `[width, n_rows]` weights.
+    pub(crate) fn new(
+        threads: &mut Threads,
+        [width, n_rows]: [usize; 2],
+        decode: Decode<'_>,
+    ) -> Result<Self, Unscreened> {
+        let (mean, padded) = (mean_row([width, n_rows], decode)?, width.next_multiple_of(COLUMNS));
+        let least_variance =
+            (ROUNDING.powi(2) * mean.iter().map(|x| x * x).sum::<f32>() + 100.0 * TINY) / (padded - 1) as f32;
+        if !(0.0..TINY.recip()).contains(&least_variance) {
+            return Err(Unscreened::Weights);
+        }
+        let rotation = Rotation::new(padded);
+        let mut sketch = Self { n_rows, width: padded, mean, rotation, chunks: Vec::new(), least_variance };
+        let chunks = threads.map(n_rows.div_ceil(CHUNK), |index| sketch.chunk(index, decode))?;
+        sketch.chunks = chunks.into_iter().collect::<Result<_, _>>()?;
+        Ok(sketch)
+    }
+
+    pub(crate) fn n_bytes(&self) -> usize {
+        self.chunks.iter().map(|chunk| size_of_val(&chunk.tiles[..]) + size_of_val(&chunk.scales[..])).sum()
+    }
+
+    /// The deviation of a row's estimate, for a hidden state of length 1.
+    #[inline(always)]
+    pub(super) fn deviation(&self, scale: Scale) -> f32 {
+        let width = self.width as f32;
+        (scale.error() * scale.error() * (width / (width - 1.0)) + self.least_variance).sqrt()
+    }
+
+    pub(super) fn scale(&self, row: usize) -> Scale {
+        self.chunks[row / CHUNK].scales[row % CHUNK / ROWS][row % ROWS]
+    }
+
+    fn chunk(&self, index: usize, decode: Decode<'_>) -> Result<Chunk, Unscreened> {
+        let (start, end, width) = (index * CHUNK, self.n_rows.min((index + 1) * CHUNK), self.mean.len());
+        let n_panels = (end - start).div_ceil(ROWS);
+        let tiles = Vec::with_capacity(n_panels * self.width / COLUMNS);
+        let mut chunk = Chunk { tiles, scales: Vec::with_capacity(n_panels) };
+        let mut rows = vec![0.0; ROWS * width];
+        let [mut columns, mut spare] = [(); 2].map(|()| vec![[0.0; ROWS]; self.width]);
+        for first in (start..end).step_by(ROWS) {
+            let panel = first..end.min(first + ROWS);
+            decode(panel.clone(), &mut rows[..panel.len() * width])?;
+            let (rows, columns, spare, tiles) = (&rows, &mut columns, &mut spare, &mut chunk.tiles);
+            let scales = vectorize!(Isa::widest(), |s| {
+                transpose(rows, &self.mean, columns);
+                self.rotation.apply(s, columns, spare);
+                quantize(s, columns, tiles)
+            });
+            chunk.scales.push(scales.ok_or(Unscreened::Weights)?);
+        }
+        Ok(chunk)
+    }
+}
+
+fn mean_row([width, n_rows]: [usize; 2], decode: Decode<'_>) -> Result<Vec<f32>, Unscreened> {
+    let (mut sum, mut rows, mut count) = (vec![0.0; width], vec![0.0; ROWS * width], 0);
+    for first in (0..n_rows).step_by(n_rows.div_ceil(N_MEAN_RUNS).max(ROWS)) {
+        let run = first..n_rows.min(first + ROWS);
+        let rows = &mut rows[..run.len() * width];
+        count += run.len();
+        decode(run, rows)?;
+        rows.chunks_exact(width).for_each(|row| sum.iter_mut().zip(row).for_each(|(sum, x)| *sum += x));
+    }
+    Ok(sum.into_iter().map(|sum| sum / count as f32).collect())
+}
+
+/// Turns 16 rows into columns, less the mean. Columns beyond the rows' end are 0.
+#[inline(always)]
+fn transpose(rows: &[f32], mean: &[f32], columns: &mut [Column]) {
+    let width = mean.len();
+    let rows: [&[f32]; ROWS] = std::array::from_fn(|row| &rows[row * width..][..width]);
+    let (columns, padding) = columns.split_at_mut(width);
+    for at in 0..width {
+        for row in 0..ROWS {
+            columns[at][row] = rows[row][at] - mean[at];
+        }
+    }
+    padding.fill([0.0; ROWS]);
+}
+
+/// Appends the tiles of 16 rotated rows, and returns their scales. `None` if a row is not finite, or is huge.
+#[inline(always)]
+fn quantize<S: Lanes>(_: S, columns: &[Column], tiles: &mut Vec<Tile>) -> Option<[Scale; ROWS]> {
+    // Adding this rounds to a whole number, and leaves that in the lowest bits.
+    const ROUNDER: f32 = (1 << 23) as f32;
+    let width = columns.len() as f32;
+    let mut squares = [0.0f32; ROWS];
+    for column in columns {
+        for row in 0..ROWS {
+            squares[row] += column[row] * column[row];
+        }
+    }
+    let per_step = squares.map(|square| (STEP * (square.max(TINY) / width).sqrt()).recip());
+
+    let (mut products, mut level_squares) = ([0.0f32; ROWS], [0.0f32; ROWS]);
+    for columns in columns.as_chunks::<COLUMNS>().0 {
+        let mut codes = [[0; ROWS]; COLUMNS];
+        for (column, codes) in columns.iter().zip(&mut codes) {
+            for row in 0..ROWS {
+                let rounded = (column[row] * per_step[row] + MIDDLE).clamp(0.0, 7.0) + ROUNDER;
+                let level = rounded - ROUNDER - MIDDLE;
+                codes[row] = rounded.to_bits() & 7;
+                products[row] += level * column[row];
+                level_squares[row] += level * level;
+            }
+        }
+        tiles.push(Tile::pack(&codes));
+    }
+
+    let mut scales = [Scale::default(); ROWS];
+    for (row, scale) in scales.iter_mut().enumerate().filter(|&(row, _)| !(0.0..TINY).contains(&squares[row]))
+    {
+        let step = squares[row] / products[row];
+        // The copy is the row plus an orthogonal error, so the squares of their lengths add up.
+        let error = level_squares[row] - (1.0 - ROUNDING.powi(2)) * (squares[row] / step / step);
+        let byte = (128.0 * (error / width).sqrt()).ceil();
+        if !(squares[row] < TINY.recip() && byte < 256.0) {
+            return None;
+        }
+        *scale = Scale(step.to_bits() & !0xff | byte as u32);
+    }
+    Some(scales)
+}

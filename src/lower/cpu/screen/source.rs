@@ -1,0 +1,225 @@
+//! The source that starts from bounds alone, and computes more logits each time that they prove too little.
+
+use super::plan::{Plan, Search};
+use super::{Sketch, Task};
+use crate::graph::Product;
+use crate::lower::cpu::block::DEAD;
+use crate::lower::cpu::kernel::{self, Report};
+use crate::lower::cpu::softmax::Softmax;
+use crate::lower::cpu::source::{Known, Plain, Source};
+use crate::lower::cpu::unseen::Unseen;
+use crate::lower::cpu::{BLOCK, Workspace, scan};
+use crate::program::inputs::{RowInputs, allows};
+use crate::program::{Op, noise};
+use crate::{Result, Token};
+
+/// How many of the best bounds the first round takes. Each further round doubles the known tokens.
+const FIRST_ROUND: usize = 32;
+/// For so many of those, a round takes one token by its bound and its noise together.
+const PER_LUCKY: usize = 4;
+
+/// One thread's memory for drawing screened rows.
+pub(in crate::lower::cpu) struct Settler {
+    workspace: Workspace,
+    memory: Memory,
+}
+
+struct Memory {
+    /// For the row of bounds, which is searched like a row of logits.
+    workspace: Workspace,
+    product: Product,
+    /// The known tokens, by rising id, and then as two lists.
+    known: Vec<(Token, f32)>,
+    ids: Vec<Token>,
+    logits: Vec<f32>,
+}
+
+/// What a row has taken.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Spent {
+    /// The rows of weights that were multiplied.
+    pub n_rows: usize,
+    /// The largest error of an estimate among them, in standard deviations.
+    pub largest_error: f32,
+}
+
+/// One output of a screened batch.
+pub(in crate::lower::cpu) struct Output<'a> {
+    pub task: &'a Task,
+    pub plan: &'a Plan,
+    /// All of the batch's hidden states, the index of this one, and its length.
+    pub hidden: &'a [f32],
+    pub index: usize,
+    pub length: f32,
+    /// Whole blocks of bounds and their maxima, if the plan scans. Otherwise room for as much.
+    pub bounds: &'a mut [f32],
+    pub maxima: &'a mut [f32],
+}
+
+/// The real head has to take over.
+struct GaveUp;
+
+impl Settler {
+    pub(in crate::lower::cpu) fn new(n_tokens: usize) -> Result<Self> {
+        let [workspace, for_bounds] = [(); 2].map(|()| Workspace::new(n_tokens));
+        let (product, known, ids, logits) = (Product::new()?, Vec::new(), Vec::new(), Vec::new());
+        Ok(Self { workspace, memory: Memory { workspace: for_bounds, product, known, ids, logits } })
+    }
+
+    /// Runs the kernel on an output. Returns whether that has filled the report, and what it took.
+    pub(in crate::lower::cpu) fn settle(
+        &mut self,
+        ops: &[Op],
+        inputs: RowInputs<'_>,
+        output: Output<'_>,
+        report: &mut Report<'_>,
+    ) -> (bool, Spent) {
+        let (Self { workspace, memory }, mut spent) = (self, Spent::default());
+        let result = match output.task.sketch.as_deref().zip(output.plan.search) {
+            Some((sketch, search)) => {
+                let mut source = Screened { output, sketch, search, memory, unseen: None, spent: &mut spent };
+                source.start().and_then(|()| kernel::draw(ops, inputs, &mut source, workspace, report))
+            }
+            None => output.allowed_row(memory, &mut spent).map(|mut source| {
+                let Ok(()) = kernel::draw(ops, inputs, &mut source, workspace, report);
+            }),
+        };
+        (result.is_ok(), spent)
+    }
+}
+
+impl<'a> Output<'a> {
+    /// The bounds, as if they were logits.
+    fn unknown(&self) -> Known<'_> {
+        Known::Whole { logits: self.bounds, maxima: self.maxima }
+    }
+
+    /// Replaces the memory's logits by those of its ids.
+    fn compute(&self, memory: &mut Memory, spent: &mut Spent) -> Result<(), GaveUp> {
+        let Memory { product, ids, logits, .. } = memory;
+        logits.clear();
+        spent.n_rows +=
+            product.logits(&self.task.layer, self.hidden, self.index, ids, logits).or(Err(GaveUp))?;
+        Ok(())
+    }
+
+    /// A whole row in which only the tokens that the mask allows are alive. From the mask on, the kernel cannot
+    /// tell it from the real one.
+    fn allowed_row(self, memory: &mut Memory, spent: &mut Spent) -> Result<Plain<'a>, GaveUp> {
+        memory.ids.clone_from(&self.plan.wanted);
+        self.compute(memory, spent)?;
+        // The kernel never reads a block whose maximum is dead.
+        self.maxima.fill(DEAD);
+        let mut logits = memory.logits.iter();
+        for ids in memory.ids.chunk_by(|a, b| *a as usize / BLOCK == *b as usize / BLOCK) {
+            let b = ids[0] as usize / BLOCK;
+            let block = &mut self.bounds[b * BLOCK..][..BLOCK];
+            block.fill(DEAD);
+            ids.iter().zip(&mut logits).for_each(|(&id, &logit)| block[id as usize % BLOCK] = logit);
+            scan(block, &mut self.maxima[b..=b]);
+        }
+        let row = (&self.bounds[..self.plan.n_tokens], &*self.maxima);
+        Ok(Plain { input: row, raw: row })
+    }
+}
+
+/// A row with bounds. A token's bound is dead once its logit is known, and if the mask rules it out.
+struct Screened<'a> {
+    output: Output<'a>,
+    sketch: &'a Sketch,
+    search: Search,
+    memory: &'a mut Memory,
+    unseen: Option<Unseen>,
+    spent: &'a mut Spent,
+}
+
+impl Screened<'_> {
+    fn start(&mut self) -> Result<(), GaveUp> {
+        let (Plan { wanted, mask, .. }, Memory { known, ids, .. }) = (self.output.plan, &mut *self.memory);
+        known.clear();
+        ids.clear();
+        for &id in wanted {
+            // A masked token is listed as dead, so that an edit of it is known to be idle.
+            if mask.is_empty() || allows(mask, id) { ids.push(id) } else { known.push((id, DEAD)) }
+        }
+        self.round(FIRST_ROUND)
+    }
+
+    /// Computes the memory's ids, the `n` tokens with the best bounds, and some that the noise favours.
+    fn round(&mut self, n: usize) -> Result<(), GaveUp> {
+        let Search { temperature, key, .. } = self.search;
+        let Memory { workspace, ids, .. } = &mut *self.memory;
+        let mut bounds = workspace.row(self.output.unknown());
+        ids.extend(bounds.leaders(n, None));
+        if key.is_some() {
+            bounds.temperature = temperature;
+            ids.extend(bounds.leaders(n / PER_LUCKY, key));
+        }
+        ids.sort_unstable();
+        ids.dedup();
+        if self.spent.n_rows + ids.len() > self.output.task.budget {
+            return Err(GaveUp);
+        }
+        self.output.compute(self.memory, self.spent)?;
+        self.learn()?;
+        self.unseen = self.bound_the_rest();
+        Ok(())
+    }
+
+    /// Moves the tokens that were just computed from the bounds to the list, unless a bound was wrong.
+    fn learn(&mut self) -> Result<(), GaveUp> {
+        let Memory { known, ids, logits, .. } = &mut *self.memory;
+        let Output { task, length, bounds, maxima, .. } = &mut self.output;
+        for (&id, &logit) in ids.iter().zip(&*logits) {
+            let (b, bound) = (id as usize / BLOCK, std::mem::replace(&mut bounds[id as usize], DEAD));
+            let error = self.sketch.error(task.layer.transform, *length, id, bound, logit);
+            self.spent.largest_error = self.spent.largest_error.max(error.map_or(0.0, f32::abs));
+            if logit > bound || logit.is_nan() {
+                return Err(GaveUp);
+            }
+            if bound == maxima[b] {
+                scan(&bounds[b * BLOCK..][..BLOCK], &mut maxima[b..=b]);
+            }
+            known.push((id, logit));
+        }
+        // A stable sort sees that there are two runs.
+        known.sort_by_key(|&(id, _)| id);
+        ids.clear();
+        logits.clear();
+        ids.extend(known.iter().map(|&(id, _)| id));
+        logits.extend(known.iter().map(|&(_, logit)| logit));
+        Ok(())
+    }
+
+    fn bound_the_rest(&mut self) -> Option<Unseen> {
+        let Search { temperature, key, needs_top_k } = self.search;
+        let bounds = self.memory.workspace.row(self.output.unknown());
+        let softmax = Softmax::new(&bounds.row, temperature)?;
+        let best = bounds.row.first(softmax.best)?;
+        let luck = key.map_or(noise::gumbel(0, 0), |key| bounds.winner(best, DEAD, softmax, key).score);
+        let count = self.output.plan.n_tokens - self.memory.known.len();
+        Some(Unseen { count, ceiling: softmax.best, luck, mass: None, needs_top_k })
+    }
+}
+
+impl Source for Screened<'_> {
+    type Error = GaveUp;
+
+    fn input(&self) -> Known<'_> {
+        let Memory { ids, logits, .. } = &*self.memory;
+        Known::Listed { n_tokens: self.output.plan.n_tokens, ids, logits, unseen: self.unseen }
+    }
+
+    fn raw(&self) -> Known<'_> {
+        unreachable!("a row that wants the model's own ranking has no plan")
+    }
+
+    fn raw_logit(&self, _: Token) -> f32 {
+        unreachable!("a row that wants the model's own ranking has no plan")
+    }
+
+    fn reveal(&mut self) -> Result<(), GaveUp> {
+        self.memory.ids.clear();
+        self.round(self.memory.known.len().max(FIRST_ROUND))
+    }
+}
