@@ -61,12 +61,11 @@ pub fn run() -> Result {
             table.push(plain(subject, sampling, 1)?);
         }
     }
-    for subject in [&small, &wide] {
-        for n_seq in [2, 8, 32] {
-            for sampling in Sampling::ALL {
-                table.push(plain(subject, sampling, n_seq)?);
-            }
+    for n_seq in [2, 8, 16, 32] {
+        for sampling in Sampling::ALL {
+            table.push(plain(&small, sampling, n_seq)?);
         }
+        table.push(plain(&wide, Sampling::Default, n_seq)?);
     }
     table.extend([schema(&small)?, schema(&large)?, drafted(&large, &small.1)?]);
 
@@ -78,7 +77,7 @@ pub fn run() -> Result {
 }
 
 fn plain(subject: &Subject, sampling: Sampling, n_seq: usize) -> Result<Figures> {
-    let (model, n_tokens) = (&subject.1, (N_CTX / n_seq - 12).min(64));
+    let (model, n_tokens) = (&subject.1, (N_CTX / n_seq - 10).min(if n_seq == 1 { 64 } else { 32 }));
     let chain = |seed| sampling.after(endless(model), seed);
     let [mut screened, mut unscreened] = generators(|screen| {
         Ok(Generator::new(Context::new(model, &chain(0), params().n_seq_max(n_seq).screen(screen))?))

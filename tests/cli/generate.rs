@@ -35,6 +35,37 @@ fn file(directory: &tempfile::TempDir, name: &str, text: &str) -> String {
 }
 
 #[test]
+fn a_screen_changes_no_token() {
+    let model = Tiny::new(Arch::Dense).n_vocab(20_000).path().display().to_string();
+    let generate = |flags: &str| {
+        let base = [
+            "generate",
+            "-m",
+            &model,
+            "-p",
+            "Hello",
+            "-s",
+            "7",
+            "--ignore-eos",
+            "--json",
+            "--top-k",
+            "5",
+            "-t",
+            "1",
+        ];
+        run(&base.into_iter().chain(flags.split(' ')).collect::<Vec<_>>(), "")
+    };
+    let [auto, on, off, short] = ["-n 100", "-n 100 --screen on", "-n 100 --screen off", "-n 50"]
+        .map(|flags| generate(flags).ok().lines().remove(0));
+    assert!(auto["tokens"] == off["tokens"] && on["tokens"] == off["tokens"]);
+    let [auto, on, off, short] =
+        [auto, on, off, short].map(|line| line["stats"]["head_rows"].as_u64().unwrap() / 20_000);
+    assert!(on < 15 && (32..45).contains(&auto) && (off, short) == (100, 50), "{on}, {auto}, {off}, {short}");
+    generate("--screen on --form device")
+        .fails_with("cannot be screened: the chain is not in the kernel form");
+}
+
+#[test]
 fn prints_text_or_json() {
     let json = generate("-n 8 --ignore-eos --json", &[]).ok();
     let line = &json.lines()[0];

@@ -1,9 +1,9 @@
-//! Models made from other models: with another type of weights, or with more tokens.
+//! Models made from other models: with another type of weights, other values, more tokens, or in shards.
 
 #![allow(unsafe_code, dead_code)]
 
 use std::ffi::{CStr, CString};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{ptr, slice};
 
 use ggml_sys as sys;
@@ -28,6 +28,84 @@ pub fn quantize(from: &Path, to: &Path, head: sys::ggml_type) {
     assert_eq!(status, 0, "llama.cpp could not quantize {}", from.display());
 }
 
+/// A model's header and tensors, in memory.
+struct Loaded {
+    header: *mut sys::gguf_context,
+    tensors: *mut sys::ggml_context,
+}
+
+impl Loaded {
+    fn new(path: &Path) -> Self {
+        let mut tensors = ptr::null_mut();
+        let params = sys::gguf_init_params { no_alloc: false, ctx: &mut tensors };
+        // SAFETY: the path is a C string.
+        let header = unsafe { sys::gguf_init_from_file(c_path(path).as_ptr(), params) };
+        assert!(!header.is_null(), "{} is not a GGUF file", path.display());
+        Self { header, tensors }
+    }
+
+    fn tensor(&self, name: &CStr) -> *mut sys::ggml_tensor {
+        // SAFETY: the context is live.
+        let tensor = unsafe { sys::ggml_get_tensor(self.tensors, name.as_ptr()) };
+        assert!(!tensor.is_null(), "there is no tensor {name:?}");
+        tensor
+    }
+
+    /// Writes the header, and the tensors whose names pass `keep`.
+    fn write(&self, path: &Path, keep: impl Fn(&CStr) -> bool) {
+        // SAFETY: the indices are in range, and every tensor has its data.
+        unsafe {
+            let new = sys::gguf_init_empty();
+            sys::gguf_set_kv(new, self.header);
+            let name = |index| CStr::from_ptr(sys::gguf_get_tensor_name(self.header, index));
+            for name in (0..sys::gguf_get_n_tensors(self.header)).map(name).filter(|name| keep(name)) {
+                sys::gguf_add_tensor(new, self.tensor(name));
+            }
+            assert!(sys::gguf_write_to_file(new, c_path(path).as_ptr(), false), "could not write {path:?}");
+            sys::gguf_free(new);
+        }
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        // SAFETY: both are ours.
+        unsafe {
+            sys::gguf_free(self.header);
+            sys::ggml_free(self.tensors);
+        }
+    }
+}
+
+/// Writes a copy of a model in which `edit` has changed an F32 tensor.
+pub fn edit(from: &Path, to: &Path, name: &CStr, edit: impl FnOnce(&mut [f32])) {
+    let model = Loaded::new(from);
+    let tensor = model.tensor(name);
+    // SAFETY: the tensor has this many values of this type.
+    unsafe {
+        assert_eq!((*tensor).type_, sys::GGML_TYPE_F32);
+        edit(slice::from_raw_parts_mut((*tensor).data.cast(), sys::ggml_nelements(tensor) as usize));
+    }
+    model.write(to, |_| true);
+}
+
+/// Writes a model as two shards, of which the second has just the tensor `last`. Returns the first.
+pub fn shard(from: &Path, directory: &Path, last: &CStr) -> PathBuf {
+    let (model, path) =
+        (Loaded::new(from), |index| directory.join(format!("model-0000{}-of-00002.gguf", index + 1)));
+    for index in 0..2 {
+        // SAFETY: the header is live.
+        unsafe {
+            let n_tensors = sys::gguf_get_n_tensors(model.header) as i32;
+            sys::gguf_set_val_u16(model.header, c"split.no".as_ptr(), index);
+            sys::gguf_set_val_u16(model.header, c"split.count".as_ptr(), 2);
+            sys::gguf_set_val_i32(model.header, c"split.tensors.count".as_ptr(), n_tensors);
+        }
+        model.write(&path(index), |name| (name == last) == (index == 1));
+    }
+    path(0)
+}
+
 /// Writes a copy of a Llama model with tied embeddings, widened to `n_vocab` tokens.
 ///
 /// Each new row is that of one of the model's own rare tokens, from the upper half of the ids. It has one block of
@@ -35,21 +113,20 @@ pub fn quantize(from: &Path, to: &Path, head: sys::ggml_type) {
 pub fn widen(from: &Path, to: &Path, n_vocab: usize) {
     const TOKENS: &CStr = c"tokenizer.ggml.tokens";
     const KINDS: &CStr = c"tokenizer.ggml.token_type";
-    // SAFETY: the keys and the tensor are checked to exist, each slice has the size that ggml gives for it, and all
-    // that the new header points to lives until it is written.
+    let model = Loaded::new(from);
+    let (old, embeddings) = (model.header, model.tensor(c"token_embd.weight"));
+    // SAFETY: the keys are checked to exist, each slice has the size that ggml gives for it, and the new rows live
+    // until they are written.
     unsafe {
-        let mut tensors = ptr::null_mut();
-        let params = sys::gguf_init_params { no_alloc: false, ctx: &mut tensors };
-        let old = sys::gguf_init_from_file(c_path(from).as_ptr(), params);
-        assert!(!old.is_null(), "{} is not a GGUF file", from.display());
         let [tokens, kinds] = [TOKENS, KINDS].map(|key| sys::gguf_find_key(old, key.as_ptr()));
-        let embeddings = sys::ggml_get_tensor(tensors, c"token_embd.weight".as_ptr());
-        assert!(tokens >= 0 && kinds >= 0 && !embeddings.is_null());
+        assert!(tokens >= 0 && kinds >= 0);
         let (n_old, [block, row, ..]) = (sys::gguf_get_arr_n(old, tokens), (*embeddings).nb);
 
-        let names: Vec<_> = (n_old..n_vocab).map(|id| CString::new(format!("Ġextra{id}")).unwrap()).collect();
-        let old_names = (0..n_old).map(|id| sys::gguf_get_arr_str(old, tokens, id));
-        let mut names: Vec<_> = old_names.chain(names.iter().map(|name| name.as_ptr())).collect();
+        let old_names =
+            (0..n_old).map(|id| CStr::from_ptr(sys::gguf_get_arr_str(old, tokens, id)).to_owned());
+        let new_names = (n_old..n_vocab).map(|id| CString::new(format!("Ġextra{id}")).unwrap());
+        let names: Vec<_> = old_names.chain(new_names).collect();
+        let mut names: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
         let mut kinds =
             slice::from_raw_parts(sys::gguf_get_arr_data(old, kinds).cast::<i32>(), n_old).to_vec();
         kinds.resize(n_vocab, sys::LLAMA_TOKEN_TYPE_NORMAL as i32);
@@ -67,16 +144,9 @@ pub fn widen(from: &Path, to: &Path, n_vocab: usize) {
         (*embeddings).nb = [block, row, rows.len(), rows.len()];
         (*embeddings).data = rows.as_mut_ptr().cast();
 
-        let new = sys::gguf_init_empty();
-        sys::gguf_set_kv(new, old);
-        sys::gguf_set_val_u32(new, c"llama.vocab_size".as_ptr(), n_vocab as u32);
-        sys::gguf_set_arr_str(new, TOKENS.as_ptr(), names.as_mut_ptr(), n_vocab);
-        sys::gguf_set_arr_data(new, KINDS.as_ptr(), sys::GGUF_TYPE_INT32, kinds.as_ptr().cast(), n_vocab);
-        for index in 0..sys::gguf_get_n_tensors(old) {
-            sys::gguf_add_tensor(new, sys::ggml_get_tensor(tensors, sys::gguf_get_tensor_name(old, index)));
-        }
-        assert!(sys::gguf_write_to_file(new, c_path(to).as_ptr(), false), "could not write {}", to.display());
-        [new, old].into_iter().for_each(|header| sys::gguf_free(header));
-        sys::ggml_free(tensors);
+        sys::gguf_set_val_u32(old, c"llama.vocab_size".as_ptr(), n_vocab as u32);
+        sys::gguf_set_arr_str(old, TOKENS.as_ptr(), names.as_mut_ptr(), n_vocab);
+        sys::gguf_set_arr_data(old, KINDS.as_ptr(), sys::GGUF_TYPE_INT32, kinds.as_ptr().cast(), n_vocab);
+        model.write(to, |_| true);
     }
 }

@@ -5,7 +5,7 @@
 
 mod tiny;
 
-pub use tiny::{Arch, CHATML, Tiny, Vocab, uniform};
+pub use tiny::{Arch, CHATML, Output, Tiny, Vocab, uniform};
 
 #[cfg(feature = "hub")]
 pub use {ggml_sampler::convert::Quant, smollm2::*};

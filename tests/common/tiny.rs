@@ -38,6 +38,18 @@ impl Arch {
         [Self::Dense, Self::SlidingWindow, Self::MixtureOfExperts, Self::Mamba, Self::Hybrid];
 }
 
+/// A model's output layer. The last two are for [`Arch::Dense`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Output {
+    /// It shares the embeddings.
+    Tied,
+    Separate,
+    /// Granite's, whose logits are divided by this.
+    Divided(i8),
+    /// Qwen 2's, with a bias.
+    Biased,
+}
+
 /// A model's tokenizer. Both spell any bytes, and fill up with words: ` a`, ` b`, … `aa`, `ab`, …
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Vocab {
@@ -55,6 +67,7 @@ pub enum Vocab {
 #[derive(Debug, Clone, Hash)]
 pub struct Tiny {
     arch: Arch,
+    output: Output,
     vocab: Vocab,
     n_vocab: usize,
     n_embd: usize,
@@ -75,6 +88,7 @@ impl Tiny {
     pub fn new(arch: Arch) -> Self {
         Self {
             arch,
+            output: Output::Tied,
             vocab: Vocab::ByteLevel,
             n_vocab: 1024,
             n_embd: 64,
@@ -84,6 +98,10 @@ impl Tiny {
             suppressed: Vec::new(),
             controls: Vec::new(),
         }
+    }
+
+    pub fn output(self, output: Output) -> Self {
+        Self { output, ..self }
     }
 
     pub fn vocab(self, vocab: Vocab) -> Self {
@@ -168,6 +186,8 @@ impl Tiny {
 
     fn describe(&self, header: &mut Header) {
         let name = match self.arch {
+            Arch::Dense if matches!(self.output, Output::Divided(_)) => "granite",
+            Arch::Dense if self.output == Output::Biased => "qwen2",
             Arch::Dense | Arch::MixtureOfExperts => "llama",
             Arch::SlidingWindow => "gemma2",
             Arch::Mamba => "mamba",
@@ -193,6 +213,9 @@ impl Tiny {
             ]),
         }
         header.set("general.architecture", name);
+        if let Output::Divided(divisor) = self.output {
+            header.set("granite.logit_scale", f32::from(divisor));
+        }
         header.set("general.name", "tiny");
         sizes.into_iter().for_each(|(key, size)| header.set(&format!("{name}.{key}"), size as u32));
         let n_head_kv =
@@ -261,9 +284,15 @@ impl Tiny {
     fn tensors(&self) -> Tensors {
         let (n_embd, n_ff, n_inner) = (self.n_embd, 2 * self.n_embd, 2 * self.n_embd);
         let mut all = Tensors(Vec::new());
-        all.add("token_embd.weight", &[n_embd, self.n_vocab], Fill::Deviation(3.0 / (n_embd as f32).sqrt()));
-        // The output shares the embeddings. Random signs keep a token from always predicting itself.
+        let deviation = 3.0 / (n_embd as f32).sqrt();
+        all.add("token_embd.weight", &[n_embd, self.n_vocab], Fill::Deviation(deviation));
+        // Where the output shares the embeddings, random signs keep a token from always predicting itself.
         all.add("output_norm.weight", &[n_embd], Fill::Deviation(1.0));
+        match self.output {
+            Output::Separate => all.add("output.weight", &[n_embd, self.n_vocab], Fill::Deviation(deviation)),
+            Output::Biased => all.add("output.bias", &[self.n_vocab], Fill::Deviation(1.0)),
+            Output::Tied | Output::Divided(_) => {}
+        }
 
         for layer in 0..self.n_layer {
             let name = |part: &str| format!("blk.{layer}.{part}");

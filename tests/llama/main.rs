@@ -2,6 +2,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/derived.rs"]
+mod derived;
 #[path = "../common/stock.rs"]
 mod stock;
 #[path = "../common/workload.rs"]
@@ -11,6 +13,7 @@ mod contexts;
 mod lfm2;
 mod models;
 mod rows;
+mod screen;
 #[cfg(all(feature = "hub", feature = "chat"))]
 mod shortlist;
 mod tokenizers;

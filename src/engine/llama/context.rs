@@ -206,7 +206,7 @@ impl Engine for LlamaEngine {
         // SAFETY: the context is valid.
         let finished = sys::catch(|| unsafe { sys::llama_synchronize(self.context.raw()) });
         if let (true, Ok(gate), Some(nodes)) = (screens, &mut self.gate, self.hook.screen()) {
-            gate.close(nodes.screener.finish(), step.n_outputs(), &mut self.head.reports);
+            gate.close(&nodes.screener.finish(), step.n_outputs(), &mut self.head.reports);
         }
         finished.map_err(thrown).and(result)
     }

@@ -27,7 +27,7 @@ mod unseen;
 pub(crate) use kernel::Report;
 pub(crate) use node::KernelForm;
 #[cfg(feature = "llama")]
-pub(crate) use node::{Outcome, Screener};
+pub(crate) use node::Screener;
 pub(crate) use request::plan;
 pub(crate) use shortlist::{Finisher, Reply};
 use survivors::{Survivors, Workspace};

@@ -79,6 +79,10 @@ pub(super) trait Lanes: Simd {
     /// Bit `i` is lane `i`.
     fn bits(self, mask: Self::m32s) -> u32;
 
+    /// The lanes of `a` and `b` in turn, which fill two vectors.
+    #[cfg(feature = "llama")]
+    fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2];
+
     #[inline(always)]
     fn lanes(self) -> usize {
         Self::F32_LANES
@@ -150,6 +154,17 @@ impl Lanes for V4 {
         mask.0.into()
     }
 
+    #[cfg(feature = "llama")]
+    #[inline(always)]
+    fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2] {
+        let low = pulp::u32x16(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+        let (a, b, high) = (pulp::cast(a), pulp::cast(b), self.add_u32s(low, self.splat_u32s(8)));
+        pulp::cast([
+            self.avx512f._mm512_permutex2var_ps(a, pulp::cast(low), b),
+            self.avx512f._mm512_permutex2var_ps(a, pulp::cast(high), b),
+        ])
+    }
+
     #[inline(always)]
     fn mask(self, bits: u32) -> pulp::b16 {
         pulp::b16(bits as u16)
@@ -178,6 +193,17 @@ impl Lanes for V3 {
     #[inline(always)]
     fn bits(self, mask: Self::m32s) -> u32 {
         self.avx._mm256_movemask_ps(pulp::cast(mask)) as u32
+    }
+
+    #[cfg(feature = "llama")]
+    #[inline(always)]
+    fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2] {
+        let (a, b) = (pulp::cast(a), pulp::cast(b));
+        let (low, high) = (self.avx._mm256_unpacklo_ps(a, b), self.avx._mm256_unpackhi_ps(a, b));
+        pulp::cast([
+            self.avx._mm256_permute2f128_ps::<0x20>(low, high),
+            self.avx._mm256_permute2f128_ps::<0x31>(low, high),
+        ])
     }
 
     #[inline(always)]
@@ -211,6 +237,12 @@ impl Lanes for Neon {
         let lane_bits = self.and_u32s(pulp::cast(mask), pulp::u32x4(1, 2, 4, 8));
         self.neon.vaddvq_u32(pulp::cast(lane_bits))
     }
+
+    #[cfg(feature = "llama")]
+    #[inline(always)]
+    fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2] {
+        [pulp::f32x4(a.0, b.0, a.1, b.1), pulp::f32x4(a.2, b.2, a.3, b.3)]
+    }
 }
 
 impl Lanes for Scalar {
@@ -218,11 +250,17 @@ impl Lanes for Scalar {
     fn bits(self, mask: bool) -> u32 {
         mask.into()
     }
+
+    #[cfg(feature = "llama")]
+    #[inline(always)]
+    fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2] {
+        [a, b]
+    }
 }
 
 /// A register of `f32`s. Comparisons are false for NaN.
 #[derive(Clone, Copy)]
-pub(super) struct Vector<S: Simd>(S, S::f32s);
+pub(super) struct Vector<S: Simd>(S, pub(super) S::f32s);
 
 impl<S: Lanes> Vector<S> {
     #[inline(always)]

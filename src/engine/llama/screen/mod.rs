@@ -8,17 +8,16 @@ use std::sync::Arc;
 pub(super) use nodes::{ScreenNodes, kernel_of};
 
 use super::Model;
-use crate::candidates::Compiled;
 use crate::graph::{OutputLayer, Threads};
 use crate::head::Head;
 use crate::lower::Reports;
-use crate::lower::cpu::screen::{self, MAX_OUTPUTS, Plan, Sketch, Task};
-use crate::lower::cpu::{Outcome, Screener};
+use crate::lower::cpu::Screener;
+use crate::lower::cpu::screen::{self, Attempt, Ending, MAX_OUTPUTS, Plan, Sketch, Task};
 use crate::{Screen, Screening, Unscreened};
 
 /// [`Screen::Auto`] wants the copy to save at least this share of the model's bytes in each step.
 const MIN_GAIN: f64 = 0.03;
-/// It makes the copy after so many batches that would have used it, so that a short answer never pays for it.
+/// It makes the copy after so many passes that would have used it, so that a short answer never pays for it.
 const PATIENCE: usize = 32;
 /// What a row of weights costs when it is fetched alone, if one that is read in order costs 1.
 const ROW_COST: f64 = 3.0;
@@ -26,7 +25,7 @@ const ROW_COST: f64 = 3.0;
 const MIN_BUDGET: usize = 512;
 /// The most savings, in passes of the real head, that can make up for later losses.
 const MAX_CREDIT: f64 = 4.0;
-/// What a paused screen is credited for each batch. In the long run it loses at most this share of the head's time.
+/// What a paused screen is credited for each pass. In the long run it loses at most this share of the head's time.
 const PAUSE_CREDIT: f64 = 0.02;
 
 /// A context's screen, as the host sees it.
@@ -37,13 +36,14 @@ pub(super) struct Gate {
     layer: Arc<OutputLayer>,
     /// The copy, or why there is none.
     sketch: Result<Arc<Sketch>, Unscreened>,
+    /// The passes that would have used the copy before there was one.
     n_waited: usize,
     /// For each number of outputs that has been tried, whether logits come out with the real head's bits.
     is_bit_equal: [Option<bool>; MAX_OUTPUTS + 1],
     /// What the screen has saved of late, in passes of the real head. [`Screen::Auto`] pauses while it is negative.
     credit: f64,
-    /// Whether the batch that is running scans the copy.
-    scans: bool,
+    /// The numbers of outputs that passes have had, and that are yet to be tried.
+    untried: Vec<usize>,
     largest_error: f32,
 }
 
@@ -72,7 +72,7 @@ impl Gate {
             n_waited: 0,
             is_bit_equal: Default::default(),
             credit: MAX_CREDIT,
-            scans: false,
+            untried: Vec::new(),
             largest_error: 0.0,
         };
         if mode == Screen::On {
@@ -90,40 +90,65 @@ impl Gate {
         Ok(Screening { n_bytes: self.sketch.clone()?.n_bytes(), largest_error: self.largest_error })
     }
 
-    /// Gives the screen its task, if it can serve all of the rows that `head` has staged.
+    /// Gives the screen its task for the rows that `head` has staged.
     pub(super) fn open(&mut self, screener: &Screener, head: &Head, threads: &mut Threads) {
-        let (rows, subgraph) = (head.staging.rows(), head.subgraph());
-        let (n_outputs, Compiled { program, .. }) = (rows.len(), &*subgraph.0);
-        if !(1..=MAX_OUTPUTS).contains(&n_outputs) {
-            return;
+        if self.sketch.as_ref().is_err_and(|reason| *reason == Unscreened::NotYet)
+            && (self.n_waited >= PATIENCE || self.model.made_sketch().is_some())
+        {
+            self.sketch = self.model.sketch(&self.layer, threads);
         }
-        let Some(plans) = rows.map(|row| Plan::new(&program.ops, row)).collect::<Option<Vec<_>>>() else {
-            return;
-        };
-        self.scans = plans.iter().any(Plan::scans);
-        if (!self.scans || self.may_scan(threads)) && self.check_bits(n_outputs, threads) {
-            // At the budget, the exact rows have taken about three quarters of the real head's time.
-            let budget = (0.75 / self.row_cost(n_outputs)) as usize / n_outputs;
-            let sketch = self.sketch.clone().ok().filter(|_| self.scans);
-            screener.start(Task { layer: self.layer.clone(), sketch, plans, budget: budget.max(MIN_BUDGET) });
+        let sketch = self.sketch.clone().ok().filter(|_| self.mode == Screen::On || self.credit >= 0.0);
+        let subgraph = head.subgraph();
+        let plans: Vec<_> = head.staging.rows().map(|row| Plan::new(&subgraph.0.program.ops, row)).collect();
+        // Most batches are one pass, which need not wait for the next batch to be checked.
+        let can_serve = |plan: &Plan| sketch.is_some() || !plan.scans();
+        if (1..=MAX_OUTPUTS).contains(&plans.len())
+            && plans.iter().all(|plan| plan.as_ref().is_some_and(can_serve))
+        {
+            self.untried.push(plans.len());
         }
+        while let Some(n_outputs) = self.untried.pop() {
+            self.check_bits(n_outputs, threads);
+        }
+        // At the budget, one thread's exact rows have taken about three quarters of the real head's time.
+        let budget = ((0.75 / self.row_cost(1)) as usize).max(MIN_BUDGET);
+        let is_bit_equal = self.is_bit_equal.map(|is_equal| is_equal == Some(true));
+        screener.start(Task { layer: self.layer.clone(), sketch, is_bit_equal, plans, budget });
     }
 
     /// Takes note of how a batch of `n_outputs` went.
-    pub(super) fn close(&mut self, outcome: Option<Outcome>, n_outputs: usize, reports: &mut Reports) {
-        let is_settled = outcome.as_ref().is_some_and(|outcome| outcome.n_settled == n_outputs);
-        if !is_settled && self.sketch.is_ok() {
-            reports.whole_rows.extend(0..n_outputs);
+    pub(super) fn close(&mut self, attempts: &[Attempt], n_outputs: usize, reports: &mut Reports) {
+        let (n_rows, mut is_whole) = (self.layer.n_rows(), vec![true; n_outputs]);
+        reports.head_rows.resize(n_outputs, n_rows);
+        for attempt in attempts {
+            for &(row, spent) in &attempt.outputs {
+                is_whole[row] = attempt.ending != Ending::Settled;
+                reports.head_rows[row] = spent.n_rows + if is_whole[row] { n_rows } else { 0 };
+                self.largest_error = self.largest_error.max(spent.largest_error);
+            }
+            self.learn(attempt);
         }
-        let Some(outcome) = outcome else { return };
-        let (spent, whole) = (&outcome.spent[..n_outputs], if is_settled { 0 } else { self.layer.n_rows() });
-        reports.head_rows.extend(spent.iter().map(|spent| spent.n_rows + whole));
-        self.largest_error = spent.iter().map(|spent| spent.largest_error).fold(self.largest_error, f32::max);
-        if self.scans {
-            let scan = Sketch::row_bytes(self.layer.width()) as f64 / self.layer.row_bytes() as f64;
-            let rows =
-                spent.iter().map(|spent| spent.n_rows).sum::<usize>() as f64 * self.row_cost(n_outputs);
-            self.credit = (self.credit + f64::from(u8::from(is_settled)) - scan - rows).min(MAX_CREDIT);
+        if self.sketch.is_ok() {
+            reports.whole_rows.extend((0..n_outputs).filter(|&row| is_whole[row]));
+        }
+    }
+
+    /// Notes what a pass has lacked, saved or wasted.
+    fn learn(&mut self, &Attempt { ref outputs, scans, ending }: &Attempt) {
+        match (ending, scans) {
+            (Ending::Unprepared, true) if self.sketch.is_err() => self.n_waited += 1,
+            (Ending::Unprepared, true) if self.mode == Screen::Auto && self.credit < 0.0 => {
+                self.credit += PAUSE_CREDIT
+            }
+            (Ending::Unprepared, _) => self.untried.push(outputs.len()),
+            (Ending::GaveUp | Ending::Settled, true) => {
+                let scan = Sketch::row_bytes(self.layer.width()) as f64 / self.layer.row_bytes() as f64;
+                let n_exact: usize = outputs.iter().map(|(_, spent)| spent.n_rows).sum();
+                let saved = if ending == Ending::Settled { 1.0 } else { 0.0 };
+                let gain = saved - scan - n_exact as f64 * self.row_cost(outputs.len());
+                self.credit = (self.credit + gain).min(MAX_CREDIT);
+            }
+            (Ending::GaveUp | Ending::Settled, false) => {}
         }
     }
 
@@ -132,20 +157,9 @@ impl Gate {
         ROW_COST * (self.n_threads as f64 / n_outputs as f64).max(1.0) / self.layer.n_rows() as f64
     }
 
-    fn may_scan(&mut self, threads: &mut Threads) -> bool {
-        if matches!(self.sketch, Err(Unscreened::NotYet)) {
-            self.n_waited += 1;
-            if self.n_waited > PATIENCE || self.model.made_sketch().is_some() {
-                self.sketch = self.model.sketch(&self.layer, threads);
-            }
-        }
-        let is_paused = self.mode == Screen::Auto && self.credit < 0.0;
-        self.credit += if is_paused { PAUSE_CREDIT } else { 0.0 };
-        self.sketch.is_ok() && !is_paused
-    }
-
-    fn check_bits(&mut self, n_outputs: usize, threads: &mut Threads) -> bool {
+    /// Tries a number of outputs, once.
+    fn check_bits(&mut self, n_outputs: usize, threads: &mut Threads) {
         let check = || screen::is_bit_equal(&self.layer, threads, n_outputs).unwrap_or(false);
-        *self.is_bit_equal[n_outputs].get_or_insert_with(check)
+        self.is_bit_equal[n_outputs].get_or_insert_with(check);
     }
 }

@@ -14,7 +14,7 @@ use ggml_sys::ggml_tensor;
 use matrix::Matrix;
 use parking_lot::Mutex;
 #[cfg(feature = "llama")]
-pub(crate) use screen::{Outcome, Screener};
+pub(crate) use screen::Screener;
 
 use super::kernel::{self, Report};
 use super::source::{Known, Plain};
@@ -251,12 +251,11 @@ impl Spec {
     /// # Safety
     /// `node` is running with the sources that [`KernelForm`] gave it.
     unsafe fn input_row(&self, node: &ggml_tensor, row: usize) -> usize {
-        // SAFETY: row indices are only read.
-        if self.indexed {
-            unsafe { Matrix::source(node, argument::ROWS).values::<i32>()[row] as usize }
-        } else {
-            row
+        if !self.indexed {
+            return row;
         }
+        // SAFETY: row indices are only read.
+        unsafe { Matrix::source(node, argument::ROWS).values::<i32>()[row] as usize }
     }
 
     /// # Safety

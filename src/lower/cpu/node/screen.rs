@@ -3,6 +3,7 @@
 //! The first writes bounds, and the second draws from them. If that settles every output, it switches off the
 //! layer and the kernel's own node. Otherwise they run as if there were no screen.
 
+use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -12,27 +13,16 @@ use smallvec::SmallVec;
 
 use super::{KernelForm, Matrix, Node, Spec, argument};
 use crate::graph::{Bypass, CustomOp, Index, Tensor};
-use crate::lower::cpu::screen::{MAX_OUTPUTS, Output, Settler, Spent, Task};
+use crate::lower::cpu::BLOCK;
+use crate::lower::cpu::block::{self, Bitmap};
+use crate::lower::cpu::screen::{Attempt, Ending, MAX_OUTPUTS, Output, Plan, Settler, Spent, Task};
 use crate::lower::cpu::simd::Isa;
-use crate::lower::cpu::{BLOCK, block};
 use crate::program::Op;
 
 /// One context's screen: what its nodes are told before a batch, and what they tell after it.
 pub(crate) struct Screener {
     shared: Arc<Shared>,
     stages: [Arc<Stage>; 2],
-}
-
-/// What became of a [`Task`].
-#[derive(Default)]
-pub(crate) struct Outcome {
-    /// For each output, what it took.
-    pub spent: [Spent; MAX_OUTPUTS],
-    /// How many outputs the screen has settled. Unless that is all of them, the real head has run.
-    pub n_settled: usize,
-    has_given_up: bool,
-    /// For each hidden state that was scanned, its length.
-    lengths: [f32; MAX_OUTPUTS],
 }
 
 #[derive(Default)]
@@ -48,8 +38,21 @@ struct Run {
     task: Task,
     next_chunk: AtomicUsize,
     next_row: AtomicUsize,
-    outcome: Mutex<Outcome>,
+    progress: Mutex<Progress>,
 }
+
+#[derive(Default)]
+struct Progress {
+    /// The last is that of the pass that is running.
+    attempts: Vec<Attempt>,
+    /// In that pass: the length of each hidden state that was scanned, and how the draws have gone.
+    lengths: [f32; MAX_OUTPUTS],
+    n_settled: usize,
+    has_given_up: bool,
+}
+
+/// A value for each output of a pass.
+type PerOutput<T> = SmallVec<[T; MAX_OUTPUTS]>;
 
 struct Stage {
     shared: Arc<Shared>,
@@ -92,16 +95,15 @@ impl Screener {
         *self.shared.graph.write() = None;
     }
 
-    /// Gives a task to the graph that has all of its outputs, if the batch turns out to have such a graph.
+    /// Gives a task to the passes of the coming batch.
     pub(crate) fn start(&self, task: Task) {
-        assert!(task.plans.len() <= MAX_OUTPUTS);
-        let (next_chunk, next_row, outcome) = Default::default();
-        *self.shared.run.write() = Some(Run { task, next_chunk, next_row, outcome });
+        let (next_chunk, next_row, progress) = Default::default();
+        *self.shared.run.write() = Some(Run { task, next_chunk, next_row, progress });
     }
 
     /// Ends the task, if there is one.
-    pub(crate) fn finish(&self) -> Option<Outcome> {
-        self.shared.run.write().take().map(|run| run.outcome.into_inner())
+    pub(crate) fn finish(&self) -> Vec<Attempt> {
+        self.shared.run.write().take().map_or_else(Vec::new, |run| run.progress.into_inner().attempts)
     }
 }
 
@@ -109,60 +111,91 @@ impl CustomOp for Stage {
     unsafe fn run(&self, node: &ggml_tensor, thread: usize, _: usize) {
         let (graph, run) = (self.shared.graph.read(), self.shared.run.read());
         let Some((kernel, bypass)) = &*graph else { return };
-        // SAFETY: the node has these sources. In each stage only one thread sets the switch.
+        // SAFETY: this is the stage's node, and it is running. In each stage only one thread sets the switch.
         kernel.shared.catch(|| unsafe {
             if self.scans && thread == 0 {
                 bypass.skip(false);
             }
-            let n_rows = Matrix::source(node, argument::RAW).shape()[1];
-            match run.as_ref().filter(|run| run.task.plans.len() == n_rows) {
-                Some(run) if self.scans => run.scan(&kernel.spec, node, thread),
-                Some(run) if run.settle(&kernel.spec, node, &self.shared.settlers) => bypass.skip(true),
-                _ => {}
+            let Some(run) = &*run else { return };
+            let Some(plans) = run.admit(&kernel.spec, node, self.scans && thread == 0) else { return };
+            // Each stage makes the other's counter ready.
+            if self.scans {
+                run.next_row.store(0, Ordering::Relaxed);
+                run.scan(&plans, node, thread);
+            } else {
+                run.next_chunk.store(0, Ordering::Relaxed);
+                if run.settle(&plans, &kernel.spec, node, &self.shared.settlers) {
+                    bypass.skip(true);
+                }
             }
         });
     }
 }
 
 impl Run {
+    /// The plans of the pass's outputs, if the screen can take it on. One call for each pass `records` that.
+    ///
+    /// # Safety
+    /// `node` is a running stage.
+    unsafe fn admit(&self, spec: &Spec, node: &ggml_tensor, records: bool) -> Option<PerOutput<&Plan>> {
+        // SAFETY: as the caller promises.
+        let n_outputs = unsafe { Matrix::source(node, argument::RAW) }.shape()[1];
+        let is_bit_equal = *self.task.is_bit_equal.get(n_outputs)?;
+        // SAFETY: as above.
+        let rows = (0..n_outputs).map(|row| unsafe { spec.input_row(node, row) });
+        let plans: PerOutput<_> =
+            rows.clone().map(|row| self.task.plans[row].as_ref()).collect::<Option<_>>()?;
+        let scans = plans.iter().any(|plan| plan.scans());
+        let is_prepared = is_bit_equal && (self.task.sketch.is_some() || !scans);
+        if records {
+            let outputs = rows.map(|row| (row, Spent::default())).collect();
+            let ending = if is_prepared { Ending::GaveUp } else { Ending::Unprepared };
+            let mut progress = self.progress.lock();
+            progress.attempts.push(Attempt { outputs, scans, ending });
+            (progress.n_settled, progress.has_given_up) = (0, false);
+        }
+        is_prepared.then_some(plans)
+    }
+
     /// Writes the bounds of the rows that need them, and the maxima of their blocks, a chunk at a time.
     ///
     /// # Safety
     /// `node` is the running first stage, and has a row for each plan.
-    unsafe fn scan(&self, spec: &Spec, node: &ggml_tensor, thread: usize) {
-        let Task { layer, sketch: Some(sketch), plans, .. } = &self.task else { return };
-        // SAFETY: as the caller promises.
-        let plan = |row: usize| &plans[unsafe { spec.input_row(node, row) }];
-        let rows: SmallVec<[_; MAX_OUTPUTS]> = (0..plans.len()).filter(|&row| plan(row).scans()).collect();
+    unsafe fn scan(&self, plans: &[&Plan], node: &ggml_tensor, thread: usize) {
+        let rows: PerOutput<_> = (0..plans.len()).filter(|&row| plans[row].scans()).collect();
+        let Some(sketch) = self.task.sketch.as_ref().filter(|_| !rows.is_empty()) else { return };
         // SAFETY: the hidden states are only read.
         let (hidden, maxima) =
             unsafe { (Matrix::source(node, argument::RAW).values(), Matrix::source(node, argument::MAXIMA)) };
-        let Some(queries) = sketch.queries(layer, hidden, &rows) else {
-            return self.outcome.lock().has_given_up = true;
-        };
+        let queries = sketch.queries(&self.task.layer, hidden, &rows);
         if thread == 0 {
-            let lengths = &mut self.outcome.lock().lengths;
-            rows.iter().enumerate().for_each(|(query, &row)| lengths[row] = queries.length(query));
+            let mut progress = self.progress.lock();
+            match &queries {
+                Some(queries) => {
+                    (0..).zip(&rows).for_each(|(query, &row)| progress.lengths[row] = queries.length(query))
+                }
+                None => progress.has_given_up = true,
+            }
         }
+        let Some(queries) = queries else { return };
         let isa = Isa::widest();
         while let Some(chunk) = claim(&self.next_chunk, sketch.n_chunks()) {
-            queries.scan(chunk, |b, blocks| {
-                for (&row, block) in rows.iter().zip(blocks) {
-                    // SAFETY: the block is in this thread's chunk.
-                    let (bounds, maximum) = unsafe {
-                        (
-                            Matrix(node).part_mut(row, b * BLOCK..(b + 1) * BLOCK),
-                            maxima.part_mut(row, b..b + 1),
-                        )
-                    };
-                    maximum[0] = block::filter(
-                        isa,
-                        Some(block),
-                        plan(row).allowed(b),
-                        &mut bounds.as_chunks_mut().0[0],
-                    );
+            let tokens = sketch.chunk_tokens(chunk);
+            let blocks = tokens.start / BLOCK..tokens.end / BLOCK;
+            // SAFETY: the chunk is this thread's, and the rows are distinct.
+            let part = |&row: &usize| unsafe { Matrix(node).part_mut(row, tokens.clone()) };
+            let mut bounds: PerOutput<_> = rows.iter().map(part).collect();
+            queries.scan(chunk, &mut bounds);
+            for (&row, bounds) in rows.iter().zip(bounds) {
+                // SAFETY: as above.
+                let maxima = unsafe { maxima.part_mut(row, blocks.clone()) };
+                for ((b, block), maximum) in blocks.clone().zip(bounds.as_chunks_mut().0).zip(maxima) {
+                    match plans[row].allowed(b) {
+                        Bitmap::ALL => block::scan(isa, block, slice::from_mut(maximum)),
+                        allowed => *maximum = block::filter(isa, None, allowed, block),
+                    }
                 }
-            });
+            }
         }
     }
 
@@ -170,22 +203,28 @@ impl Run {
     ///
     /// # Safety
     /// `node` is the running second stage, and has a row for each plan.
-    unsafe fn settle(&self, spec: &Spec, node: &ggml_tensor, settlers: &Mutex<Vec<Settler>>) -> bool {
+    unsafe fn settle(
+        &self,
+        plans: &[&Plan],
+        spec: &Spec,
+        node: &ggml_tensor,
+        settlers: &Mutex<Vec<Settler>>,
+    ) -> bool {
         let (task, readback) = (&self.task, spec.draw.expect("the kernel's node draws"));
-        while let Some(row) = claim(&self.next_row, task.plans.len()) {
-            let length = match &*self.outcome.lock() {
-                outcome if outcome.has_given_up => break,
-                outcome => outcome.lengths[row],
+        while let Some(row) = claim(&self.next_row, plans.len()) {
+            let length = match &*self.progress.lock() {
+                progress if progress.has_given_up => break,
+                progress => progress.lengths[row],
             };
             let spare = settlers.lock().pop();
             let Some(mut settler) = spare.or_else(|| Settler::new(spec.n_tokens).ok()) else { break };
             // SAFETY: the hidden states are only read. This row of the bounds, the maxima and the tables is this
             // thread's, and no other node reads the bounds.
-            let (input_row, (is_settled, spent)) = unsafe {
-                let (matrix, input_row) = (|index| Matrix::source(node, index), spec.input_row(node, row));
+            let (is_settled, spent) = unsafe {
+                let matrix = |index| Matrix::source(node, index);
                 let output = Output {
                     task,
-                    plan: &task.plans[input_row],
+                    plan: plans[row],
                     hidden: matrix(argument::RAW).values(),
                     index: row,
                     length,
@@ -193,14 +232,16 @@ impl Run {
                     maxima: matrix(argument::MAXIMA).part_mut(row, 0..spec.n_tokens.div_ceil(BLOCK)),
                 };
                 let mut report = spec.report(node, row, readback);
-                (input_row, settler.settle(&spec.ops, spec.inputs(node, row), output, &mut report))
+                settler.settle(&spec.ops, spec.inputs(node, row), output, &mut report)
             };
             settlers.lock().push(settler);
-            let mut outcome = self.outcome.lock();
-            outcome.spent[input_row] = spent;
-            outcome.has_given_up |= !is_settled;
-            outcome.n_settled += usize::from(is_settled);
-            if outcome.n_settled == task.plans.len() {
+            let Progress { attempts, n_settled, has_given_up, .. } = &mut *self.progress.lock();
+            let attempt = attempts.last_mut().expect("the first stage has recorded the pass");
+            attempt.outputs[row].1 = spent;
+            *has_given_up |= !is_settled;
+            *n_settled += usize::from(is_settled);
+            if *n_settled == plans.len() {
+                attempt.ending = Ending::Settled;
                 return true;
             }
         }

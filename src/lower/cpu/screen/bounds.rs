@@ -3,13 +3,13 @@
 use std::f32::consts::LOG2_E;
 
 use super::dot::{COLUMNS, Dot, Piece, ROWS};
-use super::sketch::{CHUNK, MIDDLE, Sketch};
+use super::rotation::Column;
+use super::sketch::{CHUNK, Chunk, MIDDLE, Sketch};
 use super::{MAX_OUTPUTS, SIGMAS};
 use crate::Token;
 use crate::graph::Transform;
-use crate::lower::cpu::block::{Block, for_vectors};
-use crate::lower::cpu::simd::{Isa, Lanes, vectorize};
-use crate::program::noise::BLOCK;
+use crate::lower::cpu::block::for_vectors;
+use crate::lower::cpu::simd::{Isa, Lanes, Vector, vectorize};
 
 /// Hidden states of a length between this and its reciprocal keep all the arithmetic within F32's range.
 const MAX_LENGTH: f64 = 1e12;
@@ -43,18 +43,18 @@ impl<'a> Queries<'a> {
     /// not finite, or otherwise beyond what the bounds allow for.
     pub(super) fn new(sketch: &'a Sketch, transform: Transform, states: &[f32]) -> Option<Self> {
         let states = states.chunks_exact(sketch.mean.len());
-        let [mut columns, mut spare] = [(); 2].map(|()| vec![[0.0; ROWS]; sketch.width]);
+        let mut columns = vec![Column::default(); sketch.width];
         for (index, state) in states.clone().enumerate() {
-            columns.iter_mut().zip(state).for_each(|(column, &value)| column[index] = value);
+            columns.iter_mut().zip(state).for_each(|(column, &value)| column.0[index] = value);
         }
-        let (rotated, spare) = (&mut columns, &mut spare);
-        vectorize!(Isa::widest(), |s| sketch.rotation.apply(s, rotated, spare));
+        let rotated = &mut columns;
+        vectorize!(sketch.isa, |s| sketch.rotation.apply(s, rotated));
 
         let (n_states, mut terms) = (states.len(), Vec::new());
         let mut pieces = vec![[0; COLUMNS]; n_states * sketch.width / COLUMNS];
         for (index, state) in states.enumerate() {
             let length = product(state, state).sqrt();
-            let largest = columns.iter().fold(0.0, |largest, column| column[index].abs().max(largest));
+            let largest = columns.iter().fold(0.0, |largest, column| column.0[index].abs().max(largest));
             if !(MAX_LENGTH.recip()..MAX_LENGTH).contains(&length)
                 || largest > MAX_CREST * length as f32 / (sketch.width as f32).sqrt()
             {
@@ -62,7 +62,7 @@ impl<'a> Queries<'a> {
             }
             let (step, mut sum) = (largest / 127.0, 0.0);
             for (at, column) in columns.iter().enumerate() {
-                let byte = (column[index] / step).round();
+                let byte = (column.0[index] / step).round();
                 pieces[at / COLUMNS * n_states + index][at % COLUMNS] = byte as i8;
                 sum += byte;
             }
@@ -72,41 +72,33 @@ impl<'a> Queries<'a> {
         Some(Self { sketch, transform, pieces, terms })
     }
 
-    /// Calls `take` with each block of one chunk: its index, and each query's bounds on its logits. Those beyond
-    /// the last token mean nothing.
-    pub(in crate::lower::cpu) fn scan(&self, chunk: usize, mut take: impl FnMut(usize, &[Block])) {
+    /// Writes each query's bounds on the logits of one [chunk](Sketch::chunk_tokens). Those beyond the last token
+    /// mean nothing.
+    pub(in crate::lower::cpu) fn scan(&self, chunk: usize, out: &mut [&mut [f32]]) {
         let Self { sketch, transform, pieces, terms } = self;
-        let (isa, dot, n_tiles) = (Isa::widest(), Dot::fastest(), sketch.width / COLUMNS);
-        let (tiles, scales) = (&sketch.chunks[chunk].tiles, &sketch.chunks[chunk].scales);
-        let (mut sums, mut blocks) = ([[0; ROWS]; MAX_OUTPUTS], vec![[0.0; BLOCK]; terms.len()]);
-        let panels = tiles.chunks(BLOCK / ROWS * n_tiles).zip(scales.chunks(BLOCK / ROWS));
-        for (b, (tiles, scales)) in (chunk * CHUNK / BLOCK..).zip(panels) {
-            let (sums, out) = (&mut sums[..terms.len()], &mut blocks[..]);
-            vectorize!(isa, |s| {
-                for (panel, (tiles, scales)) in tiles.chunks_exact(n_tiles).zip(scales).enumerate() {
-                    dot.run(tiles, pieces, sums);
-                    let mut margins = [0.0; ROWS];
+        let (dot, Chunk { tiles, scales }) = (Dot::fastest(), &sketch.chunks[chunk]);
+        vectorize!(sketch.isa, |s| {
+            // Read at once, the scales cost one wait for memory, and not one for each panel.
+            let [mut steps, mut margins] = [[0.0; CHUNK]; 2];
+            for ((step, margin), &scale) in steps.iter_mut().zip(&mut margins).zip(scales.as_flattened()) {
+                (*step, *margin) = (scale.step(), SIGMAS * sketch.deviation(scale));
+            }
+            let sums = &mut [[0; ROWS]; MAX_OUTPUTS][..terms.len()];
+            for (first, tiles) in (0..).step_by(ROWS).zip(tiles.chunks_exact(sketch.width / COLUMNS)) {
+                dot.run(tiles, pieces, sums);
+                for ((sums, terms), out) in sums.iter().zip(terms).zip(&mut *out) {
+                    let mut centred = [0.0; ROWS];
                     for row in 0..ROWS {
-                        margins[row] = SIGMAS * sketch.deviation(scales[row]);
+                        centred[row] = (sums[row] as f32 - terms.zero) * terms.step;
                     }
-                    for ((sums, terms), block) in sums.iter().zip(terms).zip(&mut *out) {
-                        let mut bounds = [0.0; ROWS];
-                        for row in 0..ROWS {
-                            let centred = (sums[row] as f32 - terms.zero) * terms.step * scales[row].step();
-                            bounds[row] =
-                                (centred + terms.shift + margins[row] * terms.length) * transform.scale;
-                        }
-                        block.as_chunks_mut().0[panel] = bounds;
-                    }
+                    for_vectors!(s, at in ROWS, {
+                        let estimate = s.load(&centred, at).mul_add(s.load(&steps, first + at), s.splat(terms.shift));
+                        let bound = s.load(&margins, first + at).mul_add(s.splat(terms.length), estimate);
+                        transformed(s, bound, *transform).store(out, first + at);
+                    });
                 }
-                if let Some(cap) = transform.cap {
-                    for block in out {
-                        soft_cap(s, block, cap);
-                    }
-                }
-            });
-            take(b, &blocks);
-        }
+            }
+        });
     }
 
     /// The length of one hidden state.
@@ -139,13 +131,11 @@ fn product(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
 
-/// Replaces each `x` by a little more than `cap * tanh(x)`.
+/// At least the logit that the layer makes of a product.
 #[inline(always)]
-fn soft_cap<S: Lanes>(s: S, block: &mut Block, cap: f32) {
-    for_vectors!(s, at in BLOCK, {
-        let exponent = s.load(block, at) * s.splat(2.0 * LOG2_E);
-        let growth = s.exp2(exponent.keep(exponent.lt(100.0), 100.0).max(s.splat(-100.0)));
-        let tanh = s.splat(1.0 + TANH_ERROR) - s.splat(2.0) / (growth + s.splat(1.0));
-        (tanh * s.splat(cap)).store(block, at);
-    });
+fn transformed<S: Lanes>(s: S, product: Vector<S>, Transform { scale, cap }: Transform) -> Vector<S> {
+    let Some(cap) = cap else { return product * s.splat(scale) };
+    let exponent = product * s.splat(2.0 * LOG2_E * scale);
+    let growth = s.exp2(exponent.keep(exponent.lt(100.0), 100.0).max(s.splat(-100.0)));
+    (s.splat(1.0 + TANH_ERROR) - s.splat(2.0) / (growth + s.splat(1.0))) * s.splat(cap)
 }

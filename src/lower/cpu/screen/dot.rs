@@ -30,16 +30,9 @@ pub(super) type Piece = [i8; COLUMNS];
 pub(super) struct Tile([[u32; ROWS]; 3]);
 
 impl Tile {
-    /// `codes` has each column's codes, by row.
+    /// `runs` has each run's codes by row, one in each byte.
     #[inline(always)]
-    pub(super) fn pack(codes: &[[u32; ROWS]; COLUMNS]) -> Self {
-        let mut runs = [[0; ROWS]; 8];
-        for (run, columns) in runs.iter_mut().zip(codes.as_chunks::<4>().0) {
-            for row in 0..ROWS {
-                run[row] =
-                    columns[0][row] | columns[1][row] << 8 | columns[2][row] << 16 | columns[3][row] << 24;
-            }
-        }
+    pub(super) fn pack(runs: &[[u32; ROWS]; 8]) -> Self {
         let (mut lines, low, high) = ([[0; ROWS]; 3], 0x0303_0303, 0x0404_0404);
         for row in 0..ROWS {
             let (sixth, seventh) = (runs[6][row], runs[7][row]);
@@ -275,6 +268,13 @@ kernel! {
 mod tests {
     use super::*;
 
+    fn pack(columns: &[[u32; ROWS]; COLUMNS]) -> Tile {
+        let word = |run: usize, row| {
+            u32::from_le_bytes(std::array::from_fn(|byte| columns[4 * run + byte][row] as u8))
+        };
+        Tile::pack(&std::array::from_fn(|run| std::array::from_fn(|row| word(run, row))))
+    }
+
     /// The extremes are the largest sums of either sign, which would overflow a narrow lane first.
     #[test]
     fn every_kernel_gives_the_plain_sums() {
@@ -301,7 +301,7 @@ mod tests {
                     }
                 }
             }
-            let tiles: Vec<_> = codes.iter().map(Tile::pack).collect();
+            let tiles: Vec<_> = codes.iter().map(pack).collect();
             for (index, dot) in Dot::available().enumerate() {
                 let mut sums = vec![[1; ROWS]; n_queries];
                 dot.run(&tiles, &pieces, &mut sums);

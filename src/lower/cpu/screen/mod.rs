@@ -23,25 +23,45 @@ pub(super) use source::{Output, Settler};
 
 use crate::error::Unscreened;
 use crate::graph::{OutputLayer, Product, Threads};
-use crate::program::noise::{BLOCK, Key};
+use crate::program::noise::Key;
 use crate::{Result, Token};
 
 /// A bound is an estimate plus this many standard deviations of its error.
 const SIGMAS: f32 = 7.0;
-/// The most outputs in a screened batch. More share the real head's weights so well that it is as fast.
-pub(crate) const MAX_OUTPUTS: usize = 8;
+/// The most outputs in a screened batch. More share the real head's weights well, and one of them too often needs it.
+pub(crate) const MAX_OUTPUTS: usize = dot::ROWS;
 /// About how many logits a check compares.
 const N_CHECKED: usize = 200;
 
 /// What the screen is to do in one batch.
 pub(crate) struct Task {
     pub layer: Arc<OutputLayer>,
-    /// Only a batch with a row that [scans](Plan::scans) needs it.
+    /// The copy, if it may be scanned.
     pub sketch: Option<Arc<Sketch>>,
-    /// One for each output.
-    pub plans: Vec<Plan>,
+    /// For each number of outputs, whether [`is_bit_equal`] has been seen to hold.
+    pub is_bit_equal: [bool; MAX_OUTPUTS + 1],
+    /// For each output, its plan if it has one.
+    pub plans: Vec<Option<Plan>>,
     /// The most rows of weights that an output may take before the screen gives up.
     pub budget: usize,
+}
+
+/// A forward pass whose outputs all had a plan. A batch may be split into several passes.
+pub(crate) struct Attempt {
+    /// Its outputs, as rows of the batch, and what each took.
+    pub outputs: Vec<(usize, Spent)>,
+    /// Whether any of them needs the copy.
+    pub scans: bool,
+    pub ending: Ending,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// The task lacked the copy, or the check of this number of outputs.
+    Unprepared,
+    /// The real head had to run after all.
+    GaveUp,
+    Settled,
 }
 
 impl Sketch {
@@ -58,20 +78,16 @@ impl Sketch {
         Queries::new(self, layer.transform, &states)
     }
 
-    pub(super) fn n_chunks(&self) -> usize {
-        self.chunks.len()
-    }
-
     /// Checks, on its first and last rows, that this is a copy of the layer's weights.
     pub(crate) fn check(&self, layer: &OutputLayer) -> Result<(), Unscreened> {
         let (hidden, mut product) = (made_up_states(layer, 1), Product::new()?);
         let queries = self.queries(layer, &hidden, &[0]).ok_or(Unscreened::Weights)?;
         let (mut ids, mut bounds, mut logits) = (Vec::new(), Vec::new(), Vec::new());
         for chunk in (0..self.n_chunks()).filter(|&chunk| chunk == 0 || chunk + 1 == self.n_chunks()) {
-            queries.scan(chunk, |b, blocks| {
-                ids.extend((b * BLOCK..self.n_rows.min((b + 1) * BLOCK)).map(|id| id as Token));
-                bounds.extend(blocks[0]);
-            });
+            let (tokens, start) = (self.chunk_tokens(chunk), bounds.len());
+            bounds.resize(start + tokens.len(), 0.0);
+            queries.scan(chunk, &mut [&mut bounds[start..]]);
+            ids.extend(tokens.filter(|&id| id < self.n_rows).map(|id| id as Token));
         }
         product.logits(layer, &hidden, 0, &ids, &mut logits)?;
         let mut errors = ids.iter().zip(bounds).zip(logits).filter_map(|((&id, bound), logit)| {

@@ -6,58 +6,57 @@ use crate::lower::cpu::simd::Lanes;
 use crate::program::noise::Key;
 
 /// One coordinate of 16 vectors. With the vectors side by side, no shuffle is ever needed.
-pub(super) type Column = [f32; ROWS];
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+pub(super) struct Column(pub [f32; ROWS]);
 
 /// The size of each Hadamard transform.
 const RADIX: usize = 16;
 const SEED: u64 = u64::from_be_bytes(*b"rotation");
 
-/// Rounds that each permute the coordinates, flip their signs, and mix each 16 by a Hadamard transform.
+/// Rounds that each flip signs at random, deal the coordinates into groups of 16, and mix each group by a Hadamard
+/// transform.
 pub(super) struct Rotation {
-    width: usize,
-    /// For each round and coordinate, where its value comes from, and the factor that it gets.
-    taps: Vec<(u32, f32)>,
+    /// Each group's coordinates, with the factors that they get first.
+    groups: Vec<[(u32, f32); RADIX]>,
 }
 
 impl Rotation {
     /// `width` is a multiple of 16.
     pub(super) fn new(width: usize) -> Self {
-        // A round spreads a lone value over 16 times as many coordinates. Two more rounds than cover them all
-        // leave the fourth moment within 1% of a normal one.
-        let n_rounds = (width - 1).ilog(RADIX) + 3;
+        // A round spreads a lone value 16 times as wide. With 64 paths to each coordinate, the values' fourth moment
+        // is within 1% of what a truly random rotation gives.
+        let n_rounds = (64 * width - 1).ilog(RADIX) + 1;
         let mut taps = Vec::new();
         for round in 0..n_rounds {
-            let word = |from: u32| Key::new(SEED, round, from as usize, 0).0;
+            let word = |at: u32| Key::new(SEED, round, at as usize, 0).0;
             let mut order: Vec<_> = (0..width as u32).collect();
-            order.sort_by_cached_key(|&from| word(from));
-            taps.extend(order.into_iter().map(|from| (from, if word(from) & 1 == 0 { 0.25 } else { -0.25 })));
+            order.sort_by_cached_key(|&at| word(at));
+            taps.extend(order.into_iter().map(|at| (at, if word(at) & 1 == 0 { 0.25 } else { -0.25 })));
         }
-        Self { width, taps }
+        Self { groups: taps.as_chunks().0.to_vec() }
     }
 
-    /// Rotates 16 vectors. `spare` has their size.
+    /// Rotates 16 vectors.
     #[inline(always)]
-    pub(super) fn apply<S: Lanes>(&self, s: S, columns: &mut Vec<Column>, spare: &mut Vec<Column>) {
-        for round in self.taps.chunks_exact(self.width) {
-            for (taps, out) in round.as_chunks::<RADIX>().0.iter().zip(spare.as_chunks_mut::<RADIX>().0) {
-                for_vectors!(s, at in ROWS, {
-                    let mut values = [s.splat(0.0); RADIX];
-                    for (value, &(from, factor)) in values.iter_mut().zip(taps) {
-                        *value = s.load(&columns[from as usize], at) * s.splat(factor);
+    pub(super) fn apply<S: Lanes>(&self, s: S, columns: &mut [Column]) {
+        for group in &self.groups {
+            for_vectors!(s, at in ROWS, {
+                let mut values = [s.splat(0.0); RADIX];
+                for (value, &(index, factor)) in values.iter_mut().zip(group) {
+                    *value = s.load(&columns[index as usize].0, at) * s.splat(factor);
+                }
+                for _ in 0..RADIX.ilog2() {
+                    let before = values;
+                    for pair in 0..RADIX / 2 {
+                        values[pair] = before[2 * pair] + before[2 * pair + 1];
+                        values[pair + RADIX / 2] = before[2 * pair] - before[2 * pair + 1];
                     }
-                    for _ in 0..RADIX.ilog2() {
-                        let before = values;
-                        for pair in 0..RADIX / 2 {
-                            values[pair] = before[2 * pair] + before[2 * pair + 1];
-                            values[pair + RADIX / 2] = before[2 * pair] - before[2 * pair + 1];
-                        }
-                    }
-                    for index in 0..RADIX {
-                        values[index].store(&mut out[index], at);
-                    }
-                });
-            }
-            std::mem::swap(columns, spare);
+                }
+                for (value, &(index, _)) in values.iter().zip(group) {
+                    value.store(&mut columns[index as usize].0, at);
+                }
+            });
         }
     }
 }

@@ -10,7 +10,8 @@ use super::dot::{COLUMNS, ROWS, Tile};
 use super::rotation::{Column, Rotation};
 use crate::error::Unscreened;
 use crate::graph::Threads;
-use crate::lower::cpu::simd::{Isa, Lanes, vectorize};
+use crate::lower::cpu::block::for_vectors;
+use crate::lower::cpu::simd::{Isa, Lanes, MAX_LANES, vectorize};
 use crate::program::noise::BLOCK;
 
 /// The rows that a thread takes at a time, when it makes the copy and when it scans it.
@@ -56,6 +57,7 @@ pub(super) struct Chunk {
 
 /// An output layer's weights at 3 bits each, and 32 bits for each row.
 pub(crate) struct Sketch {
+    pub(super) isa: Isa,
     pub(super) n_rows: usize,
     /// The columns of the copy, which are whole tiles.
     pub(super) width: usize,
@@ -75,6 +77,15 @@ impl Sketch {
     /// Copies `[width, n_rows]` weights.
     pub(crate) fn new(
         threads: &mut Threads,
+        shape: [usize; 2],
+        decode: Decode<'_>,
+    ) -> Result<Self, Unscreened> {
+        Self::with_isa(Isa::widest(), threads, shape, decode)
+    }
+
+    pub(super) fn with_isa(
+        isa: Isa,
+        threads: &mut Threads,
         [width, n_rows]: [usize; 2],
         decode: Decode<'_>,
     ) -> Result<Self, Unscreened> {
@@ -85,7 +96,8 @@ impl Sketch {
             return Err(Unscreened::Weights);
         }
         let rotation = Rotation::new(padded);
-        let mut sketch = Self { n_rows, width: padded, mean, rotation, chunks: Vec::new(), least_variance };
+        let mut sketch =
+            Self { isa, n_rows, width: padded, mean, rotation, chunks: Vec::new(), least_variance };
         let chunks = threads.map(n_rows.div_ceil(CHUNK), |index| sketch.chunk(index, decode))?;
         sketch.chunks = chunks.into_iter().collect::<Result<_, _>>()?;
         Ok(sketch)
@@ -102,6 +114,15 @@ impl Sketch {
         (scale.error() * scale.error() * (width / (width - 1.0)) + self.least_variance).sqrt()
     }
 
+    pub(in crate::lower::cpu) fn n_chunks(&self) -> usize {
+        self.chunks.len()
+    }
+
+    /// The tokens of a chunk, filled up to whole blocks.
+    pub(in crate::lower::cpu) fn chunk_tokens(&self, chunk: usize) -> Range<usize> {
+        chunk * CHUNK..self.n_rows.next_multiple_of(BLOCK).min((chunk + 1) * CHUNK)
+    }
+
     pub(super) fn scale(&self, row: usize) -> Scale {
         self.chunks[row / CHUNK].scales[row % CHUNK / ROWS][row % ROWS]
     }
@@ -112,14 +133,14 @@ impl Sketch {
         let tiles = Vec::with_capacity(n_panels * self.width / COLUMNS);
         let mut chunk = Chunk { tiles, scales: Vec::with_capacity(n_panels) };
         let mut rows = vec![0.0; ROWS * width];
-        let [mut columns, mut spare] = [(); 2].map(|()| vec![[0.0; ROWS]; self.width]);
+        let mut columns = vec![Column::default(); self.width];
         for first in (start..end).step_by(ROWS) {
             let panel = first..end.min(first + ROWS);
             decode(panel.clone(), &mut rows[..panel.len() * width])?;
-            let (rows, columns, spare, tiles) = (&rows, &mut columns, &mut spare, &mut chunk.tiles);
-            let scales = vectorize!(Isa::widest(), |s| {
-                transpose(rows, &self.mean, columns);
-                self.rotation.apply(s, columns, spare);
+            let (rows, columns, tiles) = (&rows, &mut columns, &mut chunk.tiles);
+            let scales = vectorize!(self.isa, |s| {
+                transpose(s, rows, &self.mean, columns);
+                self.rotation.apply(s, columns);
                 quantize(s, columns, tiles)
             });
             chunk.scales.push(scales.ok_or(Unscreened::Weights)?);
@@ -142,45 +163,72 @@ fn mean_row([width, n_rows]: [usize; 2], decode: Decode<'_>) -> Result<Vec<f32>,
 
 /// Turns 16 rows into columns, less the mean. Columns beyond the rows' end are 0.
 #[inline(always)]
-fn transpose(rows: &[f32], mean: &[f32], columns: &mut [Column]) {
-    let width = mean.len();
-    let rows: [&[f32]; ROWS] = std::array::from_fn(|row| &rows[row * width..][..width]);
-    let (columns, padding) = columns.split_at_mut(width);
-    for at in 0..width {
-        for row in 0..ROWS {
-            columns[at][row] = rows[row][at] - mean[at];
-        }
+fn transpose<S: Lanes>(s: S, rows: &[f32], mean: &[f32], columns: &mut [Column]) {
+    let (width, n) = (mean.len(), s.lanes());
+    let n_whole = width / n * n;
+    for first in (0..n_whole).step_by(n) {
+        for_vectors!(s, at in ROWS, {
+            let mut square = [s.splat(0.0); MAX_LANES];
+            for (row, values) in square[..n].iter_mut().enumerate() {
+                *values = s.load(rows, (at + row) * width + first) - s.load(mean, first);
+            }
+            // As many perfect shuffles as an index has bits transpose a square.
+            for _ in 0..n.ilog2() {
+                let before = square;
+                for pair in 0..n / 2 {
+                    [square[2 * pair].1, square[2 * pair + 1].1] = s.zip(before[pair].1, before[pair + n / 2].1);
+                }
+            }
+            for (values, column) in square.iter().zip(&mut columns[first..first + n]) {
+                values.store(&mut column.0, at);
+            }
+        });
     }
-    padding.fill([0.0; ROWS]);
+    for (at, column) in columns.iter_mut().enumerate().skip(n_whole) {
+        column.0 = std::array::from_fn(|row| mean.get(at).map_or(0.0, |mean| rows[row * width + at] - mean));
+    }
 }
 
 /// Appends the tiles of 16 rotated rows, and returns their scales. `None` if a row is not finite, or is huge.
 #[inline(always)]
-fn quantize<S: Lanes>(_: S, columns: &[Column], tiles: &mut Vec<Tile>) -> Option<[Scale; ROWS]> {
-    // Adding this rounds to a whole number, and leaves that in the lowest bits.
-    const ROUNDER: f32 = (1 << 23) as f32;
+fn quantize<S: Lanes>(s: S, columns: &[Column], tiles: &mut Vec<Tile>) -> Option<[Scale; ROWS]> {
     let width = columns.len() as f32;
-    let mut squares = [0.0f32; ROWS];
-    for column in columns {
-        for row in 0..ROWS {
-            squares[row] += column[row] * column[row];
-        }
-    }
-    let per_step = squares.map(|square| (STEP * (square.max(TINY) / width).sqrt()).recip());
-
-    let (mut products, mut level_squares) = ([0.0f32; ROWS], [0.0f32; ROWS]);
-    for columns in columns.as_chunks::<COLUMNS>().0 {
-        let mut codes = [[0; ROWS]; COLUMNS];
-        for (column, codes) in columns.iter().zip(&mut codes) {
-            for row in 0..ROWS {
-                let rounded = (column[row] * per_step[row] + MIDDLE).clamp(0.0, 7.0) + ROUNDER;
-                let level = rounded - ROUNDER - MIDDLE;
-                codes[row] = rounded.to_bits() & 7;
-                products[row] += level * column[row];
-                level_squares[row] += level * level;
+    // For each row: its squared length, its product with its levels, and their squared length.
+    let [mut squares, mut products, mut level_squares] = [[0.0f32; ROWS]; 3];
+    for_vectors!(s, at in ROWS, {
+        let mut sums = [s.splat(0.0); 4];
+        for columns in columns.as_chunks::<4>().0 {
+            for (sum, column) in sums.iter_mut().zip(columns) {
+                *sum = s.load(&column.0, at).mul_add(s.load(&column.0, at), *sum);
             }
         }
-        tiles.push(Tile::pack(&codes));
+        (sums[0] + sums[1] + sums[2] + sums[3]).store(&mut squares, at);
+    });
+    let per_step = squares.map(|square| (STEP * (square.max(TINY) / width).sqrt()).recip());
+
+    // Adding this rounds to a whole number, and leaves that in the lowest bits.
+    let (rounder, middle) = (s.splat((1 << 23) as f32), s.splat(MIDDLE));
+    for columns in columns.as_chunks::<COLUMNS>().0 {
+        let mut runs = [[0; ROWS]; COLUMNS / 4];
+        for_vectors!(s, at in ROWS, {
+            let (mut product, mut level_square) = (s.splat(0.0), s.splat(0.0));
+            for (run, columns) in runs.iter_mut().zip(columns.as_chunks::<4>().0) {
+                let mut word = s.splat_u32s(0);
+                for (byte, column) in (0..).zip(columns) {
+                    let value = s.load(&column.0, at);
+                    let code = value.mul_add(s.load(&per_step, at), middle).max(s.splat(0.0));
+                    let code = code.keep(code.lt(7.0), 7.0) + rounder;
+                    let level = code - rounder - middle;
+                    (product, level_square) = (level.mul_add(value, product), level.mul_add(level, level_square));
+                    let bits = s.and_u32s(s.transmute_u32s_f32s(code.1), s.splat_u32s(7));
+                    word = s.or_u32s(word, s.wrapping_dyn_shl_u32s(bits, s.splat_u32s(8 * byte)));
+                }
+                S::as_mut_simd_u32s(&mut run[at..]).0[0] = word;
+            }
+            (s.load(&products, at) + product).store(&mut products, at);
+            (s.load(&level_squares, at) + level_square).store(&mut level_squares, at);
+        });
+        tiles.push(Tile::pack(&runs));
     }
 
     let mut scales = [Scale::default(); ROWS];

@@ -142,7 +142,7 @@ impl Screened<'_> {
             // A masked token is listed as dead, so that an edit of it is known to be idle.
             if mask.is_empty() || allows(mask, id) { ids.push(id) } else { known.push((id, DEAD)) }
         }
-        self.round(FIRST_ROUND)
+        if ids.len() > self.output.task.budget { Err(GaveUp) } else { self.round(FIRST_ROUND) }
     }
 
     /// Computes the memory's ids, the `n` tokens with the best bounds, and some that the noise favours.
@@ -157,9 +157,6 @@ impl Screened<'_> {
         }
         ids.sort_unstable();
         ids.dedup();
-        if self.spent.n_rows + ids.len() > self.output.task.budget {
-            return Err(GaveUp);
-        }
         self.output.compute(self.memory, self.spent)?;
         self.learn()?;
         self.unseen = self.bound_the_rest();
@@ -220,6 +217,13 @@ impl Source for Screened<'_> {
 
     fn reveal(&mut self) -> Result<(), GaveUp> {
         self.memory.ids.clear();
-        self.round(self.memory.known.len().max(FIRST_ROUND))
+        // Where ggml has repacked the weights, each token takes several rows.
+        let (n_known, n_rows) = (self.memory.known.len(), self.spent.n_rows);
+        let n_affordable = self.output.task.budget.saturating_sub(n_rows) * n_known / n_rows.max(1);
+        if n_affordable < FIRST_ROUND {
+            Err(GaveUp)
+        } else {
+            self.round(n_known.clamp(FIRST_ROUND, n_affordable))
+        }
     }
 }
