@@ -27,6 +27,8 @@ pub struct Chain {
     stream: Option<u32>,
     pub(crate) min_keep: usize,
     readback: Readback,
+    /// Whether only the token must be exact, and what else is read back may be an estimate.
+    pub(crate) allows_estimates: bool,
     /// The first call that made no sense.
     misuse: Option<(&'static str, usize, &'static str)>,
 }
@@ -64,6 +66,7 @@ impl Chain {
             stream: chain.stream.or(self.stream),
             min_keep: self.min_keep.max(chain.min_keep),
             readback: self.readback.union(chain.readback),
+            allows_estimates: self.allows_estimates && chain.allows_estimates,
             misuse: self.misuse.or(chain.misuse),
         }
     }

@@ -294,10 +294,10 @@ pub enum Unscreened {
     /// On this machine ggml rounds a logit otherwise when it is computed apart.
     #[error("logits that are computed apart would not have the bits of the whole layer's")]
     Inexact,
-    /// ggml has repacked the weights, so the copy is made from the model's file, and that is another by now.
+    /// ggml has repacked the weights, so the copy is made from the model's file, and that has changed or gone.
     #[error("the model's file no longer holds the weights that were loaded")]
     Replaced,
-    /// The copy could not be made, for instance because the model's file has gone.
+    /// The copy could not be made, for instance because the model's file could not be read.
     #[error("{0}")]
     SetUp(String),
 }

@@ -15,12 +15,12 @@ const JSON: Prompt =
 
 /// A model, how many sequences run at once, and the fewest tokens to compare.
 const CASES: [(Size, Quant, usize, usize); 6] = [
-    (Size::M135, Quant::Q8_0, 1, 5_000),
-    (Size::M135, Quant::Q8_0, 4, 15_000),
-    (Size::M135, Quant::Q8_0, 8, 35_000),
-    (Size::M135, Quant::Q4_0, 8, 35_000),
-    (Size::M135, Quant::F16, 8, 5_000),
-    (Size::M360, Quant::Q8_0, 8, 5_000),
+    (Size::M135, Quant::Q8_0, 1, 3_000),
+    (Size::M135, Quant::Q8_0, 8, 30_000),
+    (Size::M135, Quant::Q4_0, 4, 10_000),
+    (Size::M135, Quant::Q4_0, 8, 50_000),
+    (Size::M135, Quant::F16, 8, 4_000),
+    (Size::M360, Quant::Q8_0, 8, 4_000),
 ];
 
 pub fn run() -> Result {
@@ -32,7 +32,7 @@ pub fn run() -> Result {
         let (grammars, schema) =
             (GrammarCache::new(model.vocabulary(), 1)?, Grammar::json_schema(&grammar::schema())?);
         let generator = |screen| -> Result<_> {
-            let params = params().n_ctx(2 * N_CTX).kv_unified(false).n_seq_max(n_seq).screen(screen);
+            let params = params().n_ctx(2 * N_CTX).n_seq_max(n_seq).screen(screen);
             Ok(Generator::new(Context::new(&model, &chain(3, 0).constrained(), params)?))
         };
         let mut generators = [generator(Screen::On)?, generator(Screen::Off)?];

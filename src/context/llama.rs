@@ -17,6 +17,7 @@ impl Context {
     /// [`Error::Invalid`](crate::Error::Invalid) if an option is out of range or does not suit the
     /// model, or the device cannot run the layout. [`Error::Backend`](crate::Error::Backend),
     /// with llama.cpp's reason, if that refuses the options or runs out of memory.
+    /// [`Error::Unscreened`](crate::Error::Unscreened) if [`Screen::On`](crate::Screen::On) cannot be had.
     pub fn new(model: &Model, layout: impl Into<Layout>, params: ContextParams) -> Result<Self> {
         let layout = layout.into();
         Ok(Self::from_engine(Box::new(LlamaEngine::new(model, &layout, params)?), layout))

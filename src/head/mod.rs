@@ -133,7 +133,8 @@ impl Head {
 
         let (row, readback) = (chain.bind(row, program.n_tokens), chain.get_readback());
         let stateful = chain.stages.iter().find(|stage| stage.has(Traits::STATEFUL));
-        let wants = Wants::new(readback, stateful.is_some());
+        let mut wants = Wants::new(readback, stateful.is_some());
+        wants.set(Wants::ESTIMATES, chain.allows_estimates && stateful.is_none());
         let common = [self.rows.len(), row.min_keep().min(row.n_vocab() + 1), wants.bits() as usize];
         let mut own = places.iter().zip(&chain.stages).peekable();
         let suppress = self.suppress.iter().map(|stage| (stage, Some(stage)));

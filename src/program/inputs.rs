@@ -37,6 +37,8 @@ bitflags::bitflags! {
         const DISTRIBUTION = 1 << 8;
         /// The log-probability that a stateful sampler learns from.
         const FEEDBACK = 1 << 9;
+        /// The rankings need not be exact: a screen may make them from just the logits that the draw took.
+        const ESTIMATES = 1 << 10;
     }
 }
 

@@ -109,9 +109,28 @@ impl Op {
         }
     }
 
+    /// What the op divides this row's logits by, if that is all it does.
+    pub(crate) fn temperature(self, row: RowInputs<'_>) -> Option<f32> {
+        match self {
+            Self::Temperature(t) => Some(row[t]),
+            Self::DynamicTemperature { low, high, .. } if row[low] >= row[high] => Some(row[low]),
+            _ => None,
+        }
+    }
+
     /// Whether the op is a temperature that keeps only the best token of this row.
     pub(crate) fn is_greedy(self, row: RowInputs<'_>) -> bool {
-        matches!(self, Self::Temperature(t) if row[t] <= 0.0)
+        self.temperature(row).is_some_and(|t| t <= 0.0)
+    }
+
+    /// How much of this row the op must know.
+    #[cfg(feature = "llama")]
+    pub(crate) fn need_in(self, row: RowInputs<'_>) -> Need {
+        match self.temperature(row) {
+            Some(t) if t > 0.0 => Need::Nothing,
+            Some(_) => Need::Best,
+            None => self.need(),
+        }
     }
 
     /// Whether the op leaves this row as it is.

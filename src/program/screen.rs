@@ -19,7 +19,8 @@ pub enum Screen {
     /// Where it can be used and pays. The copy is made in the middle of decoding, once enough batches have wanted
     /// it, and the screen pauses while it costs more than it saves.
     Auto,
-    /// In every batch that allows it. The copy is made with the context, which fails if it cannot be screened.
+    /// In every pass of up to 16 outputs whose chains allow it. The copy is made with the context. Making the
+    /// context, or [changing its layout](crate::Context::set_layout), fails if that rules out a screen.
     On,
 }
 
@@ -39,7 +40,7 @@ impl fmt::Display for Screen {
 pub struct Screening {
     /// The size of the copy.
     pub n_bytes: usize,
-    /// The largest error of an estimate, among all logits that were then computed, in standard deviations. A bound
-    /// allows for 7, and a batch in which one is seen to fail takes the whole layer.
+    /// The largest error of an estimate either way, among all logits that were then computed, in standard
+    /// deviations. A bound allows for 7, and a pass in which a logit is seen above its bound takes the whole layer.
     pub largest_error: f32,
 }

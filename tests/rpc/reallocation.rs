@@ -8,7 +8,7 @@ use std::process::{Command, Output};
 use std::{env, thread};
 
 use ggml_sampler::generate::{Finish, Generator, Request};
-use ggml_sampler::{Context, Device, Form, Token};
+use ggml_sampler::{Context, Device, Error, Form, Screen, Token, Unscreened};
 
 use crate::common::{Arch, Tiny};
 use crate::load;
@@ -121,6 +121,18 @@ fn auto_keeps_the_chain_on_a_remote_device() {
         let (model, chain) =
             (load(&Tiny::new(Arch::Dense).path(), devices), ggml_sampler::Chain::new().top_p(0.9).dist(0));
         assert_eq!(Context::new(&model, &chain, workload::params()).unwrap().form(), expected);
+    });
+}
+
+#[test]
+fn a_model_with_a_device_is_not_screened() {
+    never_reallocates(|devices| {
+        let (model, chain) =
+            (load(&Tiny::new(Arch::Dense).path(), devices), ggml_sampler::Chain::new().greedy());
+        let new =
+            |screen| Context::new(&model, &chain, ggml_sampler::ContextParams::default().screen(screen));
+        assert!(matches!(new(Screen::On), Err(Error::Unscreened(Unscreened::Device))));
+        assert_eq!(new(Screen::Auto).unwrap().screening(), Err(Unscreened::Device));
     });
 }
 

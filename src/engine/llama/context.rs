@@ -8,7 +8,7 @@ use super::batch::RawBatch;
 use super::hook::Hook;
 use super::memory::Memory;
 use super::options::Options;
-use super::screen::{Gate, kernel_of};
+use super::screen::{ScreenPolicy, kernel_of};
 use super::{Model, passes, reason, thrown};
 use crate::engine::Engine;
 use crate::graph::log::capture_errors;
@@ -26,7 +26,7 @@ pub(crate) struct LlamaEngine {
     hook: Hook,
     head: Head,
     /// The screen, or why the model has none. A layout can rule it out too.
-    gate: Result<Gate, Unscreened>,
+    policy: Result<ScreenPolicy, Unscreened>,
     threads: Threads,
     device: Device,
     options: Options,
@@ -52,6 +52,9 @@ impl LlamaEngine {
             Screen::Off => Some(Unscreened::Off),
             Screen::Auto | Screen::On => (!model.devices().is_empty()).then_some(Unscreened::Device),
         };
+        if let (Screen::On, Some(reason)) = (params.screen, &refusal) {
+            return Err(Error::Unscreened(reason.clone()));
+        }
         let make_head = Box::new(head_maker(model, layout, &options, &params));
         let hook = Hook::new(n_seq_max, options.n_shares(), refusal.is_none(), make_head);
         let mut samplers = hook.configs();
@@ -84,8 +87,8 @@ impl LlamaEngine {
         check_screenable(&head, params.screen)?;
         let layer = hook.screen().and_then(|screen| screen.layer.clone());
         let layer = layer.unwrap_or(Err(refusal.unwrap_or(Unscreened::Off)));
-        let gate = layer.and_then(|layer| Gate::new(params.screen, model, layer, &mut threads));
-        if let (Screen::On, Err(reason)) = (params.screen, &gate) {
+        let policy = layer.and_then(|layer| ScreenPolicy::new(params.screen, model, layer, &mut threads));
+        if let (Screen::On, Err(reason)) = (params.screen, &policy) {
             return Err(Error::Unscreened(reason.clone()));
         }
         let batch = RawBatch::default();
@@ -94,7 +97,7 @@ impl LlamaEngine {
             context,
             hook,
             head,
-            gate,
+            policy,
             threads,
             device,
             options,
@@ -109,11 +112,11 @@ impl LlamaEngine {
     }
 
     /// The screen, unless the model, the layout or the newest graph rules it out.
-    fn check_screen(&self) -> Result<&Gate, Unscreened> {
-        let gate = self.gate.as_ref().map_err(Clone::clone)?;
+    fn check_screen(&self) -> Result<&ScreenPolicy, Unscreened> {
+        let policy = self.policy.as_ref().map_err(Clone::clone)?;
         kernel_of(&self.head.subgraph())?;
         self.hook.screen().and_then(|nodes| nodes.layer.clone()).transpose()?;
-        Ok(gate)
+        Ok(policy)
     }
 
     /// Starts computing `tokens`, of which there is at least one.
@@ -181,7 +184,7 @@ impl Engine for LlamaEngine {
         let hook = Hook::new(
             self.options.limits.n_seq_max,
             self.options.n_shares(),
-            self.gate.is_ok(),
+            self.policy.is_ok(),
             Box::new(made),
         );
         for config in hook.configs() {
@@ -198,15 +201,15 @@ impl Engine for LlamaEngine {
         let _lock = self.context.model.lock();
         self.head.upload()?;
         let screens = self.check_screen().is_ok();
-        if let (true, Ok(gate), Some(nodes)) = (screens, &mut self.gate, self.hook.screen()) {
-            gate.open(&nodes.screener, &self.head, &mut self.threads);
+        if let (true, Ok(policy), Some(nodes)) = (screens, &mut self.policy, self.hook.screen()) {
+            policy.open(&nodes.screener, &self.head, &mut self.threads);
         }
         let result =
             if self.options.kind.needs_splitting() { self.run_split(step) } else { self.run(step.tokens()) };
         // SAFETY: the context is valid.
         let finished = sys::catch(|| unsafe { sys::llama_synchronize(self.context.raw()) });
-        if let (true, Ok(gate), Some(nodes)) = (screens, &mut self.gate, self.hook.screen()) {
-            gate.close(&nodes.screener.finish(), step.n_outputs(), &mut self.head.reports);
+        if let (true, Ok(policy), Some(nodes)) = (screens, &mut self.policy, self.hook.screen()) {
+            policy.close(&nodes.screener.finish(), step.n_outputs(), &mut self.head.reports);
         }
         finished.map_err(thrown).and(result)
     }

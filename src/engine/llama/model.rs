@@ -9,12 +9,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ggml_sys as sys;
-use parking_lot::Mutex;
 
+use super::screen::SharedSketch;
 use super::tokenizer::Vocab;
 use super::{ModelParams, TokenizeFlags, header};
 use crate::graph::rpc;
-use crate::lower::cpu::screen::Sketch;
 use crate::{Device, Error, Result, Token, Vocabulary};
 
 /// A model loaded by llama.cpp. Cheap to clone, and shared freely among threads and contexts.
@@ -26,9 +25,7 @@ pub struct Model(Arc<Inner>);
 struct Inner {
     weights: Arc<Weights>,
     path: PathBuf,
-    /// The same file, wherever the working directory goes.
-    absolute_path: PathBuf,
-    sketch: Mutex<Option<Arc<Sketch>>>,
+    sketch: SharedSketch,
     vocab: Vocab,
     vocabulary: Vocabulary,
     suppressed: Vec<Token>,
@@ -88,18 +85,9 @@ impl Model {
         // SAFETY: the model is only read, and is dropped if that fails.
         let (vocabulary, suppressed, vocab, metadata) = unsafe { sys::catch_assertions(read) }
             .map_err(|exception| fail(format!("its vocabulary is damaged: {exception}")))?;
-        let (absolute_path, path, sketch) =
-            (std::path::absolute(path).map_err(io)?, path.into(), Mutex::default());
-        Ok(Self(Arc::new(Inner {
-            weights,
-            path,
-            absolute_path,
-            sketch,
-            vocab,
-            vocabulary,
-            suppressed,
-            metadata,
-        })))
+        let n_shards = metadata.get("split.count").and_then(|count| count.parse().ok()).unwrap_or(1);
+        let (sketch, path) = (SharedSketch::new(path, n_shards)?, path.into());
+        Ok(Self(Arc::new(Inner { weights, path, sketch, vocab, vocabulary, suppressed, metadata })))
     }
 
     /// The tokens of a plain prompt, after the start token if the model wants one.
@@ -210,12 +198,8 @@ impl Model {
         self.0.weights.raw()
     }
 
-    pub(super) fn absolute_path(&self) -> &Path {
-        &self.0.absolute_path
-    }
-
-    /// Where the low-bit copy of the output layer is kept.
-    pub(super) fn sketch_slot(&self) -> &Mutex<Option<Arc<Sketch>>> {
+    /// The low-bit copy of the output layer.
+    pub(super) fn sketch(&self) -> &SharedSketch {
         &self.0.sketch
     }
 

@@ -52,6 +52,11 @@ impl ModelDrafter {
         self
     }
 
+    /// The draft model's context.
+    pub fn context(&self) -> &Context {
+        &self.ctx
+    }
+
     fn seq(&self, slot: usize) -> usize {
         slot * self.speculation.get_branches()
     }
@@ -232,7 +237,10 @@ impl Drafter for ModelDrafter {
         constraint: Option<&dyn Constraint>,
     ) -> Result<()> {
         let (seq, limits) = (self.seq(slot), self.ctx.limits());
-        let chain = self.speculation.draft_chain(chain);
+        let mut chain = self.speculation.draft_chain(chain);
+        // Probabilities only steer a draft. But fixed drafts promise the same batches, so none may then steer one.
+        let Speculation { fixed, branches, .. } = self.speculation;
+        chain.allows_estimates = !fixed || branches == 1 && self.p_min == 0.0;
         let is_narrower = limits.n_vocab < self.n_vocab_target;
         if is_narrower && chain.check(limits.n_vocab).is_err() {
             tracing::debug!("the request names a token that the draft model lacks");

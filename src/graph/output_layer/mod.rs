@@ -19,7 +19,7 @@ pub(crate) struct OutputLayer {
     /// The product, then each elementwise node after it.
     nodes: Vec<sys::ggml_tensor>,
     /// How many consecutive rows ggml has interleaved in memory. It is 1 unless it has repacked them.
-    group: usize,
+    pub group: usize,
     precision: Precision,
     pub transform: Transform,
 }

@@ -31,12 +31,10 @@ pub(super) fn apply(ops: &[Op], inputs: RowInputs<'_>, row: &mut Survivors<'_>) 
             Op::Typical(p) => row.typical(inputs[p], min_keep),
             Op::TopNSigma(n) => row.top_n_sigma(inputs[n]),
             Op::Xtc(threshold) => row.xtc(inputs[threshold], min_keep),
-            Op::DynamicTemperature { low, high, .. } if inputs[low] >= inputs[high] => {
-                row.temperature(inputs[low])
-            }
-            Op::DynamicTemperature { low, high, exponent } => {
-                row.dynamic_temperature(inputs[low], inputs[high], inputs[exponent]);
-            }
+            Op::DynamicTemperature { low, high, exponent } => match op.temperature(inputs) {
+                Some(t) => row.temperature(t),
+                None => row.dynamic_temperature(inputs[low], inputs[high], inputs[exponent]),
+            },
             Op::Mirostat(mu) => row.mirostat(inputs[mu]),
             Op::MirostatV2(mu) => row.mirostat_v2(inputs[mu]),
             Op::Adaptive(aim) => row.adaptive(inputs[aim]),

@@ -130,6 +130,7 @@ impl Survivors<'_> {
         Edge { sure, possible, unseen }: Edge,
         key: Option<Key>,
     ) -> Option<u32> {
+        self.is_proven &= !unseen.needs_top_k;
         let softmax = Softmax::new(&self.row, self.temperature)?;
         let best = self.row.first(softmax.best)?;
         let Some(key) = key else { return Some(best) };

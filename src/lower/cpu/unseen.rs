@@ -9,11 +9,11 @@ pub(super) struct Unseen {
     pub count: usize,
     /// None has a larger logit. One may have this logit and a low id, so a proof must beat it strictly.
     pub ceiling: f32,
-    /// In the row's draw, none scores more than a token at the ceiling would with this much noise.
+    /// Bounds their scores in the row's draw, by that of a token whose logit is the ceiling and whose noise is this.
     pub luck: f64,
     pub mass: Option<Mass>,
-    /// Whether only a top-k that is known whole may rule them out, before an op that follows the deferred cuts.
-    /// That op then sums the same list as in a whole row, and so gets the same bits.
+    /// Whether nothing counts as proven until the row's top-k is known whole. Later ops then sum the same list as
+    /// in a whole row, and so get the same bits.
     pub needs_top_k: bool,
 }
 

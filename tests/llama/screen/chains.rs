@@ -1,8 +1,11 @@
 //! Chains, masks, sequences and drafts under a screen.
 
-use ggml_sampler::generate::{Generator, ModelDrafter, Request, Speculation};
+use std::sync::{Arc, Mutex};
+
+use ggml_sampler::constraint::Constraint;
+use ggml_sampler::generate::{Draft, Drafter, Event, Generator, ModelDrafter, Request, Speculation};
 use ggml_sampler::samplers::{Dry, Penalties};
-use ggml_sampler::{Batch, Chain, Context, Ranking, Readback, Screen, Token, decode_sample};
+use ggml_sampler::{Batch, Chain, Context, Ranking, Readback, Screen, Stats, Token, decode_sample};
 
 use super::{N_VOCAB, Pair, params, tiny, usual};
 use crate::common::uniform;
@@ -30,6 +33,9 @@ fn chains_that_bounds_can_serve() {
         new().temperature(0.25).temperature(6.0).dist(1),
         new().temperature(0.5).top_p(0.9).dist(1),
         new().min_p(0.1).temperature(3.0).dist(1),
+        new().top_k(30).dynamic_temperature(5.0, 0.0, 1.0).dist(1),
+        new().temperature(0.0).dist(1),
+        new().temperature(1e-30).dist(1),
         usual(penalties(1.3, 0.5)),
         penalties(0.5, -6.0).temperature(0.8).dist(1),
         new().temperature(0.5).logit_bias([(9, 20.0), (19_999, 25.0), (5, -3.0)]).temperature(2.0).dist(1),
@@ -57,6 +63,7 @@ fn a_row_that_needs_the_whole_distribution_takes_the_real_head_at_once() {
         new().dist(1).readback(Readback::default().distribution()),
         usual(new().top_n_sigma(1.0)),
         new().typical(0.9).dist(1),
+        new().min_p(0.05).dist(1).readback(Readback::default().top(Ranking::Final, 1)),
         new().min_p(0.05).xtc(1.0, 0.1).dist(1),
         new().top_k(500).typical(0.9).dist(1),
         new().mirostat(5.0, 0.1, 1),
@@ -140,23 +147,62 @@ fn sequences_with_their_own_chains_in_batches_of_any_shape() {
     }
 }
 
+/// A draft model that tells what its context has done.
+struct Watched(ModelDrafter, Arc<Mutex<Stats>>);
+
+impl Drafter for Watched {
+    fn attach(
+        &mut self,
+        target: &Context,
+        speculation: &Speculation,
+        n_slots: usize,
+    ) -> ggml_sampler::Result<()> {
+        self.0.attach(target, speculation, n_slots)
+    }
+
+    fn begin(
+        &mut self,
+        slot: usize,
+        prompt: &[Token],
+        chain: &Chain,
+        constraint: Option<&dyn Constraint>,
+    ) -> ggml_sampler::Result<()> {
+        self.0.begin(slot, prompt, chain, constraint)
+    }
+
+    fn draft(&mut self, drafts: &mut [Draft<'_>]) -> ggml_sampler::Result<()> {
+        self.0.draft(drafts).inspect(|()| *self.1.lock().unwrap() = self.0.context().stats())
+    }
+}
+
 #[test]
-fn a_draft_model_screens_its_own_head() {
-    let (model, chain) = (load(&tiny().path()), Chain::new().top_k(4).dist(5));
-    let speculation = Speculation::default().max_tokens(3).branches(2).fixed(true);
-    let [screened, plain] = [Screen::On, Screen::Off].map(|screen| {
-        let target = Context::new(&model, &chain, speculation.target_params(params(screen), 1)).unwrap();
-        let draft = speculation.draft_params(params(screen), 1);
-        let draft = ModelDrafter::new(Context::new(&model, speculation.draft_layout(&chain), draft).unwrap());
-        let mut generator = Generator::speculative(target, draft, speculation).unwrap();
-        let events = generator.generate(Request::new([5, 6, 7], chain.clone()).max_tokens(60)).unwrap();
-        let mut events: Vec<_> = events.map(Result::unwrap).collect();
-        let stats = events.last_mut().unwrap().finish.take().unwrap().stats;
-        (events.into_iter().map(|event| (event.tokens, event.draft)).collect::<Vec<_>>(), stats)
-    });
-    assert_eq!(screened.0, plain.0);
-    assert_eq!(plain.1.head_rows, (plain.1.forward_passes + plain.1.drafted) * N_VOCAB);
-    assert!(screened.1.accepted > 10 && screened.1.head_rows < plain.1.head_rows / 4, "{:?}", screened.1);
+fn a_draft_model_screens_its_own_head_unless_that_could_change_a_fixed_draft() {
+    let model = load(&tiny().path());
+    let chains =
+        [Chain::new().greedy(), Chain::new().top_k(4).dist(5), Chain::new().temperature(0.7).dist(5)];
+    for (chain, branches) in chains.iter().flat_map(|chain| [(chain, 1), (chain, 2)]) {
+        let speculation = Speculation::default().max_tokens(3).branches(branches).fixed(true);
+        let [screened, plain] = [Screen::On, Screen::Off].map(|screen| {
+            let target = Context::new(&model, chain, speculation.target_params(params(screen), 1)).unwrap();
+            let draft = speculation.draft_params(params(screen), 1);
+            let draft =
+                ModelDrafter::new(Context::new(&model, speculation.draft_layout(chain), draft).unwrap());
+            let of_draft = Arc::<Mutex<Stats>>::default();
+            let mut generator =
+                Generator::speculative(target, Watched(draft, of_draft.clone()), speculation).unwrap();
+            let events = generator.generate(Request::new([5, 6, 7], chain.clone()).max_tokens(40)).unwrap();
+            let mut events: Vec<_> = events.map(Result::unwrap).collect();
+            let stats = events.last_mut().unwrap().finish.take().unwrap().stats;
+            let nodes =
+                |event: &Event| event.draft.iter().map(|node| (node.token, node.parent)).collect::<Vec<_>>();
+            let steps: Vec<_> = events.iter().map(|event| (event.tokens.clone(), nodes(event))).collect();
+            (steps, stats, of_draft.lock().unwrap().head_rows)
+        });
+        assert_eq!(screened.0, plain.0);
+        assert_eq!(plain.1.head_rows, (plain.1.forward_passes + plain.1.drafted) * N_VOCAB);
+        assert!(screened.1.accepted > 10 && screened.1.head_rows < plain.1.head_rows / 4, "{:?}", screened.1);
+        assert!(if branches == 1 { screened.2 < plain.2 / 4 } else { screened.2 == plain.2 }, "{chain:?}");
+    }
 }
 
 #[cfg(feature = "hub")]

@@ -153,5 +153,5 @@ fn repacked_weights_are_read_from_their_own_shard_and_no_other_file() {
     std::fs::rename(quantized(&tiny.seed(1), sys::GGML_TYPE_Q4_0), &path).unwrap();
     assert!(matches!(screen(), Err(Error::Unscreened(Unscreened::Replaced))), "{:?}", screen());
     std::fs::remove_file(&path).unwrap();
-    assert!(matches!(screen(), Err(Error::Unscreened(Unscreened::SetUp(_)))), "{:?}", screen());
+    assert!(matches!(screen(), Err(Error::Unscreened(Unscreened::Replaced))), "{:?}", screen());
 }

@@ -1,26 +1,56 @@
 //! The low-bit copy of a model's output layer, made once for all of its contexts.
 
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
+use std::{fs, io};
 
-use crate::engine::llama::Model;
+use parking_lot::Mutex;
+
 use crate::graph::{Gguf, OutputLayer, Threads};
 use crate::lower::cpu::screen::Sketch;
-use crate::{Result, Unscreened};
+use crate::{Error, Result, Unscreened};
 
-impl Model {
-    /// The copy, if it has been made.
-    pub(super) fn made_sketch(&self) -> Option<Arc<Sketch>> {
-        self.sketch_slot().try_lock()?.clone()
+/// A model's copy, and the files that it may have to be made from.
+pub(in crate::engine::llama) struct SharedSketch {
+    sketch: Mutex<Option<Arc<Sketch>>>,
+    /// Each shard, as it was when the model was loaded.
+    files: Vec<(PathBuf, Stamp)>,
+}
+
+/// A file's length, and when it was written if the system tells.
+type Stamp = (u64, Option<SystemTime>);
+
+fn stamp(path: &Path) -> io::Result<Stamp> {
+    fs::metadata(path).map(|file| (file.len(), file.modified().ok()))
+}
+
+impl SharedSketch {
+    /// For the model that was just loaded from `path`.
+    pub(in crate::engine::llama) fn new(path: &Path, n_shards: usize) -> Result<Self> {
+        // llama.cpp loads shards only if their names end so.
+        let ending = |index| format!("-{index:05}-of-{n_shards:05}.gguf");
+        let paths = match path.to_string_lossy().strip_suffix(&ending(1)) {
+            Some(stem) if n_shards > 1 => {
+                (1..=n_shards).map(|index| (stem.to_owned() + &ending(index)).into()).collect()
+            }
+            _ => vec![path.to_owned()],
+        };
+        let file = |path: PathBuf| {
+            let file = std::path::absolute(&path).and_then(|path| stamp(&path).map(|stamp| (path, stamp)));
+            file.map_err(|source| Error::Io { path, source })
+        };
+        Ok(Self { sketch: Mutex::default(), files: paths.into_iter().map(file).collect::<Result<_>>()? })
+    }
+
+    pub(super) fn is_made(&self) -> bool {
+        self.sketch.try_lock().is_some_and(|sketch| sketch.is_some())
     }
 
     /// The copy of the model's `layer`. Contexts that want it at the same time wait for the first of them.
-    pub(super) fn sketch(
-        &self,
-        layer: &OutputLayer,
-        threads: &mut Threads,
-    ) -> Result<Arc<Sketch>, Unscreened> {
-        let mut slot = self.sketch_slot().lock();
+    pub(super) fn get(&self, layer: &OutputLayer, threads: &mut Threads) -> Result<Arc<Sketch>, Unscreened> {
+        let mut slot = self.sketch.lock();
         if let Some(sketch) = &*slot {
             return Ok(sketch.clone());
         }
@@ -36,7 +66,7 @@ impl Model {
             })
         } else {
             // ggml cannot undo its repacking, so the rows are read again.
-            let (file, start) = self.find_weights(layer)?;
+            let (file, start) = self.find_weights(&layer.name())?;
             Sketch::new(threads, shape, &|rows, out| {
                 layer.decode(&file.read(bytes(rows, start))?, out);
                 Ok(())
@@ -46,22 +76,18 @@ impl Model {
         Ok(slot.insert(Arc::new(sketch)).clone())
     }
 
-    /// The file or shard that has the layer's weights, and where in it they start.
-    fn find_weights(&self, layer: &OutputLayer) -> Result<(Gguf, usize), Unscreened> {
-        let (name, mut file) = (layer.name(), Gguf::open(self.absolute_path())?);
-        // llama.cpp loads shards only if the first one's name ends so.
-        let n_shards = file.get::<u32>("split.count")?.unwrap_or(1);
-        let ending = |index| format!("-{index:05}-of-{n_shards:05}.gguf");
-        if let Some(stem) = self.absolute_path().to_string_lossy().strip_suffix(&ending(1)) {
-            for index in 2..=n_shards {
-                if !file.has_tensor(&name) {
-                    file = Gguf::open(stem.to_owned() + &ending(index))?;
-                }
+    /// The shard that has a tensor, and where in it that starts.
+    fn find_weights(&self, name: &str) -> Result<(Gguf, usize), Unscreened> {
+        for (path, loaded) in &self.files {
+            if stamp(path).ok().as_ref() != Some(loaded) {
+                break;
+            }
+            let file = Gguf::open(path)?;
+            if file.has_tensor(name) {
+                let (.., place) = file.tensor(name)?;
+                return Ok((file, place.start));
             }
         }
-        match file.tensor(&name)? {
-            (.., place) if place.len() == layer.n_rows() * layer.row_bytes() => Ok((file, place.start)),
-            _ => Err(Unscreened::Replaced),
-        }
+        Err(Unscreened::Replaced)
     }
 }

@@ -5,6 +5,7 @@ mod nodes;
 
 use std::sync::Arc;
 
+pub(super) use copy::SharedSketch;
 pub(super) use nodes::{ScreenNodes, kernel_of};
 
 use super::Model;
@@ -21,6 +22,10 @@ const MIN_GAIN: f64 = 0.03;
 const PATIENCE: usize = 32;
 /// What a row of weights costs when it is fetched alone, if one that is read in order costs 1.
 const ROW_COST: f64 = 3.0;
+/// The tokens that a mask allows are computed without a scan if that costs at most this share of the real head.
+const FEW: f64 = 0.2;
+/// The screen gives up on an output once its exact rows have taken this share of the real head's time for one.
+const BUDGET: f64 = 0.75;
 /// An output may always take this many rows, however small the layer is.
 const MIN_BUDGET: usize = 512;
 /// The most savings, in passes of the real head, that can make up for later losses.
@@ -28,8 +33,8 @@ const MAX_CREDIT: f64 = 4.0;
 /// What a paused screen is credited for each pass. In the long run it loses at most this share of the head's time.
 const PAUSE_CREDIT: f64 = 0.02;
 
-/// A context's screen, as the host sees it.
-pub(super) struct Gate {
+/// Decides what a context's screen may do in each batch, and keeps account of how that goes.
+pub(super) struct ScreenPolicy {
     mode: Screen,
     model: Model,
     n_threads: usize,
@@ -47,7 +52,7 @@ pub(super) struct Gate {
     largest_error: f32,
 }
 
-impl Gate {
+impl ScreenPolicy {
     /// Makes the copy now if `mode` is [`Screen::On`].
     pub(super) fn new(
         mode: Screen,
@@ -63,43 +68,49 @@ impl Gate {
         if mode == Screen::Auto && (saved as f64) < MIN_GAIN * model.n_bytes() as f64 {
             return Err(Unscreened::NoGain);
         }
-        let mut gate = Self {
+        let mut policy = Self {
             mode,
             model: model.clone(),
             n_threads: threads.count(),
             layer,
-            sketch: model.made_sketch().ok_or(Unscreened::NotYet),
+            sketch: Err(Unscreened::NotYet),
             n_waited: 0,
             is_bit_equal: Default::default(),
             credit: MAX_CREDIT,
             untried: Vec::new(),
             largest_error: 0.0,
         };
-        if mode == Screen::On {
-            gate.sketch = Ok(model.sketch(&gate.layer, threads)?);
-            gate.check_bits(1, threads);
-            gate.screening()?;
+        if mode == Screen::On || model.sketch().is_made() {
+            policy.sketch = Ok(policy.set_up(threads)?);
         }
-        Ok(gate)
+        Ok(policy)
+    }
+
+    fn set_up(&mut self, threads: &mut Threads) -> Result<Arc<Sketch>, Unscreened> {
+        if self.check_bits(1, threads) {
+            self.model.sketch().get(&self.layer, threads)
+        } else {
+            Err(Unscreened::Inexact)
+        }
     }
 
     pub(super) fn screening(&self) -> Result<Screening, Unscreened> {
-        if self.is_bit_equal[1] == Some(false) {
-            return Err(Unscreened::Inexact);
-        }
         Ok(Screening { n_bytes: self.sketch.clone()?.n_bytes(), largest_error: self.largest_error })
     }
 
     /// Gives the screen its task for the rows that `head` has staged.
     pub(super) fn open(&mut self, screener: &Screener, head: &Head, threads: &mut Threads) {
         if self.sketch.as_ref().is_err_and(|reason| *reason == Unscreened::NotYet)
-            && (self.n_waited >= PATIENCE || self.model.made_sketch().is_some())
+            && (self.n_waited >= PATIENCE || self.model.sketch().is_made())
         {
-            self.sketch = self.model.sketch(&self.layer, threads);
+            self.sketch = self.set_up(threads);
         }
         let sketch = self.sketch.clone().ok().filter(|_| self.mode == Screen::On || self.credit >= 0.0);
+        let affordable = |share: f64| (share / self.row_cost(1)) as usize;
+        let (n_few, budget) = (affordable(FEW) / self.layer.group, affordable(BUDGET).max(MIN_BUDGET));
         let subgraph = head.subgraph();
-        let plans: Vec<_> = head.staging.rows().map(|row| Plan::new(&subgraph.0.program.ops, row)).collect();
+        let plans: Vec<_> =
+            head.staging.rows().map(|row| Plan::new(&subgraph.0.program.ops, row, n_few)).collect();
         // Most batches are one pass, which need not wait for the next batch to be checked.
         let can_serve = |plan: &Plan| sketch.is_some() || !plan.scans();
         if (1..=MAX_OUTPUTS).contains(&plans.len())
@@ -110,8 +121,6 @@ impl Gate {
         while let Some(n_outputs) = self.untried.pop() {
             self.check_bits(n_outputs, threads);
         }
-        // At the budget, one thread's exact rows have taken about three quarters of the real head's time.
-        let budget = ((0.75 / self.row_cost(1)) as usize).max(MIN_BUDGET);
         let is_bit_equal = self.is_bit_equal.map(|is_equal| is_equal == Some(true));
         screener.start(Task { layer: self.layer.clone(), sketch, is_bit_equal, plans, budget });
     }
@@ -158,8 +167,8 @@ impl Gate {
     }
 
     /// Tries a number of outputs, once.
-    fn check_bits(&mut self, n_outputs: usize, threads: &mut Threads) {
+    fn check_bits(&mut self, n_outputs: usize, threads: &mut Threads) -> bool {
         let check = || screen::is_bit_equal(&self.layer, threads, n_outputs).unwrap_or(false);
-        self.is_bit_equal[n_outputs].get_or_insert_with(check);
+        *self.is_bit_equal[n_outputs].get_or_insert_with(check)
     }
 }

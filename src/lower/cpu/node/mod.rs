@@ -96,7 +96,7 @@ impl KernelForm {
         let Some(message) = self.shared.panic.lock().take() else { return Ok(()) };
         // The thread that panicked left the rest of its share unscanned.
         for node in self.nodes.lock().iter() {
-            node.scanned.iter().for_each(|n_blocks| n_blocks.store(0, Ordering::Relaxed));
+            node.scanned.iter().chain([&node.claims]).for_each(|count| count.store(0, Ordering::Relaxed));
         }
         Err(Error::Backend(format!("the sampling kernel panicked: {message}")))
     }
@@ -167,7 +167,12 @@ impl KernelForm {
         let mut nodes = self.nodes.lock();
         nodes.iter().find(|node| node.spec == spec).cloned().unwrap_or_else(|| {
             let scanned = (0..self.maxima.shape()[1]).map(|_| AtomicUsize::new(0)).collect();
-            nodes.push(Arc::new(Node { spec, scanned, shared: self.shared.clone() }));
+            nodes.push(Arc::new(Node {
+                spec,
+                scanned,
+                claims: AtomicUsize::new(0),
+                shared: self.shared.clone(),
+            }));
             nodes[nodes.len() - 1].clone()
         })
     }
@@ -187,6 +192,8 @@ struct Node {
     spec: Spec,
     /// For each row that threads share, the blocks scanned so far. Between runs it is 0.
     scanned: Box<[AtomicUsize]>,
+    /// How often threads have asked for a whole row. Between runs it is 0.
+    claims: AtomicUsize,
     shared: Arc<Shared>,
 }
 
@@ -198,8 +205,11 @@ impl CustomOp for Node {
 }
 
 impl Node {
-    /// The threads share the blocks of all rows evenly. Whichever scans the last of a row's blocks goes
+    /// The threads share the blocks of a few rows evenly. Whichever scans the last of a row's blocks goes
     /// on to run its ops, so no thread waits, and a row is still in the cache when it is read again.
+    ///
+    /// Of many rows, each thread takes the next when it is free. Rows that the host has written are in its own
+    /// core's caches, and a core that shares none of them reads several times slower, so it should take fewer.
     ///
     /// # Safety
     /// As [`CustomOp::run`].
@@ -211,10 +221,17 @@ impl Node {
         // A lone row that the host has just written is in the first thread's cache, and reading it
         // there takes less time than moving a share of it to another core.
         let sharers = if n_rows == 1 && !logits.is_computed() { 1 } else { n_threads };
-        let [mut next, end] =
-            [thread, thread + 1].map(|thread| n_blocks * n_rows * thread.min(sharers) / sharers);
+        let takes_rows = n_rows >= 2 * n_threads;
+        let [mut next, mut end] = match takes_rows {
+            true => [0, 0],
+            false => [thread, thread + 1].map(|thread| n_blocks * n_rows * thread.min(sharers) / sharers),
+        };
         let mut workspace = None;
-        while next < end {
+        loop {
+            if next == end {
+                let Some(row) = takes_rows.then(|| self.claim(n_rows, n_threads)).flatten() else { break };
+                [next, end] = [row, row + 1].map(|row| row * n_blocks);
+            }
             let (row, first) = (next / n_blocks, next % n_blocks);
             let last = n_blocks.min(first + end - next);
             next += last - first;
@@ -242,6 +259,15 @@ impl Node {
         if let Some(workspace) = workspace {
             self.shared.workspaces.lock().push(workspace);
         }
+    }
+
+    /// The next row that no thread has. Each thread asks until there is none, and the last resets the count.
+    fn claim(&self, n_rows: usize, n_threads: usize) -> Option<usize> {
+        let index = self.claims.fetch_add(1, Ordering::Relaxed);
+        if index + 1 == n_rows + n_threads {
+            self.claims.store(0, Ordering::Relaxed);
+        }
+        (index < n_rows).then_some(index)
     }
 }
 

@@ -15,26 +15,26 @@ use super::{KernelForm, Matrix, Node, Spec, argument};
 use crate::graph::{Bypass, CustomOp, Index, Tensor};
 use crate::lower::cpu::BLOCK;
 use crate::lower::cpu::block::{self, Bitmap};
-use crate::lower::cpu::screen::{Attempt, Ending, MAX_OUTPUTS, Output, Plan, Settler, Spent, Task};
+use crate::lower::cpu::screen::{Attempt, Ending, MAX_OUTPUTS, Output, Plan, ScreenWorker, Spent, Task};
 use crate::lower::cpu::simd::Isa;
 use crate::program::Op;
 
 /// One context's screen: what its nodes are told before a batch, and what they tell after it.
 pub(crate) struct Screener {
     shared: Arc<Shared>,
-    stages: [Arc<Stage>; 2],
+    stages: [Arc<ScreenStage>; 2],
 }
 
 #[derive(Default)]
 struct Shared {
     /// The graph that was built last: the kernel's node in it, and what the screen can switch off.
     graph: RwLock<Option<(Arc<Node>, Bypass)>>,
-    run: RwLock<Option<Run>>,
-    settlers: Mutex<Vec<Settler>>,
+    run: RwLock<Option<RunningTask>>,
+    workers: Mutex<Vec<ScreenWorker>>,
 }
 
 /// A task, and how far the threads have come with it.
-struct Run {
+struct RunningTask {
     task: Task,
     next_chunk: AtomicUsize,
     next_row: AtomicUsize,
@@ -54,7 +54,7 @@ struct Progress {
 /// A value for each output of a pass.
 type PerOutput<T> = SmallVec<[T; MAX_OUTPUTS]>;
 
-struct Stage {
+struct ScreenStage {
     shared: Arc<Shared>,
     scans: bool,
 }
@@ -65,7 +65,10 @@ impl Screener {
 
     pub(crate) fn new() -> Self {
         let shared = Arc::<Shared>::default();
-        Self { stages: [true, false].map(|scans| Arc::new(Stage { shared: shared.clone(), scans })), shared }
+        Self {
+            stages: [true, false].map(|scans| Arc::new(ScreenStage { shared: shared.clone(), scans })),
+            shared,
+        }
     }
 
     /// Adds the nodes. They do nothing until [`arm`](Self::arm).
@@ -98,7 +101,7 @@ impl Screener {
     /// Gives a task to the passes of the coming batch.
     pub(crate) fn start(&self, task: Task) {
         let (next_chunk, next_row, progress) = Default::default();
-        *self.shared.run.write() = Some(Run { task, next_chunk, next_row, progress });
+        *self.shared.run.write() = Some(RunningTask { task, next_chunk, next_row, progress });
     }
 
     /// Ends the task, if there is one.
@@ -107,7 +110,7 @@ impl Screener {
     }
 }
 
-impl CustomOp for Stage {
+impl CustomOp for ScreenStage {
     unsafe fn run(&self, node: &ggml_tensor, thread: usize, _: usize) {
         let (graph, run) = (self.shared.graph.read(), self.shared.run.read());
         let Some((kernel, bypass)) = &*graph else { return };
@@ -124,7 +127,7 @@ impl CustomOp for Stage {
                 run.scan(&plans, node, thread);
             } else {
                 run.next_chunk.store(0, Ordering::Relaxed);
-                if run.settle(&plans, &kernel.spec, node, &self.shared.settlers) {
+                if run.settle(&plans, &kernel.spec, node, &self.shared.workers) {
                     bypass.skip(true);
                 }
             }
@@ -132,7 +135,7 @@ impl CustomOp for Stage {
     }
 }
 
-impl Run {
+impl RunningTask {
     /// The plans of the pass's outputs, if the screen can take it on. One call for each pass `records` that.
     ///
     /// # Safety
@@ -208,7 +211,7 @@ impl Run {
         plans: &[&Plan],
         spec: &Spec,
         node: &ggml_tensor,
-        settlers: &Mutex<Vec<Settler>>,
+        workers: &Mutex<Vec<ScreenWorker>>,
     ) -> bool {
         let (task, readback) = (&self.task, spec.draw.expect("the kernel's node draws"));
         while let Some(row) = claim(&self.next_row, plans.len()) {
@@ -216,8 +219,8 @@ impl Run {
                 progress if progress.has_given_up => break,
                 progress => progress.lengths[row],
             };
-            let spare = settlers.lock().pop();
-            let Some(mut settler) = spare.or_else(|| Settler::new(spec.n_tokens).ok()) else { break };
+            let spare = workers.lock().pop();
+            let Some(mut worker) = spare.or_else(|| ScreenWorker::new(spec.n_tokens).ok()) else { break };
             // SAFETY: the hidden states are only read. This row of the bounds, the maxima and the tables is this
             // thread's, and no other node reads the bounds.
             let (is_settled, spent) = unsafe {
@@ -232,9 +235,9 @@ impl Run {
                     maxima: matrix(argument::MAXIMA).part_mut(row, 0..spec.n_tokens.div_ceil(BLOCK)),
                 };
                 let mut report = spec.report(node, row, readback);
-                settler.settle(&spec.ops, spec.inputs(node, row), output, &mut report)
+                worker.settle(&spec.ops, spec.inputs(node, row), output, &mut report)
             };
-            settlers.lock().push(settler);
+            workers.lock().push(worker);
             let Progress { attempts, n_settled, has_given_up, .. } = &mut *self.progress.lock();
             let attempt = attempts.last_mut().expect("the first stage has recorded the pass");
             attempt.outputs[row].1 = spent;

@@ -19,7 +19,7 @@ pub(super) use bounds::Queries;
 pub(crate) use plan::Plan;
 pub(crate) use sketch::Sketch;
 pub(crate) use source::Spent;
-pub(super) use source::{Output, Settler};
+pub(super) use source::{Output, ScreenWorker};
 
 use crate::error::Unscreened;
 use crate::graph::{OutputLayer, Product, Threads};
@@ -93,7 +93,11 @@ impl Sketch {
         let mut errors = ids.iter().zip(bounds).zip(logits).filter_map(|((&id, bound), logit)| {
             self.error(layer.transform, queries.length(0), id, bound, logit)
         });
-        if errors.all(|error| error.abs() <= SIGMAS) { Ok(()) } else { Err(Unscreened::Replaced) }
+        if errors.all(|error| error.abs() <= SIGMAS) {
+            Ok(())
+        } else {
+            Err(Unscreened::SetUp("the copy does not agree with the weights".into()))
+        }
     }
 }
 

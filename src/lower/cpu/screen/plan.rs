@@ -8,8 +8,8 @@ use crate::program::inputs::{RowInputs, Wants};
 use crate::program::noise::{BLOCK, Key};
 use crate::program::{self, Need, Op};
 
-/// A mask that allows at most one token in so many is cheaper to compute than the copy is to scan.
-const FEW: usize = 32;
+/// Below this temperature the noise hardly ever decides, and ranking bounds by it would take every token's.
+const MIN_TEMPERATURE: f64 = 1e-3;
 
 /// How the screen serves one row.
 pub(crate) struct Plan {
@@ -27,31 +27,34 @@ pub(crate) struct Plan {
 pub(super) struct Search {
     /// The product of the row's temperatures.
     pub temperature: f64,
+    /// The key of the row's noise, if it is worth telling lucky tokens from others.
     pub key: Option<Key>,
     /// See [`Unseen::needs_top_k`](crate::lower::cpu::unseen::Unseen::needs_top_k).
     pub needs_top_k: bool,
 }
 
 impl Plan {
-    /// `None` if the row needs every logit.
-    pub(crate) fn new(ops: &[Op], row: RowInputs<'_>) -> Option<Self> {
-        let (wants, n_tokens, mut mask) = (row.wants(), row.n_tokens, Vec::new());
+    /// `None` if the row needs every logit. A mask that allows at most `n_few` tokens needs no bounds.
+    pub(crate) fn new(ops: &[Op], row: RowInputs<'_>, n_few: usize) -> Option<Self> {
+        let wants = if row.wants().contains(Wants::ESTIMATES) { Wants::empty() } else { row.wants() };
+        let (n_tokens, mut mask) = (row.n_tokens, Vec::new());
         if wants.contains(Wants::RAW) {
             return None;
         }
         program::leading_mask(ops, row, &mut mask);
         let n_allowed: usize = mask.iter().map(|word| word.count_ones() as usize).sum();
         let mut plan = Self { n_tokens, mask, wanted: Vec::new(), search: None };
-        if !plan.mask.is_empty() && n_allowed <= n_tokens / FEW {
+        if !plan.mask.is_empty() && n_allowed <= n_few {
             let ids = |b| plan.allowed(b).map(move |j| (b * BLOCK + j) as Token);
             return Some(Self { wanted: (0..n_tokens.div_ceil(BLOCK)).flat_map(ids).collect(), ..plan });
         }
 
         let ops = program::active(ops, row);
-        let mut search = Search { temperature: 1.0, key: None, needs_top_k: needs_top_k(ops.clone(), row)? };
+        let mut search =
+            Search { temperature: 1.0, key: None, needs_top_k: needs_top_k(ops.clone(), row, wants)? };
         for op in ops {
-            if let Op::Temperature(t) = op {
-                search.temperature = (search.temperature * f64::from(row[t])).clamp(1e-200, 1e200);
+            if let Some(t) = op.temperature(row) {
+                search.temperature = (search.temperature * f64::from(t)).clamp(1e-200, 1e200);
             } else if let Op::Noise(noise) = op {
                 search.key = row.key(noise);
             } else if let Op::Edit { edits, .. } = op {
@@ -60,6 +63,7 @@ impl Plan {
                 plan.wanted.extend(raised.map(|edit| edit[0] as Token));
             }
         }
+        search.key = search.key.filter(|_| search.temperature >= MIN_TEMPERATURE);
         plan.wanted.sort_unstable();
         plan.wanted.dedup();
         Some(Self { search: Some(search), ..plan })
@@ -82,18 +86,14 @@ impl Plan {
 
 /// Whether the row's first top-k must be known whole. `None` if not even that would do.
 ///
-/// Bounds can prove a draw under top-k, top-p and min-p, with a margin for rounding. Any other op that sums over
-/// the candidates must find them just as the real head would leave them, or its sum could round otherwise.
-fn needs_top_k(ops: impl Iterator<Item = Op> + Clone, row: RowInputs<'_>) -> Option<bool> {
-    let mut cuts = ops.filter(|op| op.need() > Need::Nothing || op.is_greedy(row)).peekable();
-    let leaves_few = cuts.clone().any(|op| op.is_greedy(row) || op.need() == Need::Best);
-    let wants = row.wants();
-    if !leaves_few && !wants.is_empty() {
-        return None;
-    }
+/// Bounds can prove a draw under top-k, top-p and min-p, with a margin for rounding. Any other sum over the
+/// candidates, for an op or a log-probability, must find them just as the real head would leave them, or it could
+/// round otherwise.
+fn needs_top_k(ops: impl Iterator<Item = Op>, row: RowInputs<'_>, wants: Wants) -> Option<bool> {
+    let mut cuts = ops.filter(|op| op.need_in(row) > Need::Nothing).peekable();
     let top_k = cuts.next_if(|op| op.is_greedy(row) || matches!(op, Op::KeepBest { .. }));
     cuts.next_if(|op| matches!(op, Op::KeepMass(_)));
-    if !wants.contains(Wants::FEEDBACK) && cuts.all(|op| op.need() <= Need::Best) {
+    if wants.is_empty() && cuts.all(|op| op.need_in(row) == Need::Best) {
         return Some(false);
     }
     top_k.filter(|op| !matches!(op, Op::KeepBest { k, .. } if row[*k] as usize > SHORT_LIST)).map(|_| true)

@@ -9,17 +9,17 @@ use crate::lower::cpu::softmax::Softmax;
 use crate::lower::cpu::source::{Known, Plain, Source};
 use crate::lower::cpu::unseen::Unseen;
 use crate::lower::cpu::{BLOCK, Workspace, scan};
-use crate::program::inputs::{RowInputs, allows};
+use crate::program::inputs::{RowInputs, Wants, allows};
 use crate::program::{Op, noise};
-use crate::{Result, Token};
+use crate::{Readback, Result, Token};
 
 /// How many of the best bounds the first round takes. Each further round doubles the known tokens.
 const FIRST_ROUND: usize = 32;
-/// For so many of those, a round takes one token by its bound and its noise together.
+/// A round also takes the tokens that score best under the noise: one for every so many that it takes by bound.
 const PER_LUCKY: usize = 4;
 
 /// One thread's memory for drawing screened rows.
-pub(in crate::lower::cpu) struct Settler {
+pub(in crate::lower::cpu) struct ScreenWorker {
     workspace: Workspace,
     memory: Memory,
 }
@@ -59,7 +59,7 @@ pub(in crate::lower::cpu) struct Output<'a> {
 /// The real head has to take over.
 struct GaveUp;
 
-impl Settler {
+impl ScreenWorker {
     pub(in crate::lower::cpu) fn new(n_tokens: usize) -> Result<Self> {
         let [workspace, for_bounds] = [(); 2].map(|()| Workspace::new(n_tokens));
         let (product, known, ids, logits) = (Product::new()?, Vec::new(), Vec::new(), Vec::new());
@@ -78,7 +78,7 @@ impl Settler {
         let result = match output.task.sketch.as_deref().zip(output.plan.search) {
             Some((sketch, search)) => {
                 let mut source = Screened { output, sketch, search, memory, unseen: None, spent: &mut spent };
-                source.start().and_then(|()| kernel::draw(ops, inputs, &mut source, workspace, report))
+                source.draw(ops, inputs, workspace, report)
             }
             None => output.allowed_row(memory, &mut spent).map(|mut source| {
                 let Ok(()) = kernel::draw(ops, inputs, &mut source, workspace, report);
@@ -134,6 +134,24 @@ struct Screened<'a> {
 }
 
 impl Screened<'_> {
+    fn draw(
+        &mut self,
+        ops: &[Op],
+        inputs: RowInputs<'_>,
+        workspace: &mut Workspace,
+        report: &mut Report<'_>,
+    ) -> Result<(), GaveUp> {
+        self.start()?;
+        if inputs.wants().contains(Wants::ESTIMATES) {
+            // The token is proven alone. It then wins among the known tokens too, which stand in for the row.
+            let (layout, token) = (Readback::default(), &mut *report.token);
+            let mut token = Report { layout, asked: layout, token, logprobs: &mut [], distribution: None };
+            kernel::draw(ops, inputs, self, workspace, &mut token)?;
+            self.unseen = None;
+        }
+        kernel::draw(ops, inputs, self, workspace, report)
+    }
+
     fn start(&mut self) -> Result<(), GaveUp> {
         let (Plan { wanted, mask, .. }, Memory { known, ids, .. }) = (self.output.plan, &mut *self.memory);
         known.clear();
@@ -207,12 +225,13 @@ impl Source for Screened<'_> {
         Known::Listed { n_tokens: self.output.plan.n_tokens, ids, logits, unseen: self.unseen }
     }
 
+    /// Only a row that allows estimates asks for this.
     fn raw(&self) -> Known<'_> {
-        unreachable!("a row that wants the model's own ranking has no plan")
+        self.input()
     }
 
-    fn raw_logit(&self, _: Token) -> f32 {
-        unreachable!("a row that wants the model's own ranking has no plan")
+    fn raw_logit(&self, token: Token) -> f32 {
+        self.memory.ids.binary_search(&token).map_or(DEAD, |place| self.memory.logits[place])
     }
 
     fn reveal(&mut self) -> Result<(), GaveUp> {
