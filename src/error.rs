@@ -274,7 +274,7 @@ pub enum Unscreened {
     #[error("the model was loaded with a device other than the CPU")]
     Device,
     /// The chain is not in [`Form::Kernel`](crate::Form::Kernel).
-    #[error("the chain is not in the kernel form")]
+    #[error("another form was forced on the chain, and a screen needs the one that `auto` gives a CPU")]
     Form,
     /// A sampler takes tensors, which hold every logit.
     #[error("a sampler in the layout takes tensors")]

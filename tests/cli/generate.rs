@@ -61,8 +61,9 @@ fn a_screen_changes_no_token() {
     let [auto, on, off, short] =
         [auto, on, off, short].map(|line| line["stats"]["head_rows"].as_u64().unwrap() / 20_000);
     assert!(on < 15 && (32..45).contains(&auto) && (off, short) == (100, 50), "{on}, {auto}, {off}, {short}");
-    generate("--screen on --form device")
-        .fails_with("cannot be screened: the chain is not in the kernel form");
+    generate("--screen on --form device").fails_with("cannot be screened: another form was forced");
+    let whole = generate("-n 4 --screen on --logprobs 1").ok();
+    assert!(whole.err.starts_with("warning: --screen on served no output"), "{}", whole.err);
 }
 
 #[test]

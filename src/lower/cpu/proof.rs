@@ -5,7 +5,7 @@
 
 use super::block::DEAD;
 use super::deferred::Nucleus;
-use super::select::{Goal, Order};
+use super::select::{Goal, Order, SHORT_LIST};
 use super::softmax::{Softmax, round_up};
 use super::survivors::Survivors;
 use super::unseen::Unseen;
@@ -66,6 +66,20 @@ impl Survivors<'_> {
         if self.unseen.is_some() {
             let [low, high] = [-2.0, 2.0].map(|side| round_up(softmax.logit(nats + side * TOTAL_TOLERANCE)));
             self.is_proven &= self.row.count(low) == self.row.count(high);
+        }
+    }
+
+    /// Requires that rounding cannot move a top-p cut. A whole row adds the same weights in another order, unless
+    /// both have become the same short list.
+    pub(super) fn require_firm_nucleus(&mut self, softmax: Softmax, mass: f64) {
+        let is_short_list =
+            self.row.floor == f32::MIN && self.row.list().is_some_and(|ids| ids.len() <= SHORT_LIST);
+        if self.is_partial && !is_short_list {
+            let [shortest, longest] = [1.0 - ROUNDING, 1.0 + ROUNDING].map(|factor| {
+                let prefix = self.prefix_of(softmax, Order::BestFirst, Goal::Mass(mass * factor), 0);
+                prefix.map_or(self.row.count(DEAD), |prefix| prefix.len)
+            });
+            self.is_proven &= shortest == longest;
         }
     }
 

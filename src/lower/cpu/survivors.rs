@@ -59,6 +59,7 @@ impl Workspace {
             row,
             unseen,
             is_proven: true,
+            is_partial: unseen.is_some(),
             buffers: &mut self.buffers,
             n_tokens,
             temperature: 1.0,
@@ -77,6 +78,8 @@ pub(crate) struct Survivors<'a> {
     pub(super) row: Row<'a>,
     pub(super) unseen: Option<Unseen>,
     pub(super) is_proven: bool,
+    /// Whether the row started with unseen tokens.
+    pub(super) is_partial: bool,
     pub(super) buffers: &'a mut Buffers,
     n_tokens: usize,
     /// What the row's logits are yet to be divided by.
@@ -98,8 +101,9 @@ impl<'a> Survivors<'a> {
         if let Some(Nucleus { temperature, total, p, min_keep }) = self.deferred.nucleus.take()
             && let Some(softmax) = Softmax::new(&self.row, temperature)
         {
-            let goal = Goal::Mass(p * total.unwrap_or_else(|| softmax.total(&self.row)));
-            self.keep_prefix(softmax, Order::BestFirst, goal, min_keep);
+            let mass = p * total.unwrap_or_else(|| softmax.total(&self.row));
+            self.require_firm_nucleus(softmax, mass);
+            self.keep_prefix(softmax, Order::BestFirst, Goal::Mass(mass), min_keep);
         }
         self.row.floor = self.row.floor.max(floor);
         &self.row

@@ -89,7 +89,9 @@ pub fn run(mut args: Args) -> Result<()> {
         narrow(&mut params);
     }
     let n_samples = params.n.unwrap_or(1);
-    let context = args.model.context(&model, prompt.len(), params.max_tokens.unwrap_or(1024), n_samples);
+    let n_output = params.max_tokens.unwrap_or(1024);
+    let screen = args.model.screen(n_output.saturating_mul(n_samples), grammar.is_some());
+    let context = args.model.context(&model, prompt.len(), n_output, n_samples).screen(screen);
 
     let mut chain = params.chain(Some(model.vocabulary()))?;
     let mut request = Request::from_params(prompt, &params, Some(model.vocabulary()))?
@@ -104,6 +106,7 @@ pub fn run(mut args: Args) -> Result<()> {
     for event in generator.generate(request)? {
         report.add(event?)?;
     }
+    report::screening(generator.context(), screen);
     Ok(())
 }
 

@@ -59,8 +59,8 @@ pub struct Flags {
     /// Check every weight for invalid numbers
     #[arg(long)]
     check_tensors: bool,
-    /// Compute only the logits that can win, on the CPU. `auto` does where that pays, and `on` fails where it cannot
-    /// [default: auto]
+    /// Compute only the logits that can win, on the CPU. `auto` does where that pays, and `on` fails for a model or
+    /// a form that rules it out [default: auto]
     #[arg(long, value_name = "MODE", value_parser = one_of(SCREENS))]
     screen: Option<Screen>,
     /// The layers to offload: a number, or `all` [default: all]
@@ -165,6 +165,14 @@ impl Flags {
         }
     }
 
+    /// How to screen at most `n_tokens` of output. A constraint's narrow masks gain without any set-up.
+    pub fn screen(&self, n_tokens: usize, is_constrained: bool) -> Screen {
+        match self.screen.unwrap_or(Screen::Auto) {
+            Screen::Auto if n_tokens < MIN_SCREENED_OUTPUT && !is_constrained => Screen::Off,
+            screen => screen,
+        }
+    }
+
     /// The context's options. Without `-c` it grows to what the samples need, each as far as the model
     /// was trained.
     pub fn context(
@@ -184,11 +192,7 @@ impl Flags {
             Some(0) => model.n_ctx_train(),
             Some(n) => n,
         };
-        let screen = match self.screen.unwrap_or(Screen::Auto) {
-            Screen::Auto if n_output < MIN_SCREENED_OUTPUT => Screen::Off,
-            screen => screen,
-        };
-        let params = self.devices.context().n_ctx(n_ctx).screen(screen);
+        let params = self.devices.context().n_ctx(n_ctx);
         let params = set(params, self.batch_size, ContextParams::n_batch);
         let params = set(params, self.ubatch_size, ContextParams::n_ubatch);
         let params = set(params, self.cache_type_k, ContextParams::cache_type_k);

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use ggml_sampler::generate::{Event, Finish, FinishReason};
-use ggml_sampler::{Sample, SamplingParams, Token};
+use ggml_sampler::{Context, Sample, SamplingParams, Screen, Token};
 use serde::Serialize;
 
 use crate::output::{self, Logprobs};
@@ -121,6 +121,22 @@ impl Report {
             logprobs: self.logprobs.then(|| draws().map(|draw| draw.map(Logprobs::of)).collect()),
             pdfs: self.pdfs.then(|| draws().map(|draw| draw?.distribution()).collect()),
         }
+    }
+}
+
+/// Logs how screening went, and warns if it was insisted on and never tried.
+pub fn screening(ctx: &Context, screen: Screen) {
+    let stats = ctx.stats();
+    match ctx.screening() {
+        Ok(screening) => tracing::info!(?screening, stats.head_rows, stats.whole_rows, "screened"),
+        Err(reason) => tracing::info!("not screened: {reason}"),
+    }
+    if screen == Screen::On
+        && stats.whole_rows > 0
+        && stats.head_rows == stats.whole_rows * ctx.limits().n_vocab
+    {
+        let why = "the samplers or log-probabilities need every logit, or a pass has over 16 outputs";
+        let _ = writeln!(io::stderr(), "warning: --screen on served no output: {why}");
     }
 }
 

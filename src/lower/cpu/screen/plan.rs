@@ -89,12 +89,14 @@ impl Plan {
 /// Bounds can prove a draw under top-k, top-p and min-p, with a margin for rounding. Any other sum over the
 /// candidates, for an op or a log-probability, must find them just as the real head would leave them, or it could
 /// round otherwise.
-fn needs_top_k(ops: impl Iterator<Item = Op>, row: RowInputs<'_>, wants: Wants) -> Option<bool> {
-    let mut cuts = ops.filter(|op| op.need_in(row) > Need::Nothing).peekable();
-    let top_k = cuts.next_if(|op| op.is_greedy(row) || matches!(op, Op::KeepBest { .. }));
-    cuts.next_if(|op| matches!(op, Op::KeepMass(_)));
-    if wants.is_empty() && cuts.all(|op| op.need_in(row) == Need::Best) {
+fn needs_top_k(ops: impl Iterator<Item = Op> + Clone, row: RowInputs<'_>, wants: Wants) -> Option<bool> {
+    let mut cuts = ops.filter(|op| op.need_in(row) > Need::Nothing);
+    let are_simple = cuts.clone().all(|op| op.need_in(row) == Need::Best || matches!(op, Op::KeepMass(_)));
+    // One token has nothing to be summed with.
+    if are_simple && (wants.is_empty() || cuts.clone().any(|op| op.is_greedy(row))) {
         return Some(false);
     }
-    top_k.filter(|op| !matches!(op, Op::KeepBest { k, .. } if row[*k] as usize > SHORT_LIST)).map(|_| true)
+    let is_short =
+        |op: &Op| op.is_greedy(row) || matches!(op, Op::KeepBest { k, .. } if row[*k] as usize <= SHORT_LIST);
+    cuts.next().filter(is_short).map(|_| true)
 }
