@@ -68,12 +68,13 @@ impl Survivors<'_> {
     }
 
     /// The best `n` tokens, under the noise of `key` if there is one. `n` is at least 1.
-    pub(super) fn leaders(&mut self, n: usize, key: Option<Key>) -> impl Iterator<Item = u32> {
+    pub(super) fn leaders(&mut self, n: usize, key: Option<Key>) -> &[Ranked] {
         self.rank(n);
         if let Some((softmax, key)) = self.softmax().zip(key) {
             self.rerank(softmax, key);
         }
-        self.buffers.ranked.iter().take(n).map(|token| token.id)
+        self.buffers.ranked.truncate(n);
+        &self.buffers.ranked
     }
 
     /// Lists the best tokens, under the noise of `key` if there is one, and pads with id -1.
@@ -82,7 +83,7 @@ impl Survivors<'_> {
         logprobs.fill(DEAD);
         let (Some(softmax), false) = (self.softmax(), ids.is_empty()) else { return };
         let n = ids.len();
-        ids.iter_mut().zip(self.leaders(n, key)).for_each(|(slot, id)| *slot = id as f32);
+        ids.iter_mut().zip(self.leaders(n, key)).for_each(|(slot, token)| *slot = token.id as f32);
         let last = self.buffers.ranked.get(n - 1).copied();
         match key {
             Some(_) => {

@@ -5,7 +5,6 @@ use super::{Sketch, Task};
 use crate::graph::Product;
 use crate::lower::cpu::block::DEAD;
 use crate::lower::cpu::kernel::{self, Report};
-use crate::lower::cpu::softmax::Softmax;
 use crate::lower::cpu::source::{Known, Plain, Source};
 use crate::lower::cpu::unseen::Unseen;
 use crate::lower::cpu::{BLOCK, Workspace, scan};
@@ -28,6 +27,8 @@ struct Memory {
     /// For the row of bounds, which is searched like a row of logits.
     workspace: Workspace,
     product: Product,
+    /// The tokens of the current round, with their bounds.
+    taken: Vec<(Token, f32)>,
     /// The known tokens, by rising id, and then as two lists.
     known: Vec<(Token, f32)>,
     ids: Vec<Token>,
@@ -62,8 +63,8 @@ struct GaveUp;
 impl ScreenWorker {
     pub(in crate::lower::cpu) fn new(n_tokens: usize) -> Result<Self> {
         let [workspace, for_bounds] = [(); 2].map(|()| Workspace::new(n_tokens));
-        let (product, known, ids, logits) = (Product::new()?, Vec::new(), Vec::new(), Vec::new());
-        Ok(Self { workspace, memory: Memory { workspace: for_bounds, product, known, ids, logits } })
+        let (product, (taken, known, ids, logits)) = (Product::new()?, Default::default());
+        Ok(Self { workspace, memory: Memory { workspace: for_bounds, product, taken, known, ids, logits } })
     }
 
     /// Runs the kernel on an output. Returns whether that has filled the report, and what it took.
@@ -163,37 +164,62 @@ impl Screened<'_> {
         if ids.len() > self.output.task.budget { Err(GaveUp) } else { self.round(FIRST_ROUND) }
     }
 
-    /// Computes the memory's ids, the `n` tokens with the best bounds, and some that the noise favours.
+    /// Computes the memory's ids, the `n` tokens with the best bounds, and some others that the noise favours.
     fn round(&mut self, n: usize) -> Result<(), GaveUp> {
-        let Search { temperature, key, .. } = self.search;
-        let Memory { workspace, ids, .. } = &mut *self.memory;
-        let mut bounds = workspace.row(self.output.unknown());
-        ids.extend(bounds.leaders(n, None));
-        if key.is_some() {
-            bounds.temperature = temperature;
-            ids.extend(bounds.leaders(n / PER_LUCKY, key));
-        }
-        ids.sort_unstable();
-        ids.dedup();
+        let Memory { workspace, ids, taken, .. } = &mut *self.memory;
+        taken.clear();
+        ids.extend(workspace.row(self.output.unknown()).leaders(n, None).iter().map(|token| token.id));
+        self.take_ids();
+        self.unseen = self.bound_the_rest(n / PER_LUCKY);
+        self.take_ids();
+
+        let Memory { ids, taken, .. } = &mut *self.memory;
+        taken.sort_by_key(|&(id, _)| id);
+        ids.extend(taken.iter().map(|&(id, _)| id));
         self.output.compute(self.memory, self.spent)?;
-        self.learn()?;
-        self.unseen = self.bound_the_rest();
-        Ok(())
+        self.learn()
     }
 
-    /// Moves the tokens that were just computed from the bounds to the list, unless a bound was wrong.
+    /// Empties the memory's ids, and takes those tokens out of the row of bounds.
+    fn take_ids(&mut self) {
+        let (Memory { ids, taken, .. }, Output { bounds, maxima, .. }) =
+            (&mut *self.memory, &mut self.output);
+        ids.sort_unstable();
+        ids.dedup();
+        for ids in ids.chunk_by(|a, b| *a as usize / BLOCK == *b as usize / BLOCK) {
+            let b = ids[0] as usize / BLOCK;
+            taken.extend(ids.iter().map(|&id| (id, std::mem::replace(&mut bounds[id as usize], DEAD))));
+            scan(&bounds[b * BLOCK..][..BLOCK], &mut maxima[b..=b]);
+        }
+        ids.clear();
+    }
+
+    /// Lists the `n_lucky` tokens that score best under the noise as the memory's ids, and bounds all others. The
+    /// same search serves both, since the next in line has the best score that is left.
+    fn bound_the_rest(&mut self, n_lucky: usize) -> Option<Unseen> {
+        let Search { temperature, key, needs_top_k } = self.search;
+        let Memory { workspace, known, taken, ids, .. } = &mut *self.memory;
+        let mut bounds = workspace.row(self.output.unknown());
+        bounds.temperature = temperature;
+        let (ceiling, mut luck) = (bounds.softmax()?.best, noise::gumbel(0, 0));
+        if key.is_some() {
+            let leaders = bounds.leaders(n_lucky + 1, key);
+            ids.extend(leaders.iter().take(n_lucky).map(|token| token.id));
+            luck = leaders.get(n_lucky)?.score;
+        }
+        let count = self.output.plan.n_tokens - known.len() - taken.len() - ids.len();
+        Some(Unseen { count, ceiling, luck, mass: None, needs_top_k })
+    }
+
+    /// Adds the tokens that were just computed to the known ones, unless a bound was wrong.
     fn learn(&mut self) -> Result<(), GaveUp> {
-        let Memory { known, ids, logits, .. } = &mut *self.memory;
-        let Output { task, length, bounds, maxima, .. } = &mut self.output;
-        for (&id, &logit) in ids.iter().zip(&*logits) {
-            let (b, bound) = (id as usize / BLOCK, std::mem::replace(&mut bounds[id as usize], DEAD));
-            let error = self.sketch.error(task.layer.transform, *length, id, bound, logit);
+        let Memory { known, taken, ids, logits, .. } = &mut *self.memory;
+        let Output { task, length, .. } = self.output;
+        for (&(id, bound), &logit) in taken.iter().zip(&*logits) {
+            let error = self.sketch.error(task.layer.transform, length, id, bound, logit);
             self.spent.largest_error = self.spent.largest_error.max(error.map_or(0.0, f32::abs));
             if logit > bound || logit.is_nan() {
                 return Err(GaveUp);
-            }
-            if bound == maxima[b] {
-                scan(&bounds[b * BLOCK..][..BLOCK], &mut maxima[b..=b]);
             }
             known.push((id, logit));
         }
@@ -204,16 +230,6 @@ impl Screened<'_> {
         ids.extend(known.iter().map(|&(id, _)| id));
         logits.extend(known.iter().map(|&(_, logit)| logit));
         Ok(())
-    }
-
-    fn bound_the_rest(&mut self) -> Option<Unseen> {
-        let Search { temperature, key, needs_top_k } = self.search;
-        let bounds = self.memory.workspace.row(self.output.unknown());
-        let softmax = Softmax::new(&bounds.row, temperature)?;
-        let best = bounds.row.first(softmax.best)?;
-        let luck = key.map_or(noise::gumbel(0, 0), |key| bounds.winner(best, DEAD, softmax, key).score);
-        let count = self.output.plan.n_tokens - self.memory.known.len();
-        Some(Unseen { count, ceiling: softmax.best, luck, mass: None, needs_top_k })
     }
 }
 
