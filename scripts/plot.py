@@ -4,7 +4,9 @@
 import json
 import math
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 VOCAB, ROWS = 151_936, 1
@@ -16,19 +18,19 @@ SERIES = [
 WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 760, 110, 70, 70, 14, 16
 
 
-def text(x, y, content, anchor="start", weight="normal"):
+def text(x: float, y: float, content: str, anchor: str = "start", weight: str = "normal") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" font-weight="{weight}">{content}</text>'
 
 
-def rect(x, y, width, height, colour):
+def rect(x: float, y: float, width: float, height: float, colour: str) -> str:
     return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height}" fill="{colour}"/>'
 
 
-def draw(cases):
+def draw(cases: list[dict[str, Any]]) -> Iterator[str]:
     decades = math.ceil(math.log10(max(case[key] for case in cases for key, _, _ in SERIES)))
     bottom = TOP + len(cases) * (len(SERIES) * BAR + GAP)
 
-    def x(us):
+    def x(us: float) -> float:
         return LEFT + (WIDTH - LEFT - RIGHT) * math.log10(max(us, 1)) / decades
 
     yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 30}"'
@@ -52,7 +54,7 @@ def draw(cases):
     yield "</svg>"
 
 
-def main():
+def main() -> None:
     source = ROOT / "target/bench/versus.json"
     if not source.exists():
         sys.exit(f"{source} is missing: run `cargo bench --bench versus` first")

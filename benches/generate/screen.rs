@@ -39,15 +39,14 @@ pub fn run() -> Result {
 
     println!("| Model | Tokens | Set-up, ms | Copy, MB |\n|---|--:|--:|--:|");
     for Subject(name, model) in subjects {
-        let mut seconds = [0.0; 2];
-        let mut n_bytes = 0;
-        for (screen, seconds) in SCREENS.into_iter().zip(&mut seconds).rev() {
+        let make = |screen| -> Result<_> {
             let start = Instant::now();
-            let ctx = Context::new(model, &Chain::new().greedy(), params().screen(screen))?;
-            *seconds = start.elapsed().as_secs_f64();
-            n_bytes = ctx.screening().map_or(n_bytes, |screening| screening.n_bytes);
-        }
-        let (ms, megabytes) = (1e3 * (seconds[0] - seconds[1]), n_bytes as f64 / 1e6);
+            let ctx = Context::new(model, &Chain::new().greedy(), params().n_ctx(256).screen(screen))?;
+            Ok((start.elapsed().as_secs_f64(), ctx.screening().map_or(0, |screening| screening.n_bytes)))
+        };
+        // A model's first context also pays for memory that the later ones reuse.
+        let [_, (without, _), (with, n_bytes)] = [make(Screen::Off)?, make(Screen::Off)?, make(Screen::On)?];
+        let (ms, megabytes) = (1e3 * (with - without), n_bytes as f64 / 1e6);
         println!("| {name} | {} | {ms:.0} | {megabytes:.1} |", model.vocabulary().n_tokens());
     }
 
