@@ -29,7 +29,11 @@ fn main() {
         .expect("could not write ggml's bindings");
 
     println!("cargo:rerun-if-changed=src/shim.cpp");
-    cc::Build::new().cpp(true).std("c++17").includes(&includes).file("src/shim.cpp").compile("ggml_sys_shim");
+    let mut shim = cc::Build::new();
+    if with_llama {
+        shim.define("GGML_SYS_LLAMA", None);
+    }
+    shim.cpp(true).std("c++17").includes(&includes).file("src/shim.cpp").compile("ggml_sys_shim");
 }
 
 /// The headers of the libraries that `llama-cpp-sys-2` built or found.

@@ -40,6 +40,8 @@ pub(crate) struct Entry {
 pub struct Batch {
     entries: Vec<Entry>,
     masks: Vec<u32>,
+    /// For a multi-token-prediction layer, the hidden state before each token. Otherwise empty.
+    pub(crate) states: Vec<f32>,
     n_outputs: usize,
     /// The first call that made no sense, to be reported when the batch is decoded.
     misuse: Option<&'static str>,
@@ -105,6 +107,7 @@ impl Batch {
     pub fn clear(&mut self) -> &mut Self {
         self.entries.clear();
         self.masks.clear();
+        self.states.clear();
         (self.n_outputs, self.misuse) = (0, None);
         self
     }

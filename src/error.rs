@@ -66,6 +66,10 @@ pub enum Error {
     #[error("the output layer cannot be screened: {0}")]
     Unscreened(Unscreened),
 
+    /// A [reproducible](crate::ContextParams::reproducible) context was asked for on a model that cannot have one.
+    #[error("the logits cannot be made reproducible: {0}")]
+    Irreproducible(Irreproducible),
+
     /// A device cannot run a node, so that it would fall back to the CPU.
     #[error(
         "{device} cannot run {op} in `{scope}`; allow_cpu_fallback lets the CPU do it, which may copy logits"
@@ -305,5 +309,32 @@ pub enum Unscreened {
 impl From<Error> for Unscreened {
     fn from(error: Error) -> Self {
         Self::SetUp(error.to_string())
+    }
+}
+
+/// Why a model's logits cannot be made [reproducible](crate::ContextParams::reproducible).
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Irreproducible {
+    /// The model has a device, to which llama.cpp may move any work.
+    #[error("the model was loaded with a device other than the CPU")]
+    Device,
+    /// The model is recurrent or hybrid.
+    #[error("the model has a recurrent state")]
+    Recurrent,
+    /// The model's graph has an operation that is not known to round every token alike.
+    #[error("the model uses {0}, whose rounding may depend on the batch")]
+    Operation(String),
+    /// The weights' layout in memory.
+    #[error("the model's weights are stored as {0}")]
+    Storage(String),
+    /// The model's graph differs between batches in more than its number of tokens.
+    #[error("the model's graph takes another shape in another batch")]
+    Shape,
+}
+
+impl From<Irreproducible> for Error {
+    fn from(reason: Irreproducible) -> Self {
+        Self::Irreproducible(reason)
     }
 }

@@ -50,7 +50,7 @@ pub use context::{Checkpoint, Context, Queueing, Run, Stats, decode_sample, deco
 #[cfg(feature = "llama")]
 pub use engine::llama::{LoadMode, Model, ModelParams, SplitMode, TokenizeFlags};
 pub use engine::{CacheType, ContextParams, Forward, Limits, Logits, Pass, Step, StepToken};
-pub use error::{Error, Result, RowError, Unscreened};
+pub use error::{Error, Irreproducible, Result, RowError, Unscreened};
 pub use graph::Device;
 pub use head::{Head, Outputs, Sample, Subgraph, TokenLogprob};
 pub use layout::Layout;

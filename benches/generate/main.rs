@@ -14,9 +14,11 @@ mod plain;
 #[path = "../../tests/common/pool.rs"]
 mod pool;
 mod race;
+mod reproducible;
 mod screen;
 mod screen_equality;
 mod speculation;
+mod tool_calls;
 mod workload;
 
 use std::process::ExitCode;
@@ -28,15 +30,18 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// A name, whether it runs by default, and the work.
 type Section = (&'static str, bool, fn() -> Result);
 
-const SECTIONS: [Section; 8] = [
+const SECTIONS: [Section; 11] = [
     ("plain", true, plain::run),
     ("grammar", true, grammar::run),
     ("screen", true, screen::run),
     ("speculation-q8", true, || speculation::run(Quant::Q8_0)),
     ("speculation-q4", true, || speculation::run(Quant::Q4_0)),
+    ("reproducible", true, reproducible::speed),
     ("acceptance", false, acceptance::run),
     ("equality", false, equality::run),
+    ("tool-calls", false, tool_calls::run),
     ("screen-equality", false, screen_equality::run),
+    ("reproducible-equality", false, reproducible::equality),
 ];
 
 fn main() -> ExitCode {

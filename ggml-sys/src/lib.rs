@@ -31,6 +31,16 @@ unsafe extern "C-unwind" {
     safe fn ggml_sys_throw_on_abort(throws: bool) -> bool;
 }
 
+#[cfg(feature = "llama")]
+unsafe extern "C-unwind" {
+    /// `llama_set_embeddings_nextn`: whether a context keeps the hidden states that a multi-token-prediction layer
+    /// reads, for each token or only for each output.
+    pub fn ggml_sys_set_embeddings_nextn(context: *mut llama_context, on: bool, outputs_only: bool);
+
+    /// `llama_get_embeddings_nextn`: those states for the last batch, in its order. Null if none are kept.
+    pub fn ggml_sys_get_embeddings_nextn(context: *mut llama_context) -> *const f32;
+}
+
 /// The text of a C++ exception.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Exception(pub String);

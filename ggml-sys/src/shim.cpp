@@ -42,3 +42,19 @@ extern "C" bool ggml_sys_throw_on_abort(bool throws) {
     throws_on_abort = throws;
     return before;
 }
+
+#ifdef GGML_SYS_LLAMA
+#include <llama.h>
+
+// These are in llama.cpp's src/llama-ext.h, which is not installed, and have C++ linkage.
+LLAMA_API void llama_set_embeddings_nextn(llama_context * context, bool on, bool outputs_only);
+LLAMA_API float * llama_get_embeddings_nextn(llama_context * context);
+
+extern "C" void ggml_sys_set_embeddings_nextn(llama_context * context, bool on, bool outputs_only) {
+    llama_set_embeddings_nextn(context, on, outputs_only);
+}
+
+extern "C" const float * ggml_sys_get_embeddings_nextn(llama_context * context) {
+    return llama_get_embeddings_nextn(context);
+}
+#endif

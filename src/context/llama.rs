@@ -5,8 +5,8 @@ use std::any::Any;
 use ggml_sys as sys;
 
 use super::Context;
-use crate::engine::llama::LlamaEngine;
-use crate::{ContextParams, Layout, Model, Result};
+use crate::engine::llama::{Layers, LlamaEngine};
+use crate::{ContextParams, Error, Layout, Model, Result};
 
 impl Context {
     /// A context on `model`, for the chains that `layout` covers. It reserves its memory now.
@@ -14,13 +14,31 @@ impl Context {
     /// Sampling runs on the device that holds the model's output layer.
     ///
     /// # Errors
-    /// [`Error::Invalid`](crate::Error::Invalid) if an option is out of range or does not suit the
-    /// model, or the device cannot run the layout. [`Error::Backend`](crate::Error::Backend),
+    /// [`Error::Invalid`] if an option is out of range or does not suit the
+    /// model, or the device cannot run the layout. [`Error::Backend`],
     /// with llama.cpp's reason, if that refuses the options or runs out of memory.
-    /// [`Error::Unscreened`](crate::Error::Unscreened) if [`Screen::On`](crate::Screen::On) cannot be had.
+    /// [`Error::Unscreened`] if [`Screen::On`](crate::Screen::On) cannot be had, and [`Error::Irreproducible`] if
+    /// [`reproducible`](ContextParams::reproducible) logits cannot.
     pub fn new(model: &Model, layout: impl Into<Layout>, params: ContextParams) -> Result<Self> {
         let layout = layout.into();
-        Ok(Self::from_engine(Box::new(LlamaEngine::new(model, &layout, params)?), layout))
+        Ok(Self::from_engine(Box::new(LlamaEngine::new(model, Layers::Main, &layout, params)?), layout))
+    }
+
+    /// A context on the multi-token-prediction layer of `model`. This one keeps the hidden states for it from now on.
+    pub(crate) fn mtp_context(
+        &mut self,
+        model: &Model,
+        layout: Layout,
+        params: ContextParams,
+    ) -> Result<Self> {
+        let target = (&mut *self.engine as &mut dyn Any).downcast_mut::<LlamaEngine>();
+        let target =
+            target.ok_or(Error::Unsupported("only a llama.cpp context can be an MTP layer's target"))?;
+        target.check_feeds(model)?;
+        let mut engine = LlamaEngine::new(model, Layers::Mtp, &layout, params)?;
+        engine.keep_states(&layout)?;
+        target.keep_states(&self.layout)?;
+        Ok(Self::from_engine(Box::new(engine), layout))
     }
 
     /// llama.cpp's context, for calls that this crate does not wrap. `None` on another engine.

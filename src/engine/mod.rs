@@ -1,6 +1,7 @@
 //! Who owns the forward pass: llama.cpp, or the host's own graph.
 
 mod forward;
+mod hidden;
 #[cfg(feature = "llama")]
 pub(crate) mod llama;
 mod logits;
@@ -11,6 +12,7 @@ mod raw;
 use std::any::Any;
 
 pub use forward::{Forward, Pass};
+pub(crate) use hidden::HiddenStates;
 pub use logits::Logits;
 pub(crate) use own_graph::{MAX_QUEUED, OwnGraph};
 pub use params::{CacheType, ContextParams, Limits};
@@ -65,6 +67,16 @@ pub(crate) trait Engine: Send + Any {
         Err(Unscreened::Engine)
     }
 
+    /// The hidden states of the last batch, if the engine keeps them.
+    fn hidden_states(&self) -> Option<&HiddenStates> {
+        None
+    }
+
+    /// Whether a batch must give a hidden state with each token, as wide as those that the engine keeps.
+    fn reads_states(&self) -> bool {
+        false
+    }
+
     fn replans(&self) -> usize {
         0
     }
@@ -92,6 +104,9 @@ pub struct StepToken<'a> {
     pub output: Option<usize>,
     /// Its history, which ends with the token itself.
     pub history: &'a [Token],
+    /// The hidden state that it comes with, or nothing.
+    #[cfg_attr(not(feature = "llama"), allow(dead_code))]
+    pub(crate) state: &'a [f32],
 }
 
 impl<'a> Step<'a> {
@@ -106,14 +121,16 @@ impl<'a> Step<'a> {
     }
 
     /// The tokens, in batch order.
-    pub fn tokens(&self) -> impl ExactSizeIterator<Item = StepToken<'a>> + use<'a> {
-        let histories = self.histories;
-        self.batch.entries().iter().zip(self.positions).map(move |(entry, &position)| StepToken {
+    pub fn tokens(&self) -> impl ExactSizeIterator<Item = StepToken<'a>> + Clone + use<'a> {
+        let Self { batch, positions, histories } = *self;
+        let width = batch.states.len() / batch.len().max(1);
+        batch.entries().iter().zip(positions).enumerate().map(move |(index, (entry, &position))| StepToken {
             token: entry.token,
             position,
             seqs: &entry.seqs,
             output: entry.output,
             history: &histories[entry.seqs[0]][..=position],
+            state: &batch.states[index * width..][..width],
         })
     }
 }

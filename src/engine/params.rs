@@ -34,6 +34,7 @@ pub struct ContextParams {
     pub(crate) form: Form,
     pub(crate) allow_cpu_fallback: bool,
     pub(crate) screen: Screen,
+    pub(crate) reproducible: bool,
     pub(crate) n_ubatch: Option<usize>,
     pub(crate) cache_type_k: Option<CacheType>,
     pub(crate) cache_type_v: Option<CacheType>,
@@ -55,6 +56,7 @@ impl Default for ContextParams {
             form: Form::Auto,
             allow_cpu_fallback: false,
             screen: Screen::Off,
+            reproducible: false,
             n_ubatch: None,
             cache_type_k: None,
             cache_type_v: None,
@@ -113,6 +115,13 @@ impl ContextParams {
     /// llama.cpp on the CPU only: compute just the logits that can win. Default: [`Screen::Off`].
     pub fn screen(self, screen: Screen) -> Self {
         Self { screen, ..self }
+    }
+
+    /// llama.cpp on the CPU only: makes a token's logits depend on its own sequence alone, and not on the batch, the
+    /// slot, the cache or the threads. A seed then gives the same text on this machine, whatever else is running.
+    /// A model for which that cannot be had is [`Error::Irreproducible`]. Default: off.
+    pub fn reproducible(self, on: bool) -> Self {
+        Self { reproducible: on, ..self }
     }
 
     /// llama.cpp only: the most tokens in one forward pass.
@@ -186,6 +195,7 @@ impl ContextParams {
             return Err(Error::Unscreened(Unscreened::Engine));
         }
         let options = [
+            ("reproducible", self.reproducible),
             ("n_ubatch", self.n_ubatch.is_some()),
             ("cache_type_k", self.cache_type_k.is_some()),
             ("cache_type_v", self.cache_type_v.is_some()),

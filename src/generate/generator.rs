@@ -241,6 +241,7 @@ impl Generator {
                 Pass { ctx: &mut self.ctx, slots: &mut self.slots, batch: &mut self.batch, speculator };
             match (pass.run(entries), slots.as_slice()) {
                 (Ok(outcomes), _) => {
+                    self.speculator.iter_mut().for_each(|speculator| speculator.follow(&self.ctx));
                     return outcomes.into_iter().for_each(|(slot, outcome)| self.settle(slot, outcome));
                 }
                 (Err(error @ Error::CacheFull), _) => self.make_room(&mut slots, error),
@@ -291,7 +292,7 @@ impl Generator {
 
     fn release(&mut self, slot: usize) -> Job {
         if let Some(speculator) = &mut self.speculator {
-            speculator.end(slot);
+            speculator.end(slot, self.slots.job(slot));
         }
         self.slots.release(&mut self.ctx, slot)
     }

@@ -9,6 +9,7 @@ use ggml_sys as sys;
 use parking_lot::Mutex;
 
 use super::stream::Stream;
+use super::threads::cpu_function;
 use super::{Device, Threads};
 use crate::error::panic_message;
 use crate::{Error, Result};
@@ -17,10 +18,12 @@ use crate::{Error, Result};
 pub(super) const MAX_NODES: usize = 16;
 
 /// A CPU backend of its own, and a graph to list nodes in.
-pub(super) struct Executor {
+pub(crate) struct Executor {
     stream: Stream,
     context: NonNull<sys::ggml_context>,
     cgraph: *mut sys::ggml_cgraph,
+    /// Dropped after the stream.
+    own_threads: Option<Threads>,
 }
 
 // SAFETY: the context and its graph are plain memory, which only this value refers to.
@@ -39,8 +42,25 @@ impl Executor {
             let params = sys::ggml_init_params { mem_size, mem_buffer: ptr::null_mut(), no_alloc: false };
             let context = NonNull::new(sys::ggml_init(params)).expect("ggml aborts if it has no memory");
             let cgraph = sys::ggml_new_graph_custom(context.as_ptr(), MAX_NODES, false);
-            Ok(Self { stream, context, cgraph })
+            Ok(Self { stream, context, cgraph, own_threads: None })
         }
+    }
+
+    /// One that computes on the calling thread alone, which may be running a node of another graph.
+    pub(crate) fn alone() -> Result<Self> {
+        let threads = Threads::new(1, false)?;
+        // SAFETY: nothing else has these threads, and they are dropped last.
+        let mut executor = unsafe { Self::new(&threads) }?;
+        executor.own_threads = Some(threads);
+        Ok(executor)
+    }
+
+    /// Has it leave out the kernels that ggml picks for large shapes, apart from those for repacked weights.
+    pub(crate) fn with_reference_kernels(self) -> Result<Self> {
+        type SetUseRef = unsafe extern "C-unwind" fn(sys::ggml_backend_t, bool);
+        // SAFETY: the type is that in ggml-cpu.h, and the backend is the CPU's.
+        unsafe { cpu_function::<SetUseRef>(c"ggml_backend_cpu_set_use_ref")?(self.stream.backend, true) };
+        Ok(self)
     }
 
     /// Computes `nodes` in order.
@@ -48,7 +68,7 @@ impl Executor {
     /// # Safety
     /// There are at most [`MAX_NODES`], and the CPU can run each. They and their sources are live, and have
     /// their data.
-    pub(super) unsafe fn run(&mut self, nodes: impl Iterator<Item = *mut sys::ggml_tensor>) -> Result<()> {
+    pub(crate) unsafe fn run(&mut self, nodes: impl Iterator<Item = *mut sys::ggml_tensor>) -> Result<()> {
         // SAFETY: as the caller promises.
         let status = self.stream.launch(|| unsafe {
             sys::ggml_graph_clear(self.cgraph);

@@ -19,6 +19,8 @@ mod layers;
 pub(crate) mod log;
 mod memory;
 #[cfg(feature = "llama")]
+pub(crate) mod nodes;
+#[cfg(feature = "llama")]
 mod output_layer;
 mod raw;
 mod rows;
@@ -33,6 +35,8 @@ pub use attention::{AttentionMask, KvCache};
 pub(crate) use bits::Bits;
 pub use builder::Graph;
 pub use device::{Device, Memory};
+#[cfg(feature = "llama")]
+pub(crate) use executor::Executor;
 pub use gguf::{Gguf, GgufValue};
 pub use index::{Index, MAX_GATHER};
 pub use inspect::DumpFormat;

@@ -85,7 +85,7 @@ impl Drop for Threads {
 
 /// # Safety
 /// `F` must be the pointer type of the CPU backend's function `name`.
-unsafe fn cpu_function<F: Copy>(name: &CStr) -> Result<F> {
+pub(super) unsafe fn cpu_function<F: Copy>(name: &CStr) -> Result<F> {
     // SAFETY: by the caller's promise.
     unsafe { Device::try_cpu()?.function(name) }
         .ok_or_else(|| Error::Backend(format!("the CPU backend has no {}", name.to_string_lossy())))

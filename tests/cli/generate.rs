@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use serde_json::{Value, json};
 
 use crate::common::{Arch, Quant, Size, Tiny, smollm2};
+use crate::predictor::{Family, Layer, Predictor};
 use crate::{Run, command, run};
 
 static MODEL: LazyLock<String> = LazyLock::new(|| Tiny::new(Arch::Dense).path().display().to_string());
@@ -32,6 +33,33 @@ fn file(directory: &tempfile::TempDir, name: &str, text: &str) -> String {
     let path = directory.path().join(name);
     std::fs::write(&path, text).unwrap();
     path.display().to_string()
+}
+
+#[test]
+fn a_reproducible_run_keeps_its_log_probabilities_in_any_batch() {
+    let logprobs = |flags| {
+        sample(&format!("-n 24 --ignore-eos --logprobs 2 --reproducible {flags}"), &[])["logprobs"].take()
+    };
+    assert_eq!(logprobs(""), logprobs("-b 5 --draft-ngram --draft 4 --draft-branches 2"));
+    generate("--reproducible -fa off", &[]).fails_with("a reproducible context cannot have it");
+}
+
+#[test]
+fn a_model_drafts_with_its_own_layer() {
+    let predictor = Predictor(Family::Qwen, Layer::Right);
+    let [model, sidecar] = [predictor.write(), predictor.write_sidecar()];
+    let sample = |flags: &str| {
+        let base = format!("generate --raw -p Hello -s 7 -t 1 -n 28 --ignore-eos --json {flags} -m");
+        run(&base.split_whitespace().chain(model.to_str()).collect::<Vec<_>>(), "").ok().lines().remove(0)
+    };
+    for flags in ["--draft-p-min 0".into(), format!("--model-draft {}", sidecar.display())] {
+        let drafted = sample(&format!("--draft-mtp --draft-fixed {flags}"));
+        assert_eq!(
+            (&drafted["tokens"], &drafted["stats"]["forward_passes"]),
+            (&sample("")["tokens"], &json!(4))
+        );
+    }
+    generate("--draft-mtp", &[]).fails_with("it has no multi-token-prediction layer");
 }
 
 #[test]

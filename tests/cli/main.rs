@@ -4,6 +4,8 @@
 mod common;
 
 mod generate;
+#[path = "../common/predictor.rs"]
+mod predictor;
 mod sample;
 mod tools;
 

@@ -14,15 +14,25 @@ fn c_path(path: &Path) -> CString {
 
 /// Has llama.cpp write a copy of a model whose output layer has the type `head`, and whose other matrices are Q8_0.
 pub fn quantize(from: &Path, to: &Path, head: sys::ggml_type) {
-    // SAFETY: the paths are C strings, and the other options are llama.cpp's own.
+    quantize_with(from, to, |params| {
+        (params.ftype, params.output_tensor_type, params.token_embedding_type) =
+            (sys::LLAMA_FTYPE_MOSTLY_Q8_0, head, head);
+    });
+}
+
+/// Has llama.cpp write a copy of a model in one of its mixes of types.
+pub fn quantize_all(from: &Path, to: &Path, mix: sys::llama_ftype) {
+    quantize_with(from, to, |params| params.ftype = mix);
+}
+
+fn quantize_with(from: &Path, to: &Path, set: impl FnOnce(&mut sys::llama_model_quantize_params)) {
+    // SAFETY: the paths are C strings, and the options hold no pointers but llama.cpp's own.
     let status = unsafe {
-        let params = sys::llama_model_quantize_params {
-            ftype: sys::LLAMA_FTYPE_MOSTLY_Q8_0,
-            output_tensor_type: head,
-            token_embedding_type: head,
+        let mut params = sys::llama_model_quantize_params {
             allow_requantize: true,
             ..sys::llama_model_quantize_default_params()
         };
+        set(&mut params);
         sys::llama_model_quantize(c_path(from).as_ptr(), c_path(to).as_ptr(), &params)
     };
     assert_eq!(status, 0, "llama.cpp could not quantize {}", from.display());

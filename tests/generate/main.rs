@@ -4,6 +4,9 @@
 mod common;
 mod jump;
 mod memories;
+mod mtp;
+#[path = "../common/predictor.rs"]
+mod predictor;
 mod scripted;
 mod serving;
 mod speculation;

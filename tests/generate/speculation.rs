@@ -74,7 +74,7 @@ proptest! {
         let params = ContextParams::default().n_ctx(48).n_batch(n_batch);
         let drafter: Box<dyn Drafter> = match drafter {
             0 => Box::new(adversary(seed)),
-            1 => Box::new(NgramDrafter::default().min_match(1)),
+            1 => Box::new(NgramDrafter::default().min_match(1).share_outputs(seed as usize % 2 * 128)),
             blur => {
                 let params = speculation.draft_params(params.clone().n_ctx(if blur == 2 { 48 } else { 24 }), n_slots);
                 Box::new(ModelDrafter::new(context(blur as f32, speculation.draft_layout(&chain), params)))
@@ -148,6 +148,34 @@ fn ngrams_copy_from_the_prompt() {
         (done.tokens, done.finish.stats.forward_passes, done.finish.stats.accepted),
         (prompt.to_vec(), 4, 8)
     );
+}
+
+#[test]
+fn ngrams_copy_from_finished_outputs_if_asked() {
+    const ANSWER: [Token; 12] = [3, 4, 5, 6, 7, 8, 9, 0, 1, 2, 12, END];
+    let chain = Chain::new().greedy();
+    let request = || Request::new([13], chain.clone());
+    let generator = |n_shared| {
+        let ctx = context_with(vocabulary(), recite(&ANSWER), &chain, target_params(fixed(4, 1)));
+        let drafter: Box<dyn Drafter> = Box::new(NgramDrafter::default().share_outputs(n_shared));
+        Generator::speculative(ctx, drafter, fixed(4, 1))
+    };
+    let passes = |n_shared| {
+        let mut generator = generator(n_shared).unwrap();
+        // A cancelled sample leaves nothing behind.
+        let id = generator.submit(request()).unwrap();
+        (0..8).for_each(|_| drop(generator.step()));
+        assert!(generator.cancel(id));
+        [(); 2].map(|()| {
+            let done = complete(&mut generator, request());
+            assert_eq!(done.tokens, ANSWER);
+            done.finish.stats.forward_passes
+        })
+    };
+    assert_eq!(passes(0), [12, 12]);
+    // After one token, two match. Passes of 5, 5 and 1 follow.
+    assert_eq!(passes(128), [12, 4]);
+    assert!(matches!(generator(127), Err(Error::Invalid { name, .. }) if name == "share_outputs"));
 }
 
 fn on_constant_rows(row: &[f32], chain: &Chain, draft: &[&[Token]], n_tokens: usize) -> Completion {

@@ -12,6 +12,7 @@ mod workload;
 mod contexts;
 mod lfm2;
 mod models;
+mod reproducible;
 mod rows;
 mod screen;
 #[cfg(all(feature = "hub", feature = "chat"))]

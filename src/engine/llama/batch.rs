@@ -12,6 +12,7 @@ pub(super) struct RawBatch {
     tokens: Vec<sys::llama_token>,
     positions: Vec<sys::llama_pos>,
     outputs: Vec<i8>,
+    states: Vec<f32>,
     n_seqs: Vec<i32>,
     seqs: Vec<sys::llama_seq_id>,
     seq_lists: Vec<*mut sys::llama_seq_id>,
@@ -24,10 +25,12 @@ impl RawBatch {
             array.clear();
         }
         self.outputs.clear();
+        self.states.clear();
         for token in tokens {
             self.tokens.push(token.token as i32);
             self.positions.push(token.position as i32);
             self.outputs.push(token.output.is_some().into());
+            self.states.extend_from_slice(token.state);
             self.n_seqs.push(token.seqs.len() as i32);
             self.seqs.extend(token.seqs.iter().map(|&seq| seq as i32));
         }
@@ -40,7 +43,7 @@ impl RawBatch {
         sys::llama_batch {
             n_tokens: self.tokens.len() as i32,
             token: self.tokens.as_mut_ptr(),
-            embd: ptr::null_mut(),
+            embd: if self.states.is_empty() { ptr::null_mut() } else { self.states.as_mut_ptr() },
             pos: self.positions.as_mut_ptr(),
             n_seq_id: self.n_seqs.as_mut_ptr(),
             seq_id: self.seq_lists.as_mut_ptr(),

@@ -1,6 +1,7 @@
 //! A `llama_context` with the head in its graph.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use ggml_sys as sys;
 
@@ -8,9 +9,10 @@ use super::batch::RawBatch;
 use super::hook::Hook;
 use super::memory::Memory;
 use super::options::Options;
+use super::reproducible::Rewriter;
 use super::screen::{ScreenPolicy, kernel_of};
-use super::{Model, passes, reason, thrown};
-use crate::engine::Engine;
+use super::{Layers, Model, mtp, passes, reason, thrown};
+use crate::engine::{Engine, HiddenStates};
 use crate::graph::log::capture_errors;
 use crate::graph::{Threads, rpc};
 use crate::head::Head;
@@ -25,6 +27,7 @@ pub(crate) struct LlamaEngine {
     context: Handle,
     hook: Hook,
     head: Head,
+    rewriter: Option<Arc<Rewriter>>,
     /// The screen, or why the model has none. A layout can rule it out too.
     policy: Result<ScreenPolicy, Unscreened>,
     threads: Threads,
@@ -32,6 +35,8 @@ pub(crate) struct LlamaEngine {
     options: Options,
     params: ContextParams,
     batch: RawBatch,
+    layers: Layers,
+    states: Option<HiddenStates>,
     /// Whether the next pass will reserve again, and so free buffers.
     will_reserve: bool,
 }
@@ -41,9 +46,9 @@ pub(crate) struct LlamaEngine {
 unsafe impl Send for LlamaEngine {}
 
 impl LlamaEngine {
-    pub(crate) fn new(model: &Model, layout: &Layout, params: ContextParams) -> Result<Self> {
+    pub(crate) fn new(model: &Model, layers: Layers, layout: &Layout, params: ContextParams) -> Result<Self> {
         let _span = tracing::info_span!("new_context").entered();
-        let options = Options::new(model, &params)?;
+        let options = Options::new(model, layers, &params)?;
         let n_seq_max = options.limits.n_seq_max;
         let mut threads = params.start_threads(usize::MAX)?;
         let _lock = model.lock();
@@ -56,7 +61,9 @@ impl LlamaEngine {
             return Err(Error::Unscreened(reason.clone()));
         }
         let make_head = Box::new(head_maker(model, layout, &options, &params));
-        let hook = Hook::new(n_seq_max, options.n_shares(), refusal.is_none(), make_head);
+        let rewriter =
+            params.reproducible.then(|| Rewriter::new(threads.count()).map(Arc::new)).transpose()?;
+        let hook = Hook::new(n_seq_max, options.n_shares(), refusal.is_none(), rewriter.clone(), make_head);
         let mut samplers = hook.configs();
         let raw = sys::llama_context_params {
             samplers: samplers.as_mut_ptr(),
@@ -97,18 +104,48 @@ impl LlamaEngine {
             context,
             hook,
             head,
+            rewriter,
             policy,
             threads,
             device,
             options,
             params,
             batch,
+            layers,
+            states: None,
             will_reserve: false,
         })
     }
 
     pub(crate) fn raw(&self) -> *mut sys::llama_context {
         self.context.raw()
+    }
+
+    /// Keeps the hidden states of each batch from now on. That changes the graph, so it reserves again for `layout`,
+    /// which is the one that it has.
+    pub(crate) fn keep_states(&mut self, layout: &Layout) -> Result<()> {
+        if self.states.is_none() {
+            self.set_layout(layout)?;
+            // SAFETY: the context is valid, and was made for these layers.
+            self.states =
+                Some(unsafe { mtp::keep_states(self.context.raw(), &self.context.model, self.layers) });
+        }
+        Ok(())
+    }
+
+    /// Refuses to be the target of the MTP layers in `model` unless it is a model of their kind.
+    pub(crate) fn check_feeds(&self, model: &Model) -> Result<()> {
+        let describe = |model: &Model| {
+            let architecture = model.metadata("general.architecture").unwrap_or_default();
+            let (width, n_tokens) = (mtp::state_width(model), model.vocabulary().n_tokens());
+            format!("{architecture}, of width {width} with {n_tokens} tokens")
+        };
+        let (theirs, ours) = (describe(model), describe(&self.context.model));
+        if theirs == ours {
+            Ok(())
+        } else {
+            Err(Error::invalid("MTP layer", theirs, format!("the target is {ours}")))
+        }
     }
 
     /// The screen, unless the model, the layout or the newest graph rules it out.
@@ -120,9 +157,15 @@ impl LlamaEngine {
     }
 
     /// Starts computing `tokens`, of which there is at least one.
-    fn run<'a>(&mut self, tokens: impl Iterator<Item = StepToken<'a>>) -> Result<()> {
+    fn run<'a>(&mut self, tokens: impl Iterator<Item = StepToken<'a>> + Clone) -> Result<()> {
+        let width = self.states.as_ref().filter(|_| self.reads_states()).map_or(0, HiddenStates::width);
+        if tokens.clone().any(|token| token.state.len() != width) {
+            return Err(Error::Unsupported(
+                "an MTP layer reads a token only with the hidden state before it",
+            ));
+        }
         self.hook.clear();
-        let batch = self.batch.fill(tokens.inspect(|token| self.hook.expect(token)));
+        let batch = self.batch.fill(tokens.clone().inspect(|token| self.hook.expect(token)));
         let context = self.context.raw();
         // SAFETY: the batch was checked against the limits, and its arrays are alive.
         let (status, errors) = capture_errors(|| sys::catch(|| unsafe { sys::llama_decode(context, batch) }));
@@ -131,10 +174,14 @@ impl LlamaEngine {
         }
         self.hook.take_error()?;
         match status.map_err(thrown)? {
-            0 => self.hook.check_done(),
-            1 => Err(Error::CacheFull),
-            _ => Err(Error::Backend(reason(&errors))),
+            0 => self.hook.check_done()?,
+            1 => return Err(Error::CacheFull),
+            _ => return Err(Error::Backend(reason(&errors))),
         }
+        // SAFETY: the states are this context's, and it has just decoded the tokens.
+        self.states
+            .as_mut()
+            .map_or(Ok(()), |states| unsafe { mtp::read_states(context, self.layers, tokens, states) })
     }
 
     fn run_split(&mut self, step: &Step<'_>) -> Result<()> {
@@ -185,6 +232,7 @@ impl Engine for LlamaEngine {
             self.options.limits.n_seq_max,
             self.options.n_shares(),
             self.policy.is_ok(),
+            self.rewriter.clone(),
             Box::new(made),
         );
         for config in hook.configs() {
@@ -199,6 +247,7 @@ impl Engine for LlamaEngine {
 
     fn decode(&mut self, step: &Step<'_>) -> Result<()> {
         let _lock = self.context.model.lock();
+        self.states.iter_mut().for_each(HiddenStates::clear);
         self.head.upload()?;
         let screens = self.check_screen().is_ok();
         if let (true, Ok(policy), Some(nodes)) = (screens, &mut self.policy, self.hook.screen()) {
@@ -211,11 +260,20 @@ impl Engine for LlamaEngine {
         if let (true, Ok(policy), Some(nodes)) = (screens, &mut self.policy, self.hook.screen()) {
             policy.close(&nodes.screener.finish(), step.n_outputs(), &mut self.head.reports);
         }
-        finished.map_err(thrown).and(result)
+        let computed = self.rewriter.as_ref().map_or(Ok(()), |rewriter| rewriter.take_error());
+        finished.map_err(thrown).and(result).and(computed)
     }
 
     fn screening(&self) -> Result<Screening, Unscreened> {
         self.check_screen()?.screening()
+    }
+
+    fn hidden_states(&self) -> Option<&HiddenStates> {
+        self.states.as_ref()
+    }
+
+    fn reads_states(&self) -> bool {
+        self.layers == Layers::Mtp
     }
 
     fn truncate(&mut self, seq: usize, len: usize) -> usize {

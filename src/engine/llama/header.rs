@@ -19,8 +19,16 @@ const EPSILONS: [&str; 3] =
     ["attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon", "attention.group_norm_epsilon"];
 const ROPE_SCALINGS: [&CStr; 4] = [c"none", c"linear", c"yarn", c"longrope"];
 
-/// Why the file at `path` must not be given to llama.cpp, if there is a reason.
-pub(super) fn check(path: &CStr) -> Result<(), String> {
+/// What a file holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Contents {
+    Model,
+    /// Just the multi-token-prediction layers of a model. llama.cpp would follow null pointers to the others.
+    MtpLayers,
+}
+
+/// What the file at `path` holds, or why it must not be given to llama.cpp.
+pub(super) fn check(path: &CStr) -> Result<Contents, String> {
     let header = Header::read(path)?;
     let Some(architecture) = header.string("general.architecture") else {
         return Err("it names no architecture; for a model in shards, give the first one".into());
@@ -65,10 +73,14 @@ pub(super) fn check(path: &CStr) -> Result<(), String> {
         return invalid("attention.head_count_kv", n_kv, &format!("which {n} heads cannot share"));
     }
     let mut seen = HashSet::new();
-    match header.strings("tokenizer.ggml.tokens").find(|&token| !token.is_empty() && !seen.insert(token)) {
-        Some(token) => Err(format!("its vocabulary has the token {token:?} twice")),
-        None => Ok(()),
+    if let Some(token) =
+        header.strings("tokenizer.ggml.tokens").find(|&token| !token.is_empty() && !seen.insert(token))
+    {
+        return Err(format!("its vocabulary has the token {token:?} twice"));
     }
+    let is_whole = header.find("split.count", sys::GGUF_TYPE_UINT16).is_none();
+    let has_mtp = header.number(&key("nextn_predict_layers")) > Some(0);
+    Ok(if has_mtp && is_whole && !header.has_first_layer() { Contents::MtpLayers } else { Contents::Model })
 }
 
 struct Header(NonNull<sys::gguf_context>);
@@ -90,6 +102,15 @@ impl Header {
         unsafe {
             let index = sys::gguf_find_key(self.0.as_ptr(), key.as_ptr());
             (index >= 0 && sys::gguf_get_kv_type(self.0.as_ptr(), index) == kind).then_some(index)
+        }
+    }
+
+    fn has_first_layer(&self) -> bool {
+        // SAFETY: the header is valid, and each index is in range.
+        unsafe {
+            let name = |index| CStr::from_ptr(sys::gguf_get_tensor_name(self.0.as_ptr(), index));
+            (0..sys::gguf_get_n_tensors(self.0.as_ptr()))
+                .any(|index| name(index).to_bytes().starts_with(b"blk.0."))
         }
     }
 

@@ -10,12 +10,15 @@ use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use ggml_sys as sys;
 use smallvec::SmallVec;
 
+use super::reproducible::Rewriter;
 use super::screen::ScreenNodes;
 use crate::error::panic_message;
+use crate::graph::nodes::all_nodes;
 use crate::head::{Head, Subgraph};
 use crate::lower::cpu::Screener;
 use crate::{Device, Error, Result, StepToken};
@@ -34,11 +37,17 @@ pub(super) struct Hook {
 
 impl Hook {
     /// llama.cpp will reserve `n_shares` times as many nodes as a sampler makes when it is measured.
-    /// With `screens`, each graph that can have a screen gets its nodes.
-    pub(super) fn new(n_seq_max: usize, n_shares: usize, screens: bool, make_head: MakeHead) -> Self {
-        let screen = screens.then(ScreenNodes::new);
-        let state =
-            Rc::new(RefCell::new(State { make_head: Some(make_head), n_shares, screen, ..State::default() }));
+    /// With `screens`, each graph that can have a screen gets its nodes. A `rewriter` gets each graph too.
+    pub(super) fn new(
+        n_seq_max: usize,
+        n_shares: usize,
+        screens: bool,
+        rewriter: Option<Arc<Rewriter>>,
+        make_head: MakeHead,
+    ) -> Self {
+        let screen = screens.then(|| ScreenNodes::new(rewriter.is_some()));
+        let state = State { make_head: Some(make_head), n_shares, screen, rewriter, ..State::default() };
+        let state = Rc::new(RefCell::new(state));
         let sampler = |seq| {
             let thin = Box::into_raw(Box::new(Thin { seq, state: state.clone() }));
             // SAFETY: llama.cpp only reads the interface. The chain owns the sampler, which owns `thin`.
@@ -165,6 +174,7 @@ struct State {
     head: Option<(Head, Device)>,
     subgraph: Option<Subgraph>,
     screen: Option<ScreenNodes>,
+    rewriter: Option<Arc<Rewriter>>,
     n_shares: usize,
     /// Whether the current graph has had its first call.
     begun: bool,
@@ -213,7 +223,8 @@ impl State {
             self.make_head(Device::cpu())?;
         }
         let Some(subgraph) = &self.subgraph else { return Ok(()) };
-        // SAFETY: the tensors are llama.cpp's, and `check_fits` saw to the room in the context.
+        // SAFETY: the tensors are llama.cpp's, and `check_fits` saw to the room in the context. With a rewriter the model
+        // is on the CPU alone, and the engine keeps the rewriter for as long as the context.
         let row = unsafe {
             let Some(padded) = (*view).view_src.as_ref() else {
                 // llama.cpp is measuring the sampler.
@@ -234,11 +245,15 @@ impl State {
                 sys::ggml_build_forward_expand(graph, rows);
                 self.rows = NonNull::new(rows);
                 self.owners.resize(n_rows as usize, None);
+                let rewriting = self.rewriter.as_ref().map(|rewriter| (rewriter, all_nodes(graph).to_vec()));
                 let attached = match &mut self.screen {
                     Some(screen) => screen.attach_with(subgraph, context, graph, logits, rows),
                     None => subgraph.attach_raw(context, graph, logits, rows).map(drop),
                 };
-                if let Err(error) = attached {
+                // This comes last, since the screen must find the output layer as llama.cpp has built it.
+                let rewritten =
+                    rewriting.map_or(Ok(()), |(rewriter, model_nodes)| rewriter.rewrite(&model_nodes));
+                if let Err(error) = attached.and(rewritten) {
                     self.defect = Some(error.to_string());
                     self.error.get_or_insert(error);
                 }

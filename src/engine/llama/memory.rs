@@ -7,8 +7,8 @@ use std::ptr::NonNull;
 
 use ggml_sys as sys;
 
-use super::Model;
 use super::cells::Cells;
+use super::{Layers, Model};
 use crate::graph::log::capture_errors;
 use crate::{ContextParams, Error, Result, StepToken};
 
@@ -38,7 +38,7 @@ pub(super) struct Kind {
 }
 
 impl Kind {
-    pub(super) fn new(model: &Model, params: &ContextParams) -> Self {
+    pub(super) fn new(model: &Model, layers: Layers, params: &ContextParams) -> Self {
         let raw = model.raw();
         // SAFETY: the model is valid.
         let (recurrent, n_swa) = unsafe {
@@ -49,7 +49,7 @@ impl Kind {
         };
         // The C interface tells neither of these: a compressed cache with a state, and chunked attention.
         let architecture = model.metadata("general.architecture");
-        let recurrent = recurrent || architecture == Some("deepseek4");
+        let recurrent = (recurrent || architecture == Some("deepseek4")) && layers == Layers::Main;
         let window = if architecture == Some("llama4") { Window::Chunked } else { Window::Sliding };
         Self {
             unified: params.kv_unified.unwrap_or(true),

@@ -9,9 +9,11 @@ mod header;
 mod hook;
 mod memory;
 mod model;
+mod mtp;
 mod options;
 mod params;
 mod passes;
+mod reproducible;
 mod screen;
 mod tokenizer;
 
@@ -19,6 +21,7 @@ use std::ptr::NonNull;
 
 pub(crate) use context::LlamaEngine;
 pub use model::Model;
+pub(crate) use mtp::Layers;
 pub use params::{LoadMode, ModelParams, SplitMode};
 pub use tokenizer::TokenizeFlags;
 

@@ -30,6 +30,8 @@ struct Inner {
     vocabulary: Vocabulary,
     suppressed: Vec<Token>,
     metadata: BTreeMap<String, String>,
+    contents: header::Contents,
+    loads_mtp: bool,
 }
 
 impl Model {
@@ -60,7 +62,7 @@ impl Model {
             return Err(fail("it is not a file".into()));
         }
         let name = CString::new(path.as_os_str().as_encoded_bytes()).expect("a path that opens has no NUL");
-        header::check(&name).map_err(fail)?;
+        let contents = header::check(&name).map_err(fail)?;
 
         let remote = devices.iter().any(Device::is_remote);
         let _lock = remote.then(rpc::lock);
@@ -87,7 +89,18 @@ impl Model {
             .map_err(|exception| fail(format!("its vocabulary is damaged: {exception}")))?;
         let n_shards = metadata.get("split.count").and_then(|count| count.parse().ok()).unwrap_or(1);
         let (sketch, path) = (SharedSketch::new(path, n_shards)?, path.into());
-        Ok(Self(Arc::new(Inner { weights, path, sketch, vocab, vocabulary, suppressed, metadata })))
+        let loads_mtp = params.load_mtp;
+        Ok(Self(Arc::new(Inner {
+            weights,
+            path,
+            sketch,
+            vocab,
+            vocabulary,
+            suppressed,
+            metadata,
+            contents,
+            loads_mtp,
+        })))
     }
 
     /// The tokens of a plain prompt, after the start token if the model wants one.
@@ -196,6 +209,15 @@ impl Model {
 
     pub(super) fn raw(&self) -> *mut sys::llama_model {
         self.0.weights.raw()
+    }
+
+    pub(super) fn has_main_layers(&self) -> bool {
+        self.0.contents == header::Contents::Model
+    }
+
+    /// Whether the multi-token-prediction layers were loaded, if there are any.
+    pub(super) fn loads_mtp(&self) -> bool {
+        self.0.loads_mtp
     }
 
     /// The low-bit copy of the output layer.

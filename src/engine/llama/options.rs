@@ -1,10 +1,12 @@
 //! [`ContextParams`] in llama.cpp's terms, with a check for each value that it would abort on.
 
+use std::fmt::Display;
+
 use ggml_sys as sys;
 
-use super::Model;
 use super::memory::Kind;
-use crate::{CacheType, ContextParams, Error, Limits, Result};
+use super::{Layers, Model};
+use crate::{CacheType, ContextParams, Error, Form, Irreproducible, Limits, Result};
 
 /// llama.cpp's `LLAMA_MAX_SEQ`.
 const MAX_SEQS: usize = 256;
@@ -20,7 +22,8 @@ pub(super) struct Options {
 }
 
 impl Options {
-    pub(super) fn new(model: &Model, params: &ContextParams) -> Result<Self> {
+    pub(super) fn new(model: &Model, layers: Layers, params: &ContextParams) -> Result<Self> {
+        layers.check(model)?;
         let mut limits = params.limits(model.vocabulary().n_tokens())?;
         let n_seq_max = limits.n_seq_max;
         if n_seq_max > MAX_SEQS {
@@ -31,7 +34,10 @@ impl Options {
             ));
         }
         let n_cells = limits.n_ctx.next_multiple_of(CACHE_GRANULE);
-        let kind = Kind::new(model, params);
+        let kind = Kind::new(model, layers, params);
+        if params.reproducible {
+            check_reproducible(model, params, kind)?;
+        }
         if !kind.unified {
             if limits.n_ctx < n_seq_max {
                 let rule = format!("must be at least n_seq_max ({n_seq_max}), since kv_unified is off");
@@ -77,7 +83,11 @@ impl Options {
             n_outputs_max_per_seq: n_outputs,
             n_threads: threads,
             n_threads_batch: threads,
-            flash_attn_type: match params.flash_attention {
+            ctx_type: match layers {
+                Layers::Main => sys::LLAMA_CONTEXT_TYPE_DEFAULT,
+                Layers::Mtp => sys::LLAMA_CONTEXT_TYPE_MTP,
+            },
+            flash_attn_type: match params.flash_attention.or(params.reproducible.then_some(true)) {
                 None => sys::LLAMA_FLASH_ATTN_TYPE_AUTO,
                 Some(true) => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
                 Some(false) => sys::LLAMA_FLASH_ATTN_TYPE_DISABLED,
@@ -100,6 +110,27 @@ impl Options {
     /// How many times llama.cpp's graphs have room for what one sampler makes.
     pub(super) fn n_shares(&self) -> usize {
         (self.raw.n_seq_max + self.raw.n_outputs_max.min(self.raw.n_ubatch) - 1) as usize
+    }
+}
+
+/// Refuses what rules out reproducible logits, as far as that is known before there is a graph.
+fn check_reproducible(model: &Model, params: &ContextParams, kind: Kind) -> Result<()> {
+    /// Has ggml take a kernel for wide batches at every width.
+    const FORCE_TILES: &str = "GGML_CPU_TILED_MM_FORCE";
+    let setting =
+        |name, value: &dyn Display| Err(Error::invalid(name, value, "a reproducible context cannot have it"));
+    if !model.devices().is_empty() {
+        Err(Irreproducible::Device.into())
+    } else if kind.recurrent {
+        Err(Irreproducible::Recurrent.into())
+    } else if params.flash_attention == Some(false) {
+        setting("flash_attention", &"off")
+    } else if !matches!(params.form, Form::Auto | Form::Kernel) {
+        setting("form", &params.form)
+    } else if std::env::var_os(FORCE_TILES).is_some() {
+        setting(FORCE_TILES, &"set")
+    } else {
+        Ok(())
     }
 }
 

@@ -66,6 +66,7 @@ pub struct ModelParams {
     overrides: Vec<(String, Device)>,
     load_mode: LoadMode,
     check_tensors: bool,
+    pub(super) load_mtp: bool,
     progress: Option<Progress>,
 }
 
@@ -113,6 +114,12 @@ impl ModelParams {
     /// Whether to read every weight, and fail on one that is not a valid number. Off by default.
     pub fn check_tensors(self, check_tensors: bool) -> Self {
         Self { check_tensors, ..self }
+    }
+
+    /// Whether to load the model's multi-token-prediction layers, if it has any. Only
+    /// [`ModelDrafter::mtp`](crate::generate::ModelDrafter::mtp) uses them. Off by default.
+    pub fn load_mtp(self, load_mtp: bool) -> Self {
+        Self { load_mtp, ..self }
     }
 
     /// Calls `progress` with the fraction loaded, from 0 to 1. If it returns `false`, loading fails.
@@ -211,6 +218,7 @@ impl ModelParams {
             progress_callback: Some(report),
             progress_callback_user_data: (&raw mut reporter).cast(),
             check_tensors: self.check_tensors,
+            load_mtp: self.load_mtp,
             // SAFETY: no preconditions.
             ..unsafe { sys::llama_model_default_params() }
         });

@@ -5,8 +5,8 @@ use super::{Speculation, Tree};
 use crate::constraint::Constraint;
 use crate::{Chain, Context, Layout, Result, Token};
 
-/// Guesses the tokens that the target will sample. A wrong guess costs time, and never changes the
-/// output.
+/// Guesses the tokens that the target will sample. A wrong guess costs time. Given equal logits, it never
+/// changes the output.
 ///
 /// ```
 /// use ggml_sampler::generate::{Draft, Drafter};
@@ -67,6 +67,16 @@ pub trait Drafter: Send {
     /// An error ends the samples that also cause it alone.
     fn draft(&mut self, drafts: &mut [Draft<'_>]) -> Result<()>;
 
+    /// The target has decoded a batch, and has dropped the guesses in it that were wrong.
+    fn follow(&mut self, target: &Context) {
+        let _ = target;
+    }
+
+    /// A sample has finished with this output. One that fails or is cancelled is not reported.
+    fn learn(&mut self, prompt: &[Token], output: &[Token]) {
+        let _ = (prompt, output);
+    }
+
     /// The sample in `slot` has left it.
     fn end(&mut self, slot: usize) {
         let _ = slot;
@@ -94,6 +104,14 @@ impl<D: Drafter + ?Sized> Drafter for Box<D> {
 
     fn draft(&mut self, drafts: &mut [Draft<'_>]) -> Result<()> {
         (**self).draft(drafts)
+    }
+
+    fn follow(&mut self, target: &Context) {
+        (**self).follow(target);
+    }
+
+    fn learn(&mut self, prompt: &[Token], output: &[Token]) {
+        (**self).learn(prompt, output);
     }
 
     fn end(&mut self, slot: usize) {

@@ -50,7 +50,15 @@ impl Speculator {
         self.drafter.begin(slot, job.prompt(), &job.chain, job.constraint.as_deref())
     }
 
-    pub fn end(&mut self, slot: usize) {
+    pub fn follow(&mut self, target: &Context) {
+        self.drafter.follow(target);
+    }
+
+    pub fn end(&mut self, slot: usize, job: &Job) {
+        if job.is_finished() {
+            let (prompt, output) = job.tokens().split_at(job.prompt().len());
+            self.drafter.learn(prompt, output);
+        }
         self.drafter.end(slot);
     }
 

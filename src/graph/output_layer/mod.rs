@@ -22,6 +22,8 @@ pub(crate) struct OutputLayer {
     pub group: usize,
     precision: Precision,
     pub transform: Transform,
+    /// Whether the graph gives each hidden state the logits that it would get alone.
+    pub is_reproducible: bool,
 }
 
 // SAFETY: of all its pointers, only those to the weights are followed, and nothing writes to these.

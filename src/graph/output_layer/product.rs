@@ -20,9 +20,7 @@ const RUN: usize = 16;
 
 /// One thread's means of computing logits.
 pub(crate) struct Product {
-    // The executor goes before its threads.
     executor: Executor,
-    _threads: Threads,
     /// The copied rows, in words so that they are aligned.
     weights: Vec<u128>,
     out: Vec<f32>,
@@ -30,10 +28,7 @@ pub(crate) struct Product {
 
 impl Product {
     pub(crate) fn new() -> Result<Self> {
-        let threads = Threads::new(1, false)?;
-        // SAFETY: nothing else has these threads, and they are dropped last.
-        let executor = unsafe { Executor::new(&threads) }?;
-        Ok(Self { executor, _threads: threads, weights: Vec::new(), out: Vec::new() })
+        Ok(Self { executor: Executor::alone()?, weights: Vec::new(), out: Vec::new() })
     }
 
     /// Appends the logits of `ids`, which rise, for hidden state `index` of a batch. Returns how many rows of
@@ -46,6 +41,8 @@ impl Product {
         ids: &[Token],
         logits: &mut Vec<f32>,
     ) -> Result<usize> {
+        let alone = &hidden[index * layer.width()..][..layer.width()];
+        let (hidden, index) = if layer.is_reproducible { (alone, 0) } else { (hidden, index) };
         let (group, group_bytes) = (layer.group, layer.group * layer.row_bytes());
         self.weights.resize(((PIECE + RUN) * layer.row_bytes()).div_ceil(size_of::<u128>()), 0);
         let groups = ids.chunk_by(|a, b| *a as usize / group == *b as usize / group);

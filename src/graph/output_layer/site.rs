@@ -1,8 +1,6 @@
 //! Finds the output layer in a raw graph, and lets nodes that run before it switch it off.
 
-use std::ffi::{CStr, c_char};
 use std::ops::RangeInclusive;
-use std::slice;
 
 use ggml_sys as sys;
 
@@ -10,6 +8,7 @@ use super::{OutputLayer, Precision, Transform};
 use crate::error::Unscreened;
 use crate::graph::builder::Raw;
 use crate::graph::executor::MAX_NODES;
+use crate::graph::nodes::{all_nodes, interleaved_rows, text};
 
 /// Scales beyond these could make a finite product overflow or vanish.
 const SCALES: RangeInclusive<f32> = 1e-6..=1e6;
@@ -65,9 +64,10 @@ impl Site {
             let unknown_type = || Unscreened::Storage(text(sys::ggml_type_name((*weights).type_)));
             let layer = OutputLayer {
                 weights: *weights,
-                group: group_of(&*weights)?,
+                group: interleaved_rows(&*weights).map_err(Unscreened::Storage)?,
                 precision: Precision::beside((*weights).type_).ok_or_else(unknown_type)?,
                 transform: transform_of(&copies[1..])?,
+                is_reproducible: false,
                 nodes: copies,
             };
             Ok((Self { cgraph, nodes, n_before: all.len(), hidden }, layer))
@@ -112,47 +112,6 @@ impl Bypass {
             // SAFETY: as the caller promises.
             unsafe { (*node).flags = if skip { (*node).flags & !flag } else { (*node).flags | flag } };
         }
-    }
-}
-
-/// # Safety
-/// The graph is valid, and nothing else refers to its list of nodes while the result lives.
-unsafe fn all_nodes<'a>(cgraph: *mut sys::ggml_cgraph) -> &'a mut [Raw] {
-    // SAFETY: as the caller promises.
-    unsafe {
-        slice::from_raw_parts_mut(sys::ggml_graph_nodes(cgraph), sys::ggml_graph_n_nodes(cgraph) as usize)
-    }
-}
-
-/// # Safety
-/// `name` is a C string.
-unsafe fn text(name: *const c_char) -> String {
-    // SAFETY: as the caller promises.
-    unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()
-}
-
-/// How many consecutive rows must be copied together for ggml to multiply any of them.
-///
-/// # Safety
-/// The weights' buffer is null or live.
-unsafe fn group_of(weights: &sys::ggml_tensor) -> Result<usize, Unscreened> {
-    if weights.buffer.is_null() || weights.data.is_null() {
-        return Err(Unscreened::Storage("weights that are not loaded".into()));
-    }
-    // SAFETY: as the caller promises.
-    let (is_plain, name) = unsafe {
-        let kind = sys::ggml_backend_buffer_get_type(weights.buffer);
-        (
-            sys::ggml_backend_buft_is_host(kind) && weights.extra.is_null(),
-            text(sys::ggml_backend_buft_name(kind)),
-        )
-    };
-    // Repacking interleaves 4 or 8 rows, or on RISC-V 16, and only if their number divides that of all rows.
-    let most = if cfg!(target_arch = "riscv64") { 16 } else { 8 };
-    match (is_plain, name.as_str()) {
-        (true, _) => Ok(1),
-        (_, "CPU_REPACK") if weights.ne[1] % 4 == 0 => Ok(most.min(1 << weights.ne[1].trailing_zeros())),
-        _ => Err(Unscreened::Storage(name)),
     }
 }
 

@@ -16,7 +16,7 @@ mod row;
 pub(crate) mod screen;
 mod select;
 mod shortlist;
-mod simd;
+pub(crate) mod simd;
 mod softmax;
 mod source;
 mod survivors;

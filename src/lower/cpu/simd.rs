@@ -9,11 +9,11 @@ use pulp::x86::{V3, V4};
 use pulp::{Scalar, Simd};
 
 /// The most lanes that any instruction set has.
-pub(super) const MAX_LANES: usize = 16;
+pub(crate) const MAX_LANES: usize = 16;
 
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Isa {
+pub(crate) enum Isa {
     #[cfg(target_arch = "x86_64")]
     Avx512(V4),
     #[cfg(target_arch = "x86_64")]
@@ -25,7 +25,7 @@ pub(super) enum Isa {
 
 impl Isa {
     /// Those that this CPU has, widest first.
-    pub(super) fn available() -> impl Iterator<Item = Self> {
+    pub(crate) fn available() -> impl Iterator<Item = Self> {
         let detected = [
             #[cfg(target_arch = "x86_64")]
             V4::try_new().map(Self::Avx512),
@@ -38,7 +38,7 @@ impl Isa {
         detected.into_iter().flatten()
     }
 
-    pub(super) fn widest() -> Self {
+    pub(crate) fn widest() -> Self {
         Self::available().next().unwrap_or(Self::Scalar(Scalar))
     }
 }
@@ -72,10 +72,10 @@ macro_rules! vectorize {
         )
     };
 }
-pub(super) use vectorize;
+pub(crate) use vectorize;
 
 /// What the kernels need beyond [`Simd`].
-pub(super) trait Lanes: Simd {
+pub(crate) trait Lanes: Simd {
     /// Bit `i` is lane `i`.
     fn bits(self, mask: Self::m32s) -> u32;
 
@@ -260,73 +260,73 @@ impl Lanes for Scalar {
 
 /// A register of `f32`s. Comparisons are false for NaN.
 #[derive(Clone, Copy)]
-pub(super) struct Vector<S: Simd>(S, pub(super) S::f32s);
+pub(crate) struct Vector<S: Simd>(S, pub(super) S::f32s);
 
 impl<S: Lanes> Vector<S> {
     #[inline(always)]
-    pub(super) fn store(self, out: &mut [f32], at: usize) {
+    pub(crate) fn store(self, out: &mut [f32], at: usize) {
         S::as_mut_simd_f32s(&mut out[at..at + S::F32_LANES]).0[0] = self.1;
     }
 
     /// Writes the lanes in `mask` from `out[at]` on, and returns the index after them.
     /// It overwrites a whole vector.
     #[inline(always)]
-    pub(super) fn store_packed(self, mask: S::m32s, out: &mut [f32], at: usize) -> usize {
+    pub(crate) fn store_packed(self, mask: S::m32s, out: &mut [f32], at: usize) -> usize {
         let bits = self.0.bits(mask);
         Self(self.0, self.0.pack(self.1, bits)).store(out, at);
         at + bits.count_ones() as usize
     }
 
     #[inline(always)]
-    pub(super) fn mul_add(self, factor: Self, term: Self) -> Self {
+    pub(crate) fn mul_add(self, factor: Self, term: Self) -> Self {
         Self(self.0, self.0.mul_add_e_f32s(self.1, factor.1, term.1))
     }
 
     #[inline(always)]
-    pub(super) fn abs(self) -> Self {
+    pub(crate) fn abs(self) -> Self {
         Self(self.0, self.0.abs_f32s(self.1))
     }
 
     /// `other` where `self` is NaN.
     #[inline(always)]
-    pub(super) fn max(self, other: Self) -> Self {
+    pub(crate) fn max(self, other: Self) -> Self {
         Self(self.0, self.0.larger(self.1, other.1))
     }
 
     #[inline(always)]
-    pub(super) fn ge(self, bound: f32) -> S::m32s {
+    pub(crate) fn ge(self, bound: f32) -> S::m32s {
         self.0.greater_than_or_equal_f32s(self.1, self.0.splat_f32s(bound))
     }
 
     #[inline(always)]
-    pub(super) fn gt(self, bound: f32) -> S::m32s {
+    pub(crate) fn gt(self, bound: f32) -> S::m32s {
         self.0.greater_than_f32s(self.1, self.0.splat_f32s(bound))
     }
 
     #[inline(always)]
-    pub(super) fn lt(self, bound: f32) -> S::m32s {
+    pub(crate) fn lt(self, bound: f32) -> S::m32s {
         self.0.less_than_f32s(self.1, self.0.splat_f32s(bound))
     }
 
     #[inline(always)]
-    pub(super) fn eq(self, value: f32) -> S::m32s {
+    pub(crate) fn eq(self, value: f32) -> S::m32s {
         self.0.equal_f32s(self.1, self.0.splat_f32s(value))
     }
 
     /// `self` in the lanes of `mask`, and `otherwise` in the rest.
     #[inline(always)]
-    pub(super) fn keep(self, mask: S::m32s, otherwise: f32) -> Self {
+    pub(crate) fn keep(self, mask: S::m32s, otherwise: f32) -> Self {
         Self(self.0, self.0.select_f32s(mask, self.1, self.0.splat_f32s(otherwise)))
     }
 
     #[inline(always)]
-    pub(super) fn sum(self) -> f32 {
+    pub(crate) fn sum(self) -> f32 {
         self.0.reduce_sum_f32s(self.1)
     }
 
     /// No lane may be NaN.
     #[inline(always)]
-    pub(super) fn largest(self) -> f32 {
+    pub(crate) fn largest(self) -> f32 {
         self.0.reduce_max_f32s(self.1)
     }
 }

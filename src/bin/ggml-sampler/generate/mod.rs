@@ -81,8 +81,9 @@ pub fn run(mut args: Args) -> Result<()> {
     let grammar = args.constraint.source()?;
     let text = args.text()?;
     let devices = args.model.devices.for_model()?;
+    args.model.n_rs_seq = args.model.n_rs_seq.or(args.speculation.n_rs_seq());
 
-    let model = args.model.load(devices.as_deref())?;
+    let model = args.model.load(devices.as_deref(), args.speculation.uses_own_layer())?;
     let draft = args.speculation.load(&args.model, devices.as_deref())?;
     let prompt = args.prompt(&model, text)?;
     if args.model.needs_device_form(&model) {

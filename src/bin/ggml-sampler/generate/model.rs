@@ -47,9 +47,9 @@ pub struct Flags {
     /// A cache for each sequence
     #[arg(long, visible_alias = "no-kvu")]
     no_kv_unified: bool,
-    /// Tokens that a recurrent state can rewind [default: 0]
+    /// Tokens that a recurrent state can rewind [default: 0, or with --draft-mtp a draft's length]
     #[arg(long, value_name = "N")]
-    n_rs_seq: Option<usize>,
+    pub n_rs_seq: Option<usize>,
     /// How the file is read [default: auto]
     #[arg(long, visible_alias = "lm", value_name = "MODE", value_parser = one_of(LOAD_MODES))]
     load_mode: Option<LoadMode>,
@@ -63,6 +63,10 @@ pub struct Flags {
     /// a form that rules it out [default: auto]
     #[arg(long, value_name = "MODE", value_parser = one_of(SCREENS))]
     screen: Option<Screen>,
+    /// Make the text for a seed the same with any --parallel, batch size, threads or drafts. It needs the CPU alone:
+    /// with a GPU, add --device none
+    #[arg(long)]
+    reproducible: bool,
     /// The layers to offload: a number, or `all` [default: all]
     #[arg(long, visible_aliases = ["ngl", "gpu-layers"], value_name = "N", value_parser = layers)]
     n_gpu_layers: Option<usize>,
@@ -126,9 +130,11 @@ fn placement(text: &str) -> Result<(String, String), &'static str> {
 
 impl Flags {
     /// Loads the target model.
-    pub fn load(&self, devices: Option<&[Device]>) -> Result<Model> {
-        let mut params =
-            self.placed(devices, self.n_gpu_layers).tensor_split(self.tensor_split.iter().copied());
+    pub fn load(&self, devices: Option<&[Device]>, with_mtp: bool) -> Result<Model> {
+        let mut params = self
+            .placed(devices, self.n_gpu_layers)
+            .load_mtp(with_mtp)
+            .tensor_split(self.tensor_split.iter().copied());
         for (pattern, device) in &self.override_tensor {
             params = params.override_tensor(pattern, Device::by_name(device)?);
         }
@@ -140,8 +146,10 @@ impl Flags {
         source: &ModelSource,
         devices: Option<&[Device]>,
         layers: Option<usize>,
+        with_mtp: bool,
     ) -> Result<Model> {
-        Ok(Model::load_with(progress::resolve(source, self.offline)?, self.placed(devices, layers))?)
+        let params = self.placed(devices, layers).load_mtp(with_mtp);
+        Ok(Model::load_with(progress::resolve(source, self.offline)?, params)?)
     }
 
     fn placed(&self, devices: Option<&[Device]>, layers: Option<usize>) -> ModelParams {
@@ -192,7 +200,7 @@ impl Flags {
             Some(0) => model.n_ctx_train(),
             Some(n) => n,
         };
-        let params = self.devices.context().n_ctx(n_ctx);
+        let params = self.devices.context().n_ctx(n_ctx).reproducible(self.reproducible);
         let params = set(params, self.batch_size, ContextParams::n_batch);
         let params = set(params, self.ubatch_size, ContextParams::n_ubatch);
         let params = set(params, self.cache_type_k, ContextParams::cache_type_k);

@@ -15,13 +15,19 @@ const MAX_OUTPUTS: usize = 512;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Speculation")]
 #[group(id = "speculation")]
-#[command(group = clap::ArgGroup::new("drafter"))]
+#[command(group = clap::ArgGroup::new("drafter").multiple(true))]
+#[command(group = clap::ArgGroup::new("draft_layers").multiple(true))]
 pub struct Flags {
     /// A smaller model with the same vocabulary, to draft with
-    #[arg(long, visible_alias = "md", alias = "spec-draft-model", value_name = "MODEL", group = "drafter")]
+    #[arg(long, visible_alias = "md", alias = "spec-draft-model", value_name = "MODEL")]
+    #[arg(groups = ["drafter", "draft_layers"])]
     model_draft: Option<ModelSource>,
+    /// Draft with the model's own multi-token-prediction layer. If that has a file of its own, name it with
+    /// --model-draft
+    #[arg(long, groups = ["drafter", "draft_layers"])]
+    draft_mtp: bool,
     /// Draft by looking the last tokens up in the prompt and the output
-    #[arg(long, group = "drafter")]
+    #[arg(long, group = "drafter", conflicts_with = "draft_layers")]
     draft_ngram: bool,
     /// The most tokens in a draft [default: 8]
     #[arg(long, aliases = ["draft-max", "draft-n", "spec-draft-n-max"], value_name = "N", requires = "drafter")]
@@ -37,7 +43,7 @@ pub struct Flags {
         long,
         alias = "spec-draft-p-min",
         value_name = "P",
-        requires = "model_draft",
+        requires = "draft_layers",
         conflicts_with = "draft_ngram"
     )]
     draft_p_min: Option<f32>,
@@ -46,7 +52,7 @@ pub struct Flags {
         long,
         alias = "spec-draft-p-split",
         value_name = "P",
-        requires = "model_draft",
+        requires = "draft_layers",
         conflicts_with = "draft_ngram"
     )]
     draft_p_split: Option<f32>,
@@ -61,13 +67,23 @@ pub struct Flags {
 
 impl Flags {
     pub fn is_on(&self) -> bool {
-        self.draft_ngram || self.model_draft.is_some()
+        self.draft_ngram || self.draft_mtp || self.model_draft.is_some()
+    }
+
+    /// Whether the target's file is the one to load an MTP layer from.
+    pub fn uses_own_layer(&self) -> bool {
+        self.draft_mtp && self.model_draft.is_none()
+    }
+
+    /// The tokens that a recurrent state must be able to take back, for the drafter that such models come with.
+    pub fn n_rs_seq(&self) -> Option<usize> {
+        self.draft_mtp.then(|| self.draft.unwrap_or(Speculation::default().get_max_tokens()))
     }
 
     pub fn load(&self, flags: &model::Flags, devices: Option<&[Device]>) -> Result<Option<Model>> {
         self.model_draft
             .as_ref()
-            .map(|source| flags.load_draft(source, devices, self.n_gpu_layers_draft))
+            .map(|source| flags.load_draft(source, devices, self.n_gpu_layers_draft, self.draft_mtp))
             .transpose()
     }
 
@@ -88,17 +104,21 @@ impl Flags {
             .min(MAX_SEQUENCES / speculation.get_branches().max(1))
             .min(MAX_OUTPUTS / speculation.get_max_tokens().saturating_add(1))
             .max(1);
+        let draft = draft.or(self.draft_mtp.then_some(target));
         let target_params = speculation.target_params(params.clone(), n_slots).poll(draft.is_none());
         let target_params =
             set(target_params, self.n_sampling_outputs_max, ContextParams::n_sampling_outputs_max);
-        let ctx = Context::new(target, chain, target_params)?;
+        let mut ctx = Context::new(target, chain, target_params)?;
         Ok(if let Some(draft) = draft {
-            let draft = Context::new(
-                draft,
-                speculation.draft_layout(chain),
-                speculation.draft_params(params, n_slots),
-            )?;
-            let drafter = set(ModelDrafter::new(draft), self.draft_p_min, ModelDrafter::p_min);
+            // A draft's rounding cannot change the text.
+            let params = params.reproducible(false);
+            let drafter = if self.draft_mtp {
+                ModelDrafter::mtp(draft, &mut ctx, speculation, params)?
+            } else {
+                let params = speculation.draft_params(params, n_slots);
+                ModelDrafter::new(Context::new(draft, speculation.draft_layout(chain), params)?)
+            };
+            let drafter = set(drafter, self.draft_p_min, ModelDrafter::p_min);
             Generator::speculative(ctx, set(drafter, self.draft_p_split, ModelDrafter::p_split), speculation)?
         } else if self.draft_ngram {
             Generator::speculative(ctx, NgramDrafter::default(), speculation)?

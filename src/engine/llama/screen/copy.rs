@@ -1,5 +1,6 @@
 //! The low-bit copy of a model's output layer, made once for all of its contexts.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,7 +15,8 @@ use crate::{Error, Result, Unscreened};
 
 /// A model's copy, and the files that it may have to be made from.
 pub(in crate::engine::llama) struct SharedSketch {
-    sketch: Mutex<Option<Arc<Sketch>>>,
+    /// By the name of their weights. A multi-token-prediction layer may have a head of its own.
+    sketches: Mutex<HashMap<String, Arc<Sketch>>>,
     /// Each shard, as it was when the model was loaded.
     files: Vec<(PathBuf, Stamp)>,
 }
@@ -41,17 +43,17 @@ impl SharedSketch {
             let file = std::path::absolute(&path).and_then(|path| stamp(&path).map(|stamp| (path, stamp)));
             file.map_err(|source| Error::Io { path, source })
         };
-        Ok(Self { sketch: Mutex::default(), files: paths.into_iter().map(file).collect::<Result<_>>()? })
+        Ok(Self { sketches: Mutex::default(), files: paths.into_iter().map(file).collect::<Result<_>>()? })
     }
 
-    pub(super) fn is_made(&self) -> bool {
-        self.sketch.try_lock().is_some_and(|sketch| sketch.is_some())
+    pub(super) fn is_made(&self, layer: &OutputLayer) -> bool {
+        self.sketches.try_lock().is_some_and(|sketches| sketches.contains_key(&layer.name()))
     }
 
     /// The copy of the model's `layer`. Contexts that want it at the same time wait for the first of them.
     pub(super) fn get(&self, layer: &OutputLayer, threads: &mut Threads) -> Result<Arc<Sketch>, Unscreened> {
-        let mut slot = self.sketch.lock();
-        if let Some(sketch) = &*slot {
+        let mut sketches = self.sketches.lock();
+        if let Some(sketch) = sketches.get(&layer.name()) {
             return Ok(sketch.clone());
         }
         let _span = tracing::info_span!("copy_output_layer").entered();
@@ -73,7 +75,7 @@ impl SharedSketch {
             })
         }?;
         sketch.check(layer)?;
-        Ok(slot.insert(Arc::new(sketch)).clone())
+        Ok(sketches.entry(layer.name()).or_insert(Arc::new(sketch)).clone())
     }
 
     /// The shard that has a tensor, and where in it that starts.

@@ -80,7 +80,7 @@ impl ScreenPolicy {
             untried: Vec::new(),
             largest_error: 0.0,
         };
-        if mode == Screen::On || model.sketch().is_made() {
+        if mode == Screen::On || model.sketch().is_made(&policy.layer) {
             policy.sketch = Ok(policy.set_up(threads)?);
         }
         Ok(policy)
@@ -101,7 +101,7 @@ impl ScreenPolicy {
     /// Gives the screen its task for the rows that `head` has staged.
     pub(super) fn open(&mut self, screener: &Screener, head: &Head, threads: &mut Threads) {
         if self.sketch.as_ref().is_err_and(|reason| *reason == Unscreened::NotYet)
-            && (self.n_waited >= PATIENCE || self.model.sketch().is_made())
+            && (self.n_waited >= PATIENCE || self.model.sketch().is_made(&self.layer))
         {
             self.sketch = self.set_up(threads);
         }
@@ -168,6 +168,9 @@ impl ScreenPolicy {
 
     /// Tries a number of outputs, once.
     fn check_bits(&mut self, n_outputs: usize, threads: &mut Threads) -> bool {
+        if self.layer.is_reproducible && n_outputs > 1 {
+            self.is_bit_equal[n_outputs] = Some(self.check_bits(1, threads));
+        }
         let check = || screen::is_bit_equal(&self.layer, threads, n_outputs).unwrap_or(false);
         *self.is_bit_equal[n_outputs].get_or_insert_with(check)
     }

@@ -17,11 +17,12 @@ pub(in crate::engine::llama) struct ScreenNodes {
     pub screener: Screener,
     /// `None` before the first graph.
     pub layer: Option<Result<Arc<OutputLayer>, Unscreened>>,
+    is_reproducible: bool,
 }
 
 impl ScreenNodes {
-    pub(in crate::engine::llama) fn new() -> Self {
-        Self { screener: Screener::new(), layer: None }
+    pub(in crate::engine::llama) fn new(is_reproducible: bool) -> Self {
+        Self { screener: Screener::new(), layer: None, is_reproducible }
     }
 
     /// Adds the subgraph as [`Subgraph::attach_raw`] does, and a screen too if the graph allows one.
@@ -44,7 +45,10 @@ impl ScreenNodes {
             let found = Site::find(cgraph, logits);
             subgraph.attach_raw(context, cgraph, logits, rows)?;
             let (site, layer) = match found {
-                Ok((site, layer)) => (Some(site), Ok(Arc::new(layer))),
+                Ok((site, mut layer)) => {
+                    layer.is_reproducible = self.is_reproducible;
+                    (Some(site), Ok(Arc::new(layer)))
+                }
                 Err(reason) => (None, Err(reason)),
             };
             self.layer = Some(layer);

@@ -1,15 +1,20 @@
 //! Drafts from a smaller model, which samples with the target's chain, noise and constraint.
 
+mod mtp;
+
+use std::sync::Arc;
+
 use super::frontier::{Frontier, Guess};
 use super::narrowed::Narrowed;
 use super::{Draft, Drafter, Speculation};
 use crate::constraint::Constraint;
+use crate::engine::HiddenStates;
 use crate::generate::slots::{self, common_prefix};
 use crate::{
     Batch, Chain, Context, Error, Layout, Outputs, Ranking, Result, Role, Sample, Token, decode_sample,
 };
 
-/// Drafts with a smaller model of the same vocabulary.
+/// Drafts with a smaller model of the same vocabulary, or with the target's own multi-token-prediction layer.
 ///
 /// It draws under the target's noise, so the two agree almost as often as their distributions allow.
 /// Make its context with [`Speculation::draft_layout`] and [`Speculation::draft_params`]. Where that
@@ -29,6 +34,20 @@ struct Slot {
     n_prompt: usize,
     /// How many of the slot's sequences hold branches of the last draft.
     n_branches: usize,
+    /// For an MTP layer: the position of the last token that the target has decoded, and its hidden state.
+    newest_state: Option<(usize, HiddenState)>,
+}
+
+/// What an MTP layer reads with a token. It is empty for any other draft model.
+type HiddenState = Arc<[f32]>;
+
+impl Slot {
+    fn state_before(&self, position: usize) -> Option<HiddenState> {
+        self.newest_state
+            .as_ref()
+            .filter(|(newest, _)| newest + 1 == position)
+            .map(|(_, state)| state.clone())
+    }
 }
 
 impl ModelDrafter {
@@ -66,9 +85,9 @@ impl ModelDrafter {
     }
 
     /// Keeps the branch of the last draft that the target followed furthest, as far as it followed
-    /// it. Returns how much of `history` is then decoded, which leaves its last token for a row.
+    /// it. Returns how much of `history` is then decoded.
     fn rewind(&mut self, slot: usize, history: &[Token]) -> Result<usize> {
-        let (seq, history) = (self.seq(slot), &history[..history.len() - 1]);
+        let seq = self.seq(slot);
         let branches = seq + 1..seq + std::mem::replace(&mut self.slot(slot).n_branches, 1);
         let (mut best, mut n_shared) = (seq, common_prefix(self.ctx.history(seq)?, history));
         for branch in branches.clone() {
@@ -88,21 +107,28 @@ impl ModelDrafter {
     fn catch_up(&mut self, drafts: &[&mut Draft<'_>]) -> Result<()> {
         let n_batch = self.ctx.limits().n_batch;
         self.batch.clear();
-        let add = |this: &mut Self, draft: &Draft<'_>, i: usize| {
-            let role = if i < this.slot(draft.slot()).n_prompt { Role::Prompt } else { Role::Output };
-            let seq = this.seq(draft.slot());
-            this.batch.add(draft.history()[i], &[seq], role, i + 1 == draft.history().len());
-        };
         for draft in drafts {
-            for i in self.rewind(draft.slot(), draft.history())?..draft.history().len() - 1 {
-                add(self, draft, i);
+            let (slot, history) = (draft.slot(), draft.history());
+            for i in self.rewind(slot, &history[..history.len() - 1])?..history.len() - 1 {
+                self.add(slot, history, i, false, &[]);
                 if self.batch.len() + drafts.len() > n_batch {
-                    self.decode(draft.slot())?;
+                    self.decode(slot)?;
                 }
             }
         }
-        drafts.iter().for_each(|draft| add(self, draft, draft.history().len() - 1));
+        for draft in drafts {
+            let last = draft.history().len() - 1;
+            let state = self.slot(draft.slot()).state_before(last).unwrap_or_default();
+            self.add(draft.slot(), draft.history(), last, true, &state);
+        }
         Ok(())
+    }
+
+    /// Adds token `i` of a slot's history to the batch.
+    fn add(&mut self, slot: usize, history: &[Token], i: usize, sample: bool, state: &[f32]) {
+        let role = if i < self.slot(slot).n_prompt { Role::Prompt } else { Role::Output };
+        self.batch.add(history[i], &[self.seq(slot)], role, sample);
+        self.batch.states.extend_from_slice(state);
     }
 
     /// Runs and empties the batch, which includes `slot`.
@@ -131,7 +157,7 @@ impl ModelDrafter {
     }
 
     /// Puts the next node that needs children into the batch. False if the tree is done.
-    fn add_next_node(&mut self, draft: &mut Draft<'_>, frontier: &mut Frontier<()>) -> Result<bool> {
+    fn add_next_node(&mut self, draft: &mut Draft<'_>, frontier: &mut Frontier<HiddenState>) -> Result<bool> {
         let first_seq = self.seq(draft.slot());
         while let Some((parent, node, guess)) = frontier.grow(draft) {
             let position = draft.history().len() + draft.tree.depth(parent);
@@ -148,13 +174,17 @@ impl ModelDrafter {
                 }
             }
             self.batch.draft(&[first_seq + branch], guess.token);
+            self.batch.states.extend_from_slice(&guess.state);
             return Ok(true);
         }
         Ok(false)
     }
 
     /// A row's best tokens under the shared noise, each with its chance of being the target's draw.
-    fn guesses(&self, sample: &Sample) -> Vec<Guess<()>> {
+    fn guesses(&self, sample: &Sample) -> Vec<Guess<HiddenState>> {
+        let states = self.ctx.engine.hidden_states().filter(|_| self.ctx.engine.reads_states());
+        let state: HiddenState =
+            states.and_then(|states| states.last_of(sample.seq)).unwrap_or_default().into();
         let (drawn, raw) = (sample.top(Ranking::Drawn), sample.top(Ranking::Raw));
         // Greedy sampling leaves one token however unsure the model is. Its raw ranking still tells.
         let is_greedy = drawn.len() < 2 && raw.first().is_some_and(|best| best.token == sample.token);
@@ -174,7 +204,7 @@ impl ModelDrafter {
             // Nothing follows an end token, so its row would be wasted.
             let is_end = self.ctx.vocabulary().is_some_and(|vocabulary| vocabulary.is_end(entry.token));
             if !is_end && (rank == 0 || p >= self.p_split) {
-                guesses.push(Guess { token: entry.token, probability: chance, state: () });
+                guesses.push(Guess { token: entry.token, probability: chance, state: state.clone() });
             }
         }
         guesses
@@ -183,10 +213,25 @@ impl ModelDrafter {
     /// Whether the draft model can read `draft`'s history. The target's vocabulary may be wider.
     fn can_read(&self, draft: &Draft<'_>) -> bool {
         let (limits, history) = (self.ctx.limits(), draft.history());
-        self.slots[draft.slot()].is_some()
+        // An MTP layer goes on only from the target's own state, and must have read all that came before.
+        let is_level = |slot: &Slot| {
+            let (known, read) = (&history[..history.len() - 1], self.ctx.history(self.seq(draft.slot())));
+            slot.state_before(known.len()).is_some() && read.is_ok_and(|read| read.starts_with(known))
+        };
+        self.slots[draft.slot()]
+            .as_ref()
+            .is_some_and(|slot| !self.ctx.engine.reads_states() || is_level(slot))
             && history.len() <= limits.n_ctx
             && (limits.n_vocab >= draft.budget.n_vocab
                 || history.iter().all(|&t| (t as usize) < limits.n_vocab))
+    }
+
+    /// Gives up the caches that were kept for later prompts.
+    fn clear_idle(&mut self) {
+        tracing::debug!("the draft model's cache is full");
+        let idle: Vec<_> =
+            (0..self.slots.len()).filter(|&i| self.slots[i].is_none()).map(|i| self.seq(i)).collect();
+        slots::clear(&mut self.ctx, idle);
     }
 }
 
@@ -218,6 +263,14 @@ impl Drafter for ModelDrafter {
             }
         }
         compare_vocabularies(&self.ctx, target)?;
+        let width = |ctx: &Context| ctx.engine.hidden_states().map(HiddenStates::width);
+        if self.ctx.engine.reads_states() && width(&self.ctx) != width(target) {
+            return Err(Error::invalid(
+                "target",
+                "another context",
+                "must be the one that the MTP drafter was made for",
+            ));
+        }
         slots::clear(&mut self.ctx, 0..limits.n_seq_max);
         (self.speculation, self.n_vocab_target) = (*speculation, target.limits().n_vocab);
         self.slots.resize_with(n_slots, || None);
@@ -247,6 +300,9 @@ impl Drafter for ModelDrafter {
             return Ok(());
         }
         if prompt.len() < limits.n_ctx && prompt.iter().all(|&token| (token as usize) < limits.n_vocab) {
+            if self.ctx.engine.reads_states() {
+                self.share_prefix(seq, prompt)?;
+            }
             self.ctx.begin(seq, prompt)?;
         } else {
             self.ctx.clear(seq)?;
@@ -256,7 +312,7 @@ impl Drafter for ModelDrafter {
             if is_narrower { Box::new(Narrowed::new(constraint, self.n_vocab_target)) } else { constraint }
         });
         self.ctx.set_constraint(seq, constraint)?;
-        self.slots[slot] = Some(Slot { chain, n_prompt: prompt.len(), n_branches: 1 });
+        self.slots[slot] = Some(Slot { chain, n_prompt: prompt.len(), n_branches: 1, newest_state: None });
         Ok(())
     }
 
@@ -264,13 +320,19 @@ impl Drafter for ModelDrafter {
         let readable = drafts.iter_mut().filter(|draft| self.can_read(draft)).collect();
         match self.grow(readable) {
             Err(Error::CacheFull) => {
-                tracing::debug!("the draft model's cache is full");
-                let idle: Vec<_> =
-                    (0..self.slots.len()).filter(|&i| self.slots[i].is_none()).map(|i| self.seq(i)).collect();
-                slots::clear(&mut self.ctx, idle);
+                self.clear_idle();
                 Ok(())
             }
             result => result,
+        }
+    }
+
+    fn follow(&mut self, target: &Context) {
+        if self.ctx.engine.reads_states() {
+            match self.read_along(target) {
+                Ok(()) | Err(Error::CacheFull) => {}
+                Err(error) => tracing::error!(%error, "the MTP layer could not read the target's batch"),
+            }
         }
     }
 
