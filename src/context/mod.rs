@@ -29,7 +29,7 @@ use crate::{Chain, ContextParams, Error, Form, Forward, Layout, Limits, Logits, 
 /// a sequence fails if it is not below `n_seq_max`.
 pub struct Context {
     pub(crate) engine: Box<dyn Engine>,
-    id: u64,
+    pub(crate) id: u64,
     layout: Layout,
     form: Form,
     limits: Limits,

@@ -76,6 +76,7 @@ pub struct Tiny {
     chat_template: Option<String>,
     suppressed: Vec<i32>,
     controls: Vec<&'static str>,
+    short_rope_limit: Option<u32>,
 }
 
 impl Tiny {
@@ -97,6 +98,7 @@ impl Tiny {
             chat_template: Some(CHATML.to_owned()),
             suppressed: Vec::new(),
             controls: Vec::new(),
+            short_rope_limit: None,
         }
     }
 
@@ -134,6 +136,11 @@ impl Tiny {
     /// More control tokens, before the words.
     pub fn controls(self, names: &[&'static str]) -> Self {
         Self { controls: names.to_vec(), ..self }
+    }
+
+    /// LongRoPE, whose factors change for a context of over `limit` tokens. For a Llama.
+    pub fn long_rope(self, limit: u32) -> Self {
+        Self { short_rope_limit: Some(limit), ..self }
     }
 
     /// The model's file, which is kept in the target directory between runs.
@@ -216,6 +223,10 @@ impl Tiny {
         if let Output::Divided(divisor) = self.output {
             header.set("granite.logit_scale", f32::from(divisor));
         }
+        if let Some(limit) = self.short_rope_limit {
+            header.set("llama.rope.scaling.type", "longrope");
+            header.set("llama.rope.scaling.original_context_length", limit);
+        }
         header.set("general.name", "tiny");
         sizes.into_iter().for_each(|(key, size)| header.set(&format!("{name}.{key}"), size as u32));
         let n_head_kv =
@@ -288,6 +299,10 @@ impl Tiny {
         all.add("token_embd.weight", &[n_embd, self.n_vocab], Fill::Deviation(deviation));
         // Where the output shares the embeddings, random signs keep a token from always predicting itself.
         all.add("output_norm.weight", &[n_embd], Fill::Deviation(1.0));
+        if self.short_rope_limit.is_some() {
+            all.add("rope_factors_short.weight", &[HEAD_SIZE / 2], Fill::Constant(1.0));
+            all.add("rope_factors_long.weight", &[HEAD_SIZE / 2], Fill::Constant(4.0));
+        }
         match self.output {
             Output::Separate => all.add("output.weight", &[n_embd, self.n_vocab], Fill::Deviation(deviation)),
             Output::Biased => all.add("output.bias", &[self.n_vocab], Fill::Deviation(1.0)),

@@ -8,6 +8,7 @@ use ggml_sampler::samplers::Penalties;
 use ggml_sampler::{Chain, Context, ContextParams, Device, Model, ModelParams, Result, Screen, Token};
 
 use crate::common::{Arch, Tiny};
+use crate::derived;
 use crate::predictor::{Family, Layer, Predictor};
 use crate::scripted::{Transcript, complete, lark, mix};
 
@@ -147,14 +148,39 @@ fn a_draft_is_the_same_however_its_history_was_read() {
 }
 
 #[test]
+fn a_conversation_keeps_its_drafts_when_an_older_one_is_evicted() {
+    let model = load(&Predictor(Family::Glm, Layer::Blurred).write(), true);
+    let generator = || drafting(&model, &model, fixed(1), params().n_ctx(256).reproducible(true), 3).unwrap();
+    let drafts = |generator: &mut Generator, prompt: Vec<Token>| -> Vec<_> {
+        let request = Request::new(prompt, chain(0)).max_tokens(20).n(2);
+        let events = generator.generate(request).unwrap().map(Result::unwrap);
+        events.filter(|event| event.index == 1).map(|event| event.draft).collect()
+    };
+    let mut busy = generator();
+    // The third has room only without the first.
+    for (i, len) in [(0, 130), (1, 40), (2, 110)] {
+        complete(&mut busy, Request::new(prompt(i, len), chain(0)).max_tokens(1));
+    }
+    assert_eq!(drafts(&mut busy, prompt(1, 50)), drafts(&mut generator(), prompt(1, 50)));
+}
+
+#[test]
 fn the_layer_may_have_a_file_of_its_own() {
     let predictor = Predictor(Family::Qwen, Layer::Right);
     let (model, sidecar) = (load(&predictor.write(), false), load(&predictor.write_sidecar(), true));
     let stats =
         complete(&mut drafting(&model, &sidecar, fixed(1), params(), 1).unwrap(), request(0)).finish.stats;
     assert_eq!(stats.accepted, 48);
-    let error = Context::new(&sidecar, &chain(0), params()).unwrap_err().to_string();
-    assert!(error.contains("holds only the multi-token-prediction layers"), "{error}");
+
+    let directory = tempfile::tempdir().unwrap();
+    let sharded = |file: &Path, last| load(&derived::shard(file, directory.path(), last), true);
+    assert!(
+        Context::new(&sharded(&predictor.write(), c"blk.0.attn_norm.weight"), &chain(0), params()).is_ok()
+    );
+    for model in [sidecar, sharded(&predictor.write_sidecar(), c"output.weight")] {
+        let error = Context::new(&model, &chain(0), params()).unwrap_err().to_string();
+        assert!(error.contains("holds only the multi-token-prediction layers"), "{error}");
+    }
 }
 
 #[test]

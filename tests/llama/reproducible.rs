@@ -99,6 +99,32 @@ fn that_holds_for_each_type_of_weights_with_experts_and_a_window() {
     }
 }
 
+/// llama.cpp picks no groups in the last layer of a pass without outputs.
+#[test]
+fn that_holds_for_experts_in_groups_and_a_prompt_in_several_passes() {
+    let (path, tokens) = (NamedTempFile::new().unwrap().into_temp_path(), text(5, 40));
+    Tiny::new(Arch::MixtureOfExperts).write_edited(&path, |header| {
+        header.set("llama.expert_group_count", 2u32);
+        header.set("llama.expert_group_used_count", 1u32);
+    });
+    let model = load(&path);
+    let mut ctx = Context::new(&model, &telling(), params().n_ubatch(16)).unwrap();
+    assert!(
+        distributions(&mut ctx, Batch::new().prompt(0, &tokens)) == alone(&model, params(), &tokens)[39..]
+    );
+}
+
+#[test]
+fn a_context_that_would_get_other_rope_factors_is_refused() {
+    let (model, tokens) = (load(&Tiny::new(Arch::Dense).long_rope(512).path()), text(6, 8));
+    let (short, usual) = (params().n_ctx(512), params().reproducible(false));
+    assert!(alone(&model, usual.clone().n_ctx(512), &tokens) != alone(&model, usual, &tokens));
+    assert!(alone(&model, params().n_ctx(513), &tokens) == alone(&model, params(), &tokens));
+    for params in [short, params().kv_unified(false).n_seq_max(2)] {
+        assert_invalid(Context::new(&model, &telling(), params), "n_ctx");
+    }
+}
+
 #[test]
 fn that_holds_for_each_kind_of_cache() {
     let tokens = text(2, 150);

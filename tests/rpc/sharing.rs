@@ -2,7 +2,9 @@
 
 use std::thread;
 
-use ggml_sampler::{Chain, Device, Error, Model, ModelParams, SplitMode, Token};
+use ggml_sampler::{
+    Chain, Context, ContextParams, Device, Error, Irreproducible, Model, ModelParams, SplitMode, Token,
+};
 
 use crate::common::{Arch, Tiny};
 use crate::server::Server;
@@ -91,4 +93,12 @@ fn a_bad_placement_is_invalid() {
         let result = Model::load_with(Tiny::new(Arch::Dense).path(), params);
         assert!(matches!(result, Err(Error::Invalid { .. })), "{result:?}");
     }
+}
+
+#[test]
+fn a_remote_model_cannot_be_reproducible() {
+    let server = Server::start();
+    let model = load(&Tiny::new(Arch::Dense).path(), server.devices());
+    let context = Context::new(&model, &Chain::new().greedy(), ContextParams::default().reproducible(true));
+    assert!(matches!(context, Err(Error::Irreproducible(Irreproducible::Device))));
 }

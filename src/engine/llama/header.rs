@@ -3,10 +3,12 @@
 
 use std::collections::HashSet;
 use std::ffi::{CStr, CString};
+use std::path::{Path, PathBuf};
 use std::ptr::{self, NonNull};
 
 use ggml_sys as sys;
 
+use super::mtp;
 use crate::graph::log::capture_errors;
 
 pub(super) const HAS_ENCODER: &str = "it has an encoder, and only decoder-only models are supported";
@@ -19,16 +21,20 @@ const EPSILONS: [&str; 3] =
     ["attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon", "attention.group_norm_epsilon"];
 const ROPE_SCALINGS: [&CStr; 4] = [c"none", c"linear", c"yarn", c"longrope"];
 
-/// What a file holds.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Contents {
-    Model,
-    /// Just the multi-token-prediction layers of a model. llama.cpp would follow null pointers to the others.
-    MtpLayers,
+/// llama.cpp takes a file with neither of these to hold just the multi-token-prediction layers.
+const FIRST_NORMS: [&CStr; 2] = [c"blk.0.attn_norm.weight", c"blk.0.hc_attn_norm.weight"];
+
+/// What a model's files hold.
+pub(super) struct Contents {
+    pub(super) shards: Vec<PathBuf>,
+    /// Whether there are just multi-token-prediction layers. llama.cpp would follow null pointers to the others.
+    pub(super) is_mtp_only: bool,
+    /// With LongRoPE, the room for a sequence above which llama.cpp takes the other factors.
+    pub(super) short_rope_limit: Option<usize>,
 }
 
 /// What the file at `path` holds, or why it must not be given to llama.cpp.
-pub(super) fn check(path: &CStr) -> Result<Contents, String> {
+pub(super) fn check(path: &Path) -> Result<Contents, String> {
     let header = Header::read(path)?;
     let Some(architecture) = header.string("general.architecture") else {
         return Err("it names no architecture; for a model in shards, give the first one".into());
@@ -78,15 +84,41 @@ pub(super) fn check(path: &CStr) -> Result<Contents, String> {
     {
         return Err(format!("its vocabulary has the token {token:?} twice"));
     }
-    let is_whole = header.find("split.count", sys::GGUF_TYPE_UINT16).is_none();
-    let has_mtp = header.number(&key("nextn_predict_layers")) > Some(0);
-    Ok(if has_mtp && is_whole && !header.has_first_layer() { Contents::MtpLayers } else { Contents::Model })
+
+    let shards = shards(path, header.n_shards());
+    let others = shards[1..].iter().map(|shard| Header::read(shard)).collect::<Result<Vec<_>, _>>()?;
+    let has_tensor = |name| others.iter().chain([&header]).any(|shard| shard.has_tensor(name));
+    let is_mtp_only = mtp::ARCHITECTURES.contains(&&*architecture.to_string_lossy())
+        && header.number(&key("nextn_predict_layers")) > Some(0)
+        && !FIRST_NORMS.into_iter().any(has_tensor);
+    let short_rope_limit = header
+        .number(&key("rope.scaling.original_context_length"))
+        .or(header.number(&key("context_length")))
+        .filter(|_| has_tensor(c"rope_factors_long.weight"))
+        .map(|limit| limit as usize);
+    Ok(Contents { shards, is_mtp_only, short_rope_limit })
+}
+
+/// The files of a model, of which `first` is one. llama.cpp loads shards only if their names end so.
+fn shards(first: &Path, count: u16) -> Vec<PathBuf> {
+    let ending = |index| format!("-{index:05}-of-{count:05}.gguf");
+    match first.to_string_lossy().strip_suffix(&ending(1)) {
+        Some(stem) if count > 1 => {
+            (1..=count).map(|index| (stem.to_owned() + &ending(index)).into()).collect()
+        }
+        _ => vec![first.to_owned()],
+    }
+}
+
+pub(super) fn c_path(path: &Path) -> CString {
+    CString::new(path.as_os_str().as_encoded_bytes()).expect("a path that opens has no NUL")
 }
 
 struct Header(NonNull<sys::gguf_context>);
 
 impl Header {
-    fn read(path: &CStr) -> Result<Self, String> {
+    fn read(path: &Path) -> Result<Self, String> {
+        let path = c_path(path);
         let params = sys::gguf_init_params { no_alloc: true, ctx: ptr::null_mut() };
         // SAFETY: `path` is a C string.
         let read = || sys::catch(|| unsafe { sys::gguf_init_from_file(path.as_ptr(), params) });
@@ -105,13 +137,15 @@ impl Header {
         }
     }
 
-    fn has_first_layer(&self) -> bool {
-        // SAFETY: the header is valid, and each index is in range.
-        unsafe {
-            let name = |index| CStr::from_ptr(sys::gguf_get_tensor_name(self.0.as_ptr(), index));
-            (0..sys::gguf_get_n_tensors(self.0.as_ptr()))
-                .any(|index| name(index).to_bytes().starts_with(b"blk.0."))
-        }
+    fn has_tensor(&self, name: &CStr) -> bool {
+        // SAFETY: the header is valid.
+        unsafe { sys::gguf_find_tensor(self.0.as_ptr(), name.as_ptr()) >= 0 }
+    }
+
+    fn n_shards(&self) -> u16 {
+        // SAFETY: the value has this type.
+        let read = |index| unsafe { sys::gguf_get_val_u16(self.0.as_ptr(), index) };
+        self.find("split.count", sys::GGUF_TYPE_UINT16).map_or(1, read)
     }
 
     fn flag(&self, key: &str) -> Option<bool> {

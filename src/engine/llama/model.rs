@@ -1,7 +1,7 @@
 //! A GGUF model's weights, vocabulary and metadata.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, c_char};
+use std::ffi::c_char;
 use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -61,8 +61,7 @@ impl Model {
         if !File::open(path).and_then(|file| file.metadata()).map_err(io)?.is_file() {
             return Err(fail("it is not a file".into()));
         }
-        let name = CString::new(path.as_os_str().as_encoded_bytes()).expect("a path that opens has no NUL");
-        let contents = header::check(&name).map_err(fail)?;
+        let (name, contents) = (header::c_path(path), header::check(path).map_err(fail)?);
 
         let remote = devices.iter().any(Device::is_remote);
         let _lock = remote.then(rpc::lock);
@@ -87,8 +86,7 @@ impl Model {
         // SAFETY: the model is only read, and is dropped if that fails.
         let (vocabulary, suppressed, vocab, metadata) = unsafe { sys::catch_assertions(read) }
             .map_err(|exception| fail(format!("its vocabulary is damaged: {exception}")))?;
-        let n_shards = metadata.get("split.count").and_then(|count| count.parse().ok()).unwrap_or(1);
-        let (sketch, path) = (SharedSketch::new(path, n_shards)?, path.into());
+        let (sketch, path) = (SharedSketch::new(&contents.shards)?, path.into());
         let loads_mtp = params.load_mtp;
         Ok(Self(Arc::new(Inner {
             weights,
@@ -211,8 +209,8 @@ impl Model {
         self.0.weights.raw()
     }
 
-    pub(super) fn has_main_layers(&self) -> bool {
-        self.0.contents == header::Contents::Model
+    pub(super) fn contents(&self) -> &header::Contents {
+        &self.0.contents
     }
 
     /// Whether the multi-token-prediction layers were loaded, if there are any.

@@ -9,7 +9,7 @@ use crate::engine::HiddenStates;
 use crate::{Error, Result, StepToken};
 
 /// llama.cpp has a graph for these architectures' layers. For others it would build the main graph on the wrong cache.
-const ARCHITECTURES: [&str; 15] = [
+pub(super) const ARCHITECTURES: [&str; 15] = [
     "bailingmoe3",
     "cohere2moe",
     "deepseek2",
@@ -44,7 +44,7 @@ impl Layers {
         let n_mtp_layers = unsafe { sys::llama_model_n_layer_nextn(model.raw()) };
         let architecture = model.metadata("general.architecture").unwrap_or_default();
         let reason = match self {
-            Self::Main if model.has_main_layers() => return Ok(()),
+            Self::Main if !model.contents().is_mtp_only => return Ok(()),
             Self::Main => "it holds only the multi-token-prediction layers of another model".into(),
             Self::Mtp if n_mtp_layers == 0 => "it has no multi-token-prediction layer".into(),
             Self::Mtp if !ARCHITECTURES.contains(&architecture) => {

@@ -37,6 +37,7 @@ impl Options {
         let kind = Kind::new(model, layers, params);
         if params.reproducible {
             check_reproducible(model, params, kind)?;
+            check_rope_factors(model, if kind.unified { n_cells } else { n_cells / n_seq_max })?;
         }
         if !kind.unified {
             if limits.n_ctx < n_seq_max {
@@ -132,6 +133,19 @@ fn check_reproducible(model: &Model, params: &ContextParams, kind: Kind) -> Resu
     } else {
         Ok(())
     }
+}
+
+/// llama.cpp picks a LongRoPE model's factors by the cells for one sequence. They must be those of its full context.
+fn check_rope_factors(model: &Model, n_cells: usize) -> Result<()> {
+    let Some(limit) = model.contents().short_rope_limit else { return Ok(()) };
+    let is_long = model.n_ctx_train() > limit;
+    if (n_cells.next_multiple_of(CACHE_GRANULE) > limit) == is_long {
+        return Ok(());
+    }
+    let side = if is_long { "more than" } else { "at most" };
+    let rule =
+        format!("must be {side} {limit} in reproducible mode, as this model's RoPE factors depend on it");
+    Err(Error::invalid("n_ctx", format_args!("{n_cells} for a sequence"), rule))
 }
 
 fn ggml_type(cache_type: Option<CacheType>) -> sys::ggml_type {

@@ -67,7 +67,8 @@ pub trait Drafter: Send {
     /// An error ends the samples that also cause it alone.
     fn draft(&mut self, drafts: &mut [Draft<'_>]) -> Result<()>;
 
-    /// The target has decoded a batch, and has dropped the guesses in it that were wrong.
+    /// The target has decoded a batch, and has dropped the guesses in it that were wrong. A drafter that wraps
+    /// another must pass this on: an MTP layer drafts nothing without it.
     fn follow(&mut self, target: &Context) {
         let _ = target;
     }

@@ -79,7 +79,7 @@ impl Rewriter {
     /// where it is.
     pub(super) unsafe fn rewrite(&self, model_nodes: &[*mut sys::ggml_tensor]) -> Result<()> {
         use sys::*;
-        let mut row_lengths = Vec::new();
+        let (mut row_lengths, mut is_cut) = (Vec::new(), false);
         for &node in model_nodes {
             // SAFETY: as the caller promises, the node and its sources are live, and nothing else is using them.
             unsafe {
@@ -95,7 +95,9 @@ impl Rewriter {
                     GGML_OP_NORM | GGML_OP_RMS_NORM | GGML_OP_L2_NORM | GGML_OP_SCALE | GGML_OP_UNARY
                     | GGML_OP_GLU | GGML_OP_ROPE | GGML_OP_SOFT_MAX | GGML_OP_SUM_ROWS | GGML_OP_ARGSORT
                     | GGML_OP_TOP_K => {
-                        row_lengths.push((node.op, (*node.src[0]).ne[0]));
+                        // Without outputs the last layer has no rows, and llama.cpp leaves some of its nodes out.
+                        is_cut |= node.ne.contains(&0);
+                        row_lengths.extend((!is_cut).then_some((node.op, (*node.src[0]).ne[0])));
                     }
                     GGML_OP_FLASH_ATTN_EXT => {
                         let attention = Attention::take_over(node)?;
@@ -111,10 +113,10 @@ impl Rewriter {
             }
         }
         // A row that runs across tokens would round each by its place. Its length would then follow the batch.
-        if *self.row_lengths.lock().get_or_insert_with(|| row_lengths.clone()) != row_lengths {
-            return Err(Irreproducible::Shape.into());
-        }
-        Ok(())
+        let mut first = self.row_lengths.lock();
+        let first = first.get_or_insert_with(|| row_lengths.clone());
+        let is_alike = if is_cut { first.starts_with(&row_lengths) } else { *first == row_lengths };
+        if is_alike { Ok(()) } else { Err(Irreproducible::Shape.into()) }
     }
 
     /// What has gone wrong in the nodes since this was last asked.

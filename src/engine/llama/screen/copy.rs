@@ -29,21 +29,13 @@ fn stamp(path: &Path) -> io::Result<Stamp> {
 }
 
 impl SharedSketch {
-    /// For the model that was just loaded from `path`.
-    pub(in crate::engine::llama) fn new(path: &Path, n_shards: usize) -> Result<Self> {
-        // llama.cpp loads shards only if their names end so.
-        let ending = |index| format!("-{index:05}-of-{n_shards:05}.gguf");
-        let paths = match path.to_string_lossy().strip_suffix(&ending(1)) {
-            Some(stem) if n_shards > 1 => {
-                (1..=n_shards).map(|index| (stem.to_owned() + &ending(index)).into()).collect()
-            }
-            _ => vec![path.to_owned()],
+    /// For the model that was just loaded from `shards`.
+    pub(in crate::engine::llama) fn new(shards: &[PathBuf]) -> Result<Self> {
+        let file = |path: &PathBuf| {
+            let file = std::path::absolute(path).and_then(|path| stamp(&path).map(|stamp| (path, stamp)));
+            file.map_err(|source| Error::Io { path: path.clone(), source })
         };
-        let file = |path: PathBuf| {
-            let file = std::path::absolute(&path).and_then(|path| stamp(&path).map(|stamp| (path, stamp)));
-            file.map_err(|source| Error::Io { path, source })
-        };
-        Ok(Self { sketches: Mutex::default(), files: paths.into_iter().map(file).collect::<Result<_>>()? })
+        Ok(Self { sketches: Mutex::default(), files: shards.iter().map(file).collect::<Result<_>>()? })
     }
 
     pub(super) fn is_made(&self, layer: &OutputLayer) -> bool {

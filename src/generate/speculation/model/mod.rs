@@ -4,11 +4,11 @@ mod mtp;
 
 use std::sync::Arc;
 
+use self::mtp::Link;
 use super::frontier::{Frontier, Guess};
 use super::narrowed::Narrowed;
 use super::{Draft, Drafter, Speculation};
 use crate::constraint::Constraint;
-use crate::engine::HiddenStates;
 use crate::generate::slots::{self, common_prefix};
 use crate::{
     Batch, Chain, Context, Error, Layout, Outputs, Ranking, Result, Role, Sample, Token, decode_sample,
@@ -27,6 +27,8 @@ pub struct ModelDrafter {
     n_vocab_target: usize,
     slots: Vec<Option<Slot>>,
     batch: Batch,
+    /// `Some` if `ctx` runs an MTP layer.
+    mtp: Option<Link>,
 }
 
 struct Slot {
@@ -34,27 +36,16 @@ struct Slot {
     n_prompt: usize,
     /// How many of the slot's sequences hold branches of the last draft.
     n_branches: usize,
-    /// For an MTP layer: the position of the last token that the target has decoded, and its hidden state.
-    newest_state: Option<(usize, HiddenState)>,
 }
 
 /// What an MTP layer reads with a token. It is empty for any other draft model.
 type HiddenState = Arc<[f32]>;
 
-impl Slot {
-    fn state_before(&self, position: usize) -> Option<HiddenState> {
-        self.newest_state
-            .as_ref()
-            .filter(|(newest, _)| newest + 1 == position)
-            .map(|(_, state)| state.clone())
-    }
-}
-
 impl ModelDrafter {
     /// A drafter that runs in `ctx`.
     pub fn new(ctx: Context) -> Self {
-        let (speculation, slots) = Default::default();
-        Self { ctx, p_min: 0.0, p_split: 0.0, speculation, n_vocab_target: 0, slots, batch: Batch::new() }
+        let (speculation, slots, batch, mtp) = Default::default();
+        Self { ctx, p_min: 0.0, p_split: 0.0, speculation, n_vocab_target: 0, slots, batch, mtp }
     }
 
     /// Stops a branch where the draft model gives the token that it drew less than this (0).
@@ -118,7 +109,7 @@ impl ModelDrafter {
         }
         for draft in drafts {
             let last = draft.history().len() - 1;
-            let state = self.slot(draft.slot()).state_before(last).unwrap_or_default();
+            let state = self.state_before(draft.slot(), last).unwrap_or_default();
             self.add(draft.slot(), draft.history(), last, true, &state);
         }
         Ok(())
@@ -182,7 +173,7 @@ impl ModelDrafter {
 
     /// A row's best tokens under the shared noise, each with its chance of being the target's draw.
     fn guesses(&self, sample: &Sample) -> Vec<Guess<HiddenState>> {
-        let states = self.ctx.engine.hidden_states().filter(|_| self.ctx.engine.reads_states());
+        let states = self.ctx.engine.hidden_states().filter(|_| self.mtp.is_some());
         let state: HiddenState =
             states.and_then(|states| states.last_of(sample.seq)).unwrap_or_default().into();
         let (drawn, raw) = (sample.top(Ranking::Drawn), sample.top(Ranking::Raw));
@@ -214,13 +205,13 @@ impl ModelDrafter {
     fn can_read(&self, draft: &Draft<'_>) -> bool {
         let (limits, history) = (self.ctx.limits(), draft.history());
         // An MTP layer goes on only from the target's own state, and must have read all that came before.
-        let is_level = |slot: &Slot| {
+        let is_level = || {
             let (known, read) = (&history[..history.len() - 1], self.ctx.history(self.seq(draft.slot())));
-            slot.state_before(known.len()).is_some() && read.is_ok_and(|read| read.starts_with(known))
+            self.state_before(draft.slot(), known.len()).is_some()
+                && read.is_ok_and(|read| read.starts_with(known))
         };
-        self.slots[draft.slot()]
-            .as_ref()
-            .is_some_and(|slot| !self.ctx.engine.reads_states() || is_level(slot))
+        self.slots[draft.slot()].is_some()
+            && (self.mtp.is_none() || is_level())
             && history.len() <= limits.n_ctx
             && (limits.n_vocab >= draft.budget.n_vocab
                 || history.iter().all(|&t| (t as usize) < limits.n_vocab))
@@ -263,14 +254,7 @@ impl Drafter for ModelDrafter {
             }
         }
         compare_vocabularies(&self.ctx, target)?;
-        let width = |ctx: &Context| ctx.engine.hidden_states().map(HiddenStates::width);
-        if self.ctx.engine.reads_states() && width(&self.ctx) != width(target) {
-            return Err(Error::invalid(
-                "target",
-                "another context",
-                "must be the one that the MTP drafter was made for",
-            ));
-        }
+        self.mtp.iter_mut().try_for_each(|link| link.attach(target, n_slots))?;
         slots::clear(&mut self.ctx, 0..limits.n_seq_max);
         (self.speculation, self.n_vocab_target) = (*speculation, target.limits().n_vocab);
         self.slots.resize_with(n_slots, || None);
@@ -299,26 +283,27 @@ impl Drafter for ModelDrafter {
             tracing::debug!("the request names a token that the draft model lacks");
             return Ok(());
         }
-        if prompt.len() < limits.n_ctx && prompt.iter().all(|&token| (token as usize) < limits.n_vocab) {
-            if self.ctx.engine.reads_states() {
-                self.share_prefix(seq, prompt)?;
-            }
-            self.ctx.begin(seq, prompt)?;
-        } else {
+        if prompt.len() >= limits.n_ctx || prompt.iter().any(|&token| token as usize >= limits.n_vocab) {
             self.ctx.clear(seq)?;
+        } else if self.mtp.is_some() {
+            self.begin_from_any_slot(slot, prompt)?;
+        } else {
+            self.ctx.begin(seq, prompt)?;
         }
         self.ctx.set_chain(seq, Some(chain.clone()))?;
         let constraint = constraint.map(Constraint::fork).map(|constraint| {
             if is_narrower { Box::new(Narrowed::new(constraint, self.n_vocab_target)) } else { constraint }
         });
         self.ctx.set_constraint(seq, constraint)?;
-        self.slots[slot] = Some(Slot { chain, n_prompt: prompt.len(), n_branches: 1, newest_state: None });
+        self.slots[slot] = Some(Slot { chain, n_prompt: prompt.len(), n_branches: 1 });
         Ok(())
     }
 
     fn draft(&mut self, drafts: &mut [Draft<'_>]) -> Result<()> {
         let readable = drafts.iter_mut().filter(|draft| self.can_read(draft)).collect();
         match self.grow(readable) {
+            // An MTP layer's cache follows the target's, which is about to make room.
+            Err(Error::CacheFull) if self.mtp.is_some() => Ok(()),
             Err(Error::CacheFull) => {
                 self.clear_idle();
                 Ok(())
@@ -328,7 +313,7 @@ impl Drafter for ModelDrafter {
     }
 
     fn follow(&mut self, target: &Context) {
-        if self.ctx.engine.reads_states() {
+        if self.mtp.is_some() {
             match self.read_along(target) {
                 Ok(()) | Err(Error::CacheFull) => {}
                 Err(error) => tracing::error!(%error, "the MTP layer could not read the target's batch"),

@@ -4,9 +4,29 @@
 //! history those states are the target's, so the layer reads along after each of the target's passes. Within a draft
 //! they are its own.
 
-use super::ModelDrafter;
+use super::{HiddenState, ModelDrafter};
 use crate::generate::slots::common_prefix;
 use crate::{Context, Error, Result, Token};
+
+/// What ties an MTP layer to its target.
+#[cfg_attr(not(feature = "llama"), allow(dead_code))]
+pub(super) struct Link {
+    target_id: u64,
+    /// For each slot, the position of the last token that the target has decoded, and its hidden state. That outlasts
+    /// the sample, for a prompt that goes on from there.
+    newest: Vec<Option<(usize, HiddenState)>>,
+}
+
+impl Link {
+    pub(super) fn attach(&mut self, target: &Context, n_slots: usize) -> Result<()> {
+        if target.id != self.target_id {
+            let rule = "must be the one that the MTP drafter was made for";
+            return Err(Error::invalid("target", "another context", rule));
+        }
+        self.newest = vec![None; n_slots];
+        Ok(())
+    }
+}
 
 #[cfg(feature = "llama")]
 impl ModelDrafter {
@@ -27,23 +47,47 @@ impl ModelDrafter {
     ) -> Result<Self> {
         let n_slots = (target.limits().n_seq_max / speculation.get_branches().max(1)).max(1);
         let params = speculation.draft_params(params, n_slots);
-        Ok(Self::new(target.mtp_context(model, speculation.draft_layout(target.layout()), params)?))
+        let ctx = target.mtp_context(model, speculation.draft_layout(target.layout()), params)?;
+        Ok(Self { mtp: Some(Link { target_id: target.id, newest: Vec::new() }), ..Self::new(ctx) })
     }
 }
 
 impl ModelDrafter {
-    /// Starts `seq` from whichever slot has read most of `prompt`. The target does likewise, and will then give no
-    /// states for those tokens.
-    pub(super) fn share_prefix(&mut self, seq: usize, prompt: &[Token]) -> Result<()> {
-        let n_shared = |seq| self.ctx.history(seq).map_or(0, |history| common_prefix(history, prompt));
-        let best = (0..self.slots.len())
-            .map(|slot| self.seq(slot))
-            .max_by_key(|&other| (n_shared(other), other == seq));
-        self.ctx.fork(best.unwrap_or(seq), seq)
+    /// The target's hidden state for the token before `position` in a slot, if that is the newest one.
+    pub(super) fn state_before(&self, slot: usize, position: usize) -> Option<HiddenState> {
+        let (newest, state) = self.mtp.as_ref()?.newest[slot].as_ref()?;
+        (newest + 1 == position).then(|| state.clone())
     }
 
-    /// Reads the tokens that the target has kept of its last batch.
+    fn set_newest(&mut self, slot: usize, newest: Option<(usize, HiddenState)>) {
+        self.mtp.as_mut().expect("the drafter runs an MTP layer").newest[slot] = newest;
+    }
+
+    /// Starts `slot` from whichever has read most of `prompt`. The target does likewise, and will then give no states
+    /// for those tokens.
+    pub(super) fn begin_from_any_slot(&mut self, slot: usize, prompt: &[Token]) -> Result<()> {
+        let offer = |other| {
+            let n_shared = self.ctx.history(self.seq(other)).map_or(0, |read| common_prefix(read, prompt));
+            (other, n_shared, self.state_before(other, n_shared))
+        };
+        let (best, n_shared, state) = (0..self.slots.len())
+            .map(offer)
+            .max_by_key(|(other, n_shared, state)| (*n_shared, state.is_some(), *other == slot))
+            .expect("there is a slot");
+        self.ctx.fork(self.seq(best), self.seq(slot))?;
+        self.set_newest(slot, state.map(|state| (n_shared - 1, state)));
+        // `begin` leaves the last token to be read again, but its state would be missing. So it gets one more.
+        self.ctx.begin(self.seq(slot), &[prompt, &[0]].concat()).map(drop)
+    }
+
+    /// Reads the tokens that the target has kept of its last batch, and drops the caches that it has dropped.
     pub(super) fn read_along(&mut self, target: &Context) -> Result<()> {
+        for slot in (0..self.slots.len()).filter(|&slot| self.slots[slot].is_none()) {
+            let seq = self.seq(slot);
+            if target.history(seq)?.is_empty() && !self.ctx.history(seq)?.is_empty() {
+                self.ctx.clear(seq)?;
+            }
+        }
         match self.try_reading_along(target) {
             Err(Error::CacheFull) => {
                 self.clear_idle();
@@ -71,8 +115,8 @@ impl ModelDrafter {
             // Beyond the batch's first token the cache holds the last draft, which was read with guessed states.
             for i in self.rewind(slot, &history[..=first])?..history.len() {
                 let row = i.checked_sub(first + 1).and_then(|index| rows.get(index)).map(|&(_, state)| state);
-                // The first token has no state before it. Nor has one whose prefix only the target had cached.
-                let kept = self.slot(slot).state_before(i);
+                // The first token has no state before it. Nor has the one at which a prompt leaves a longer, cached text.
+                let kept = self.state_before(slot, i);
                 self.add(slot, history, i, false, row.or(kept.as_deref()).unwrap_or(&zeros));
                 reading = Some(slot);
                 if self.batch.len() == limits.n_batch {
@@ -85,7 +129,7 @@ impl ModelDrafter {
             self.decode(slot)?;
         }
         for (slot, (position, state)) in newest {
-            self.slot(slot).newest_state = Some((position, state.into()));
+            self.set_newest(slot, Some((position, state.into())));
         }
         Ok(())
     }

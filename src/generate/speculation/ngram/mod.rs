@@ -42,7 +42,8 @@ impl NgramDrafter {
     ///
     /// **This tells one request something of another's text.** A request runs faster where it repeats an
     /// earlier output, its statistics count those tokens, and [`Event::draft`](crate::generate::Event::draft)
-    /// shows how that output went on. Share a generator only among users who may see each other's text.
+    /// shows how that output went on. It can also confirm a guess at the last 32 tokens of that output's prompt.
+    /// Share a generator only among users who may see each other's text.
     #[must_use]
     pub fn share_outputs(mut self, n_tokens: usize) -> Self {
         self.n_shared = n_tokens;
