@@ -72,11 +72,6 @@ pub(crate) trait Engine: Send + Any {
         None
     }
 
-    /// Whether a batch must give a hidden state with each token, as wide as those that the engine keeps.
-    fn reads_states(&self) -> bool {
-        false
-    }
-
     fn replans(&self) -> usize {
         0
     }

@@ -1,6 +1,6 @@
 //! Drafts from a model's own multi-token-prediction layer.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use ggml_sampler::generate::{Generator, ModelDrafter, Request, RequestStats, Speculation};
@@ -118,7 +118,7 @@ fn a_draft_is_the_same_however_its_history_was_read() {
     let chain = Chain::new().min_tokens(usize::MAX, [2]).temperature(0.8).dist(1);
     // For each length of the history, the draft that followed it.
     let drafts = |generator: &mut Generator, mut history: Vec<Token>, n_tokens| {
-        let mut drafts = HashMap::new();
+        let mut drafts = BTreeMap::new();
         for event in
             generator.generate(Request::new(&history[..], chain.clone()).max_tokens(n_tokens)).unwrap()
         {
@@ -135,7 +135,7 @@ fn a_draft_is_the_same_however_its_history_was_read() {
     let (history, first) = drafts(&mut busy, prompt(0, 30), 120);
     let accepted = || first.values().flatten().filter(|node| node.accepted);
     assert!((30..90).contains(&accepted().count()) && accepted().any(|node| node.parent.is_none()));
-    for (&len, draft) in first.iter().filter(|(len, _)| (40..140).contains(*len)) {
+    for (&len, draft) in first.range(40..140).rev() {
         // The busy generator has the prompt in a cache, and the other reads it in one batch.
         for generator in [&mut generator(params()), &mut busy] {
             assert_eq!(

@@ -158,7 +158,8 @@ impl LlamaEngine {
 
     /// Starts computing `tokens`, of which there is at least one.
     fn run<'a>(&mut self, tokens: impl Iterator<Item = StepToken<'a>> + Clone) -> Result<()> {
-        let width = self.states.as_ref().filter(|_| self.reads_states()).map_or(0, HiddenStates::width);
+        let width =
+            self.states.as_ref().filter(|_| self.layers == Layers::Mtp).map_or(0, HiddenStates::width);
         if tokens.clone().any(|token| token.state.len() != width) {
             return Err(Error::Unsupported(
                 "an MTP layer reads a token only with the hidden state before it",
@@ -270,10 +271,6 @@ impl Engine for LlamaEngine {
 
     fn hidden_states(&self) -> Option<&HiddenStates> {
         self.states.as_ref()
-    }
-
-    fn reads_states(&self) -> bool {
-        self.layers == Layers::Mtp
     }
 
     fn truncate(&mut self, seq: usize, len: usize) -> usize {

@@ -107,7 +107,7 @@ pub fn run(mut args: Args) -> Result<()> {
     for event in generator.generate(request)? {
         report.add(event?)?;
     }
-    report::screening(generator.context(), screen);
+    report.close(generator.context(), screen);
     Ok(())
 }
 

@@ -26,6 +26,8 @@ pub struct Report {
     /// The sample whose turn it is, and whether any of it is out.
     current: usize,
     started: bool,
+    /// The last sample's, whose summary comes after all else.
+    last_finish: Option<Finish>,
 }
 
 #[derive(Serialize)]
@@ -65,6 +67,7 @@ impl Report {
             samples: vec![Pending::default(); params.n.unwrap_or(1)],
             current: 0,
             started: false,
+            last_finish: None,
         }
     }
 
@@ -84,11 +87,21 @@ impl Report {
                 output::json(&self.line(&sample, &finish))?;
             } else {
                 output::text("\n")?;
-                summarize(&finish);
+                if self.current + 1 < self.samples.len() {
+                    summarize(&finish);
+                } else {
+                    self.last_finish = Some(finish);
+                }
             }
             (self.current, self.started) = (self.current + 1, false);
         }
         Ok(())
+    }
+
+    /// Ends the report on what ran in `ctx`.
+    pub fn close(self, ctx: &Context, screen: Screen) {
+        screening(ctx, screen);
+        self.last_finish.iter().for_each(summarize);
     }
 
     fn stream(&mut self) -> io::Result<()> {
@@ -125,7 +138,7 @@ impl Report {
 }
 
 /// Logs how screening went, and warns if it was insisted on and never tried.
-pub fn screening(ctx: &Context, screen: Screen) {
+fn screening(ctx: &Context, screen: Screen) {
     let stats = ctx.stats();
     match ctx.screening() {
         Ok(screening) => tracing::info!(?screening, stats.head_rows, stats.whole_rows, "screened"),

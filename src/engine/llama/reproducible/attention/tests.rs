@@ -54,6 +54,8 @@ fn a_mix_is_accurate_and_the_same_in_any_order() {
         let values = Floats(70, random(2, n_cells * 70).iter().enumerate().map(value).collect());
         let weight = |key: &[f32]| key.iter().zip(&query).map(|(k, q)| f64::from(k * q)).sum::<f64>().exp();
         let weights: Vec<_> = keys.1.chunks(20).map(weight).collect();
+        // Each term is rounded to a step, which is at most 2⁻²⁰ of any of these values. Such errors add up as a root.
+        let tolerance = (2.0 + (n_cells as f64).sqrt()) * 2f64.powi(-20);
         for isa in Isa::available() {
             let out = mix(isa, &query, &keys, &values, 0..n_cells);
             assert_eq!(out, mix(isa, &query, &keys, &values, (0..n_cells).map(|i| (i * 7 + 3) % n_cells)));
@@ -62,7 +64,7 @@ fn a_mix_is_accurate_and_the_same_in_any_order() {
                     weights.iter().zip(values.1.chunks(70)).map(|(w, row)| w * f64::from(row[column]));
                 let exact = terms.sum::<f64>() / weights.iter().sum::<f64>();
                 assert!(
-                    (f64::from(out) / exact - 1.0).abs() < 5e-5,
+                    (f64::from(out) / exact - 1.0).abs() < tolerance,
                     "{isa:?}, {n_cells} cells: {out} for {exact}"
                 );
             }
