@@ -45,7 +45,10 @@ impl Layers {
         let architecture = model.metadata("general.architecture").unwrap_or_default();
         let reason = match self {
             Self::Main if !model.contents().is_mtp_only => return Ok(()),
-            Self::Main => "it holds only the multi-token-prediction layers of another model".into(),
+            Self::Main => {
+                "it holds only the multi-token-prediction layers of another model, and can only draft as such"
+                    .into()
+            }
             Self::Mtp if n_mtp_layers == 0 => "it has no multi-token-prediction layer".into(),
             Self::Mtp if !ARCHITECTURES.contains(&architecture) => {
                 format!("the multi-token-prediction layers of a {architecture} model cannot be run")

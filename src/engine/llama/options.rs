@@ -118,8 +118,9 @@ impl Options {
 fn check_reproducible(model: &Model, params: &ContextParams, kind: Kind) -> Result<()> {
     /// Has ggml take a kernel for wide batches at every width.
     const FORCE_TILES: &str = "GGML_CPU_TILED_MM_FORCE";
-    let setting =
-        |name, value: &dyn Display| Err(Error::invalid(name, value, "a reproducible context cannot have it"));
+    let setting = |name, value: &dyn Display| {
+        Err(Error::invalid(name, value, "cannot be combined with `reproducible`"))
+    };
     if !model.devices().is_empty() {
         Err(Irreproducible::Device.into())
     } else if kind.recurrent {
@@ -145,7 +146,7 @@ fn check_rope_factors(model: &Model, n_cells: usize) -> Result<()> {
     let side = if is_long { "more than" } else { "at most" };
     let rule =
         format!("must be {side} {limit} in reproducible mode, as this model's RoPE factors depend on it");
-    Err(Error::invalid("n_ctx", format_args!("{n_cells} for a sequence"), rule))
+    Err(Error::invalid("n_ctx", format_args!("{n_cells} for a sequence, after rounding"), rule))
 }
 
 fn ggml_type(cache_type: Option<CacheType>) -> sys::ggml_type {

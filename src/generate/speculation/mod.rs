@@ -109,8 +109,9 @@ impl Speculation {
             return Err(Error::invalid("draft branches", branches, rule));
         }
         if branches > 1 && !limits.can_branch {
-            let rule =
-                format!("the {model} model's memory cannot branch: that takes a unified attention cache");
+            let rule = format!(
+                "the {model} model's memory cannot branch: that takes kv_unified, swa_full and no recurrent state"
+            );
             return Err(Error::invalid("draft branches", branches, rule));
         }
         if max_tokens > limits.max_rewind {

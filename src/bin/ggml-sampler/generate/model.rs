@@ -63,7 +63,7 @@ pub struct Flags {
     /// a form that rules it out [default: auto]
     #[arg(long, value_name = "MODE", value_parser = one_of(SCREENS))]
     screen: Option<Screen>,
-    /// Make the text for a seed the same with any --parallel, batch size, threads or drafts. It needs the CPU alone:
+    /// Make the text for a --seed the same with any --parallel, batch size, threads or drafts. It needs the CPU alone:
     /// with a GPU, add --device none
     #[arg(long)]
     reproducible: bool,

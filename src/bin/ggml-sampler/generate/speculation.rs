@@ -18,7 +18,7 @@ const MAX_OUTPUTS: usize = 512;
 #[command(group = clap::ArgGroup::new("drafter").multiple(true))]
 #[command(group = clap::ArgGroup::new("draft_layers").multiple(true))]
 pub struct Flags {
-    /// A smaller model with the same vocabulary, to draft with
+    /// A smaller model with the same vocabulary, to draft with; or, with --draft-mtp, a file of prediction layers
     #[arg(long, visible_alias = "md", alias = "spec-draft-model", value_name = "MODEL")]
     #[arg(groups = ["drafter", "draft_layers"])]
     model_draft: Option<ModelSource>,
@@ -29,7 +29,7 @@ pub struct Flags {
     /// Draft by looking the last tokens up in the prompt and the output
     #[arg(long, group = "drafter", conflicts_with = "draft_layers")]
     draft_ngram: bool,
-    /// The most tokens in a draft [default: 8]
+    /// The most tokens in a draft, up to 511 [default: 8]
     #[arg(long, aliases = ["draft-max", "draft-n", "spec-draft-n-max"], value_name = "N", requires = "drafter")]
     draft: Option<usize>,
     /// The most leaves of a draft; 1 is a chain [default: 1]

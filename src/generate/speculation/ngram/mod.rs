@@ -38,7 +38,8 @@ impl NgramDrafter {
     }
 
     /// Also drafts from the outputs of samples that have finished, and keeps at most `n_tokens` of the newest
-    /// for that: 0 (the default) or at least 128. A token takes up to about 100 bytes.
+    /// for that: 0 (the default) or at least 128. A token takes up to about 100 bytes. One output, with the last 32
+    /// tokens of its prompt, gets at most half of the room, and loses its end beyond that.
     ///
     /// **This tells one request something of another's text.** A request runs faster where it repeats an
     /// earlier output, its statistics count those tokens, and [`Event::draft`](crate::generate::Event::draft)
