@@ -41,7 +41,7 @@ fn a_reproducible_run_keeps_its_log_probabilities_in_any_batch() {
         sample(&format!("-n 24 --ignore-eos --logprobs 2 --reproducible {flags}"), &[])["logprobs"].take()
     };
     assert_eq!(logprobs(""), logprobs("-b 5 --draft-ngram --draft 4 --draft-branches 2"));
-    generate("--reproducible -fa off", &[]).fails_with("a reproducible context cannot have it");
+    generate("--reproducible -fa off", &[]).fails_with("cannot be combined with `reproducible`");
 }
 
 #[test]
