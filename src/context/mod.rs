@@ -225,9 +225,7 @@ impl Context {
     /// # Errors
     /// If there is no such sequence.
     pub fn clear(&mut self, seq: usize) -> Result<()> {
-        self.truncate(seq, 0)?;
-        self.sequences[seq] = Sequence::default();
-        Ok(())
+        self.restart(seq, 0).map(drop)
     }
 
     /// Makes `to` a copy of `from`, in place of what it was.
@@ -254,7 +252,12 @@ impl Context {
     /// If there is no such sequence.
     pub fn begin(&mut self, seq: usize, prompt: &[Token]) -> Result<usize> {
         let shared = self.history(seq)?.iter().zip(prompt).take_while(|(a, b)| a == b).count();
-        let kept = self.truncate(seq, shared.min(prompt.len().saturating_sub(1)))?;
+        self.restart(seq, shared.min(prompt.len().saturating_sub(1)))
+    }
+
+    /// Keeps up to `len` tokens of a sequence as a prompt, and nothing else of it. Returns how many.
+    pub(crate) fn restart(&mut self, seq: usize, len: usize) -> Result<usize> {
+        let kept = self.truncate(seq, len)?;
         self.sequences[seq] = Sequence::default();
         self.sequences[seq].prompt_len = kept;
         Ok(kept)

@@ -168,10 +168,10 @@ impl ScreenPolicy {
 
     /// Tries a number of outputs, once.
     fn check_bits(&mut self, n_outputs: usize, threads: &mut Threads) -> bool {
-        if self.layer.is_reproducible && n_outputs > 1 {
-            self.is_bit_equal[n_outputs] = Some(self.check_bits(1, threads));
-        }
-        let check = || screen::is_bit_equal(&self.layer, threads, n_outputs).unwrap_or(false);
-        *self.is_bit_equal[n_outputs].get_or_insert_with(check)
+        // A reproducible graph gives each output the bits that it would get alone.
+        let n_tried = if self.layer.is_reproducible { 1 } else { n_outputs };
+        let check = || screen::is_bit_equal(&self.layer, threads, n_tried).unwrap_or(false);
+        let is_equal = *self.is_bit_equal[n_tried].get_or_insert_with(check);
+        *self.is_bit_equal[n_outputs].insert(is_equal)
     }
 }

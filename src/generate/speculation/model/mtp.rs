@@ -76,8 +76,8 @@ impl ModelDrafter {
             .expect("there is a slot");
         self.ctx.fork(self.seq(best), self.seq(slot))?;
         self.set_newest(slot, state.map(|state| (n_shared - 1, state)));
-        // `begin` leaves the last token to be read again, but its state would be missing. So it gets one more.
-        self.ctx.begin(self.seq(slot), &[prompt, &[0]].concat()).map(drop)
+        // Even the prompt's last token stays, as its state would be missing if it were read again.
+        self.ctx.restart(self.seq(slot), n_shared).map(drop)
     }
 
     /// Reads the tokens that the target has kept of its last batch, and drops the caches that it has dropped.
@@ -99,9 +99,8 @@ impl ModelDrafter {
 
     fn try_reading_along(&mut self, target: &Context) -> Result<()> {
         let Some(states) = target.engine.hidden_states() else { return Ok(()) };
-        let (zeros, limits, mut reading) = (vec![0.0; states.width()], self.ctx.limits(), None);
+        let (limits, mut newest) = (self.ctx.limits(), Vec::new());
         self.batch.clear();
-        let mut newest = Vec::new();
         for slot in 0..self.slots.len() {
             let (seq, history) = (self.seq(slot), target.history(self.seq(slot))?);
             let rows = states.along(seq..self.seq(slot + 1), history);
@@ -115,17 +114,17 @@ impl ModelDrafter {
             // Beyond the batch's first token the cache holds the last draft, which was read with guessed states.
             for i in self.rewind(slot, &history[..=first])?..history.len() {
                 let row = i.checked_sub(first + 1).and_then(|index| rows.get(index)).map(|&(_, state)| state);
-                // The first token has no state before it. Nor has the one at which a prompt leaves a longer, cached text.
+                // Zeros stand in before the first token, and before the one at which a prompt leaves a longer, cached text.
                 let kept = self.state_before(slot, i);
-                self.add(slot, history, i, false, row.or(kept.as_deref()).unwrap_or(&zeros));
-                reading = Some(slot);
+                self.add(slot, history, i, false, row.or(kept.as_deref()).unwrap_or_default());
+                self.batch.states.resize(self.batch.len() * states.width(), 0.0);
                 if self.batch.len() == limits.n_batch {
                     self.decode(slot)?;
                 }
             }
             newest.push((slot, last));
         }
-        if let Some(slot) = reading.filter(|_| !self.batch.is_empty()) {
+        if let Some(&(slot, _)) = newest.first().filter(|_| !self.batch.is_empty()) {
             self.decode(slot)?;
         }
         for (slot, (position, state)) in newest {
