@@ -139,6 +139,26 @@ pub enum Error {
         reason: String,
     },
 
+    /// A conversation has tools or calls, and the template writes calls in a way that is not understood.
+    #[cfg(feature = "chat")]
+    #[error("the chat template's tool calls are not understood: {reason}")]
+    #[non_exhaustive]
+    ToolFormat {
+        /// What stands in the way.
+        reason: String,
+    },
+
+    /// The schema of a tool's arguments is malformed, or cannot be enforced.
+    #[cfg(feature = "chat")]
+    #[error("the parameters of the tool `{tool}`: {source}")]
+    #[non_exhaustive]
+    ToolSchema {
+        /// The tool's name.
+        tool: String,
+        /// What is wrong with the schema.
+        source: crate::constraint::GrammarError,
+    },
+
     /// Safetensors could not be converted to GGUF.
     #[cfg(feature = "convert")]
     #[error(transparent)]
@@ -149,7 +169,7 @@ pub enum Error {
     #[error(transparent)]
     Hub(#[from] crate::hub::HubError),
 
-    /// Sampling parameters are not the JSON that they should be.
+    /// Sampling parameters or a request body are not the JSON that they should be.
     #[error("invalid {}: {reason}", field.as_deref().unwrap_or("parameters"))]
     #[non_exhaustive]
     Params {

@@ -8,6 +8,7 @@
 //! |---|---|
 //! | Stream text, serve many requests, or speculate | [`generate`] |
 //! | Build a chain from a request's JSON | [`SamplingParams`] |
+//! | Chat, and let the model call tools | `chat` |
 //! | Keep output to a grammar | [`constraint`] |
 //! | Compute only the logits that can win, on a CPU | [`Screen`] |
 //! | Sample logits from elsewhere | [`Logits`] |
@@ -24,7 +25,7 @@ pub mod constraint;
 mod context;
 #[cfg(feature = "convert")]
 pub mod convert;
-#[cfg(any(feature = "grammar", feature = "chat"))]
+#[cfg(feature = "grammar")]
 mod dumps;
 mod engine;
 mod error;
@@ -54,7 +55,7 @@ pub use error::{Error, Irreproducible, Result, RowError, Unscreened};
 pub use graph::Device;
 pub use head::{Head, Outputs, Sample, Subgraph, TokenLogprob};
 pub use layout::Layout;
-pub use params::{Capacities, Order, SamplingParams};
+pub use params::{Capacities, Order, SamplerName, SamplingParams};
 pub use program::{Cost, Form, HeadParams, Ranking, Readback, Screen, Screening};
 pub use samplers::{Row, Sampler};
 pub use vocabulary::{Token, TokenKind, Tokenizer, Vocabulary};

@@ -110,6 +110,12 @@ impl Vocabulary {
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
+    /// Whether `other` has the same tokens.
+    #[cfg(feature = "chat")]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0.tokens == other.0.tokens
+    }
+
     /// What `token` adds to the text: nothing, unless it is a text token.
     pub(crate) fn text_bytes(&self, token: Token) -> &[u8] {
         match self.0.tokens.get(token as usize) {

@@ -3,7 +3,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::RangeInclusive;
 
-use crate::{Error, Model, Result, Token};
+use crate::constraint::schema::{Literal, Unit};
+use crate::{Error, Model, Result, Token, TokenKind, Vocabulary};
 
 /// Unicode's two planes for private use.
 const PRIVATE: RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
@@ -22,10 +23,12 @@ pub(super) enum Piece<'a> {
 }
 
 impl Controls {
-    pub fn new(model: &Model) -> Self {
+    /// The model's control tokens, and the other tokens whose text `is_marker`.
+    pub fn new(model: &Model, is_marker: impl Fn(&str) -> bool) -> Self {
         let mut controls = Self::default();
-        for (token, name, _) in model.vocabulary().iter().filter(|&(token, ..)| model.is_reserved(token)) {
-            if let Some(name) = str::from_utf8(name).ok().filter(|name| !name.is_empty()) {
+        for (token, name, _) in model.vocabulary().iter() {
+            let counts = |name: &&str| !name.is_empty() && (model.is_reserved(token) || is_marker(name));
+            if let Some(name) = str::from_utf8(name).ok().filter(counts) {
                 controls.tokens.insert(name.to_owned(), token);
                 controls.lengths.insert(name.len());
                 controls.edges.extend(name.chars().take(1).chain(name.chars().next_back()));
@@ -55,16 +58,37 @@ impl Controls {
         })
     }
 
+    pub fn units(&self, text: &str) -> Literal {
+        let units = self.split(text).map(|piece| match piece {
+            Piece::Control(token) => vec![Unit::Token(token)],
+            Piece::Text(text) => text.bytes().map(Unit::Byte).collect(),
+        });
+        units.flatten().collect()
+    }
+
+    pub fn contains(&self, token: Token, vocabulary: &Vocabulary) -> bool {
+        let name = vocabulary.bytes(token).and_then(|name| str::from_utf8(name).ok());
+        vocabulary.kind(token) != Some(TokenKind::Text)
+            || name.and_then(|name| self.tokens.get(name)) == Some(&token)
+    }
+
     /// The token whose name starts `text`, and the name's length.
-    fn longest_at(&self, text: &str) -> Option<(Token, usize)> {
+    pub fn longest_at(&self, text: &str) -> Option<(Token, usize)> {
         text.chars().next().filter(|first| self.edges.contains(first))?;
         self.lengths.iter().rev().find_map(|&len| Some((*self.tokens.get(text.get(..len)?)?, len)))
     }
 
     /// Stand-ins for the names' first and last characters, chosen from those that no text holds.
-    pub fn disguise<'a>(&self, texts: impl Iterator<Item = &'a str>) -> Result<Disguise> {
-        let used: HashSet<char> = texts.flat_map(str::chars).filter(|c| PRIVATE.contains(c)).collect();
-        let free = PRIVATE.filter(|c| !used.contains(c) && !self.edges.contains(c));
+    pub fn disguise<'a>(&self, texts: impl Iterator<Item = &'a str> + Clone) -> Result<Disguise> {
+        let used: HashSet<char> =
+            texts.clone().flat_map(str::chars).filter(|c| PRIVATE.contains(c)).collect();
+        let escaped: HashSet<_> = texts.flat_map(escapes_in).collect();
+        let is_free = |c: &char| {
+            !used.contains(c)
+                && !self.edges.contains(c)
+                && escapes(*c).iter().all(|escape| !escaped.contains(&**escape))
+        };
+        let free = PRIVATE.filter(is_free);
         let hidden: HashMap<char, char> = self.edges.iter().copied().zip(free).collect();
         if hidden.len() < self.edges.len() {
             let value = format!("{} different private-use characters", used.len());
@@ -86,8 +110,25 @@ impl Disguise {
     }
 
     pub fn remove(&self, text: &str) -> String {
-        translate(text, &self.shown)
+        let text = translate(text, &self.shown);
+        if !text.contains("\\u") {
+            return text;
+        }
+        let escapes =
+            self.shown.iter().flat_map(|(&stand_in, edge)| escapes(stand_in).map(|escape| (escape, edge)));
+        escapes.fold(text, |text, (escape, edge)| text.replace(&escape, &edge.to_string()))
     }
+}
+
+/// How a template writes a stand-in in ASCII-only JSON, and when it prints a list or an object.
+fn escapes(stand_in: char) -> [String; 2] {
+    let json = stand_in.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
+    [json, stand_in.escape_unicode().to_string()]
+}
+
+/// The parts of `text` that could be such escapes.
+fn escapes_in(text: &str) -> impl Iterator<Item = &str> {
+    text.match_indices("\\u").flat_map(|(at, _)| [9, 10, 12].map(|len| text.get(at..at + len))).flatten()
 }
 
 fn translate(text: &str, table: &HashMap<char, char>) -> String {

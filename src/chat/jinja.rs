@@ -5,6 +5,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, Value};
 
+use super::list;
 use super::python::{self, invalid};
 
 const NAME: &str = "chat_template";
@@ -21,6 +22,7 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     environment.add_function("strftime_now", |format: &str| {
         python::strftime(format, ZonedDateTime::now().datetime())
     });
+    environment.add_function("namespace", list::namespace);
     environment.add_filter("tojson", python::tojson);
     environment.add_filter("indent", python::indent);
     environment.add_filter("string", python::str);

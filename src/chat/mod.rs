@@ -1,4 +1,4 @@
-//! Conversations, turned into prompts by a model's Jinja template.
+//! Conversations and tools, turned into prompts by a model's Jinja template.
 //!
 //! ```no_run
 //! use ggml_sampler::Model;
@@ -8,87 +8,98 @@
 //! let prompt = model.chat(&[Message::system("Be brief."), Message::user("Why is the sea salty?")])?;
 //! # Ok::<(), ggml_sampler::Error>(())
 //! ```
+//!
+//! With tools, a [`Turn`] also keeps the output to the model's own format of calls, and splits it into its parts:
+//!
+//! ```no_run
+//! use ggml_sampler::chat::{ChatTemplate, Conversation, Message, Tool};
+//! use ggml_sampler::constraint::GrammarCache;
+//! use ggml_sampler::generate::Generator;
+//! use ggml_sampler::{Chain, Context, ContextParams, Model};
+//!
+//! let model = Model::load("model.gguf")?;
+//! let (template, grammars) = (ChatTemplate::of(&model)?, GrammarCache::new(model.vocabulary(), 16)?);
+//! let chain = Chain::new().greedy().constrained();
+//! let mut generator = Generator::new(Context::new(&model, &chain, ContextParams::default())?);
+//!
+//! let parameters = serde_json::json!({"properties": {"city": {"type": "string"}}, "required": ["city"]});
+//! let mut conversation = Conversation::new([Message::user("Is it raining in Oslo?")]);
+//! conversation.tools = vec![Tool::new("get_weather", "Today's weather in a city.", parameters)];
+//!
+//! let turn = template.turn(&conversation, &grammars)?;
+//! for call in &generator.complete(turn.request(chain))?[0].tool_calls {
+//!     println!("{}({})", call.name, call.arguments);
+//! }
+//! # Ok::<(), ggml_sampler::Error>(())
+//! ```
 
+mod body;
 mod controls;
+mod conversation;
+mod format;
+mod habits;
 mod jinja;
+mod list;
+mod message;
+mod prompt;
 mod python;
+mod tool;
+mod turn;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::{Arc, OnceLock};
 
 use minijinja::value::Serde;
 use minijinja::{Environment, Value};
-use serde::{Deserialize, Serialize};
 
-use self::controls::{Controls, Piece};
-use crate::{Error, Model, Result, Token, TokenKind, TokenizeFlags};
-
-/// Who wrote a [`Message`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Role {
-    /// The application's instructions.
-    System,
-    /// The person.
-    User,
-    /// The model.
-    Assistant,
-    /// A tool that the model called.
-    Tool,
-}
-
-/// One turn of a conversation. In JSON, `{"role": "user", "content": "…"}`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Message {
-    /// Who wrote it.
-    pub role: Role,
-    /// Its text, which may come from anyone: none of it becomes a control token.
-    pub content: String,
-}
-
-impl Message {
-    /// A message of any role.
-    pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into() }
-    }
-
-    /// A [`Role::System`] message.
-    pub fn system(content: impl Into<String>) -> Self {
-        Self::new(Role::System, content)
-    }
-
-    /// A [`Role::User`] message.
-    pub fn user(content: impl Into<String>) -> Self {
-        Self::new(Role::User, content)
-    }
-
-    /// A [`Role::Assistant`] message.
-    pub fn assistant(content: impl Into<String>) -> Self {
-        Self::new(Role::Assistant, content)
-    }
-}
+pub use self::body::RequestBody;
+use self::controls::Controls;
+pub use self::conversation::Conversation;
+use self::format::Format;
+pub use self::message::{Message, Role};
+use self::prompt::Renderer;
+pub use self::tool::{Tool, ToolChoice};
+pub use self::turn::{Turn, TurnReader};
+pub use crate::generate::ToolCall;
+use crate::{Error, Model, Result, Token};
 
 /// A compiled chat template, for one model.
 #[derive(Clone)]
 pub struct ChatTemplate {
     model: Model,
-    environment: Environment<'static>,
+    usual: Compiled,
+    /// The template that some files have for conversations with tools, or why it does not compile.
+    for_tools: Option<Result<Compiled, String>>,
     variables: BTreeMap<String, Value>,
     controls: Controls,
 }
 
+#[derive(Clone)]
+struct Compiled {
+    environment: Environment<'static>,
+    source: Arc<str>,
+    /// Learned when it is first needed.
+    format: OnceLock<Arc<Format>>,
+}
+
+impl Compiled {
+    fn new(source: &str) -> Result<Self, String> {
+        let environment = jinja::compile(source).map_err(|error| error.to_string())?;
+        Ok(Self { environment, source: source.into(), format: OnceLock::new() })
+    }
+}
+
 impl ChatTemplate {
-    /// The template in the model's file.
+    /// The template in the model's file, and its `tool_use` template for tools if it has one.
     ///
     /// # Errors
     /// [`Error::ChatTemplate`] if the model has none, or it does not compile.
     pub fn of(model: &Model) -> Result<Self> {
         let source =
             model.chat_template().ok_or_else(|| failure("the model has none; give it a plain prompt"))?;
-        Self::new(model, source)
+        let for_tools = model.metadata("tokenizer.chat_template.tool_use").map(Compiled::new);
+        Ok(Self { for_tools, ..Self::new(model, source)? })
     }
 
     /// A template from its Jinja source, in the dialect of `transformers`.
@@ -110,9 +121,10 @@ impl ChatTemplate {
         ];
         Ok(Self {
             model: model.clone(),
-            environment: jinja::compile(source).map_err(failure)?,
+            usual: Compiled::new(source).map_err(failure)?,
+            for_tools: None,
             variables: variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
-            controls: Controls::new(model),
+            controls: Controls::new(model, |_| false),
         })
     }
 
@@ -121,11 +133,16 @@ impl ChatTemplate {
         self.variable("add_generation_prompt", add)
     }
 
-    /// Sets a variable that the template reads, such as `enable_thinking` or `tools`.
+    /// Sets a variable that the template reads, such as `enable_thinking`.
     ///
-    /// The value is trusted as the template is: the name of a control token in it becomes that token.
+    /// The value is trusted as the template is: the name of a control token in it becomes that token. What comes
+    /// from others belongs in a [`Conversation`].
     pub fn variable(mut self, name: &str, value: impl Into<serde_json::Value>) -> Self {
         self.variables.insert(name.to_owned(), Value::from(Serde(value.into())));
+        // It may change how the template writes a turn.
+        for compiled in self.for_tools.iter_mut().flatten().chain([&mut self.usual]) {
+            compiled.format.take();
+        }
         self
     }
 
@@ -134,9 +151,7 @@ impl ChatTemplate {
     /// # Errors
     /// [`Error::ChatTemplate`] if the template refuses the conversation, fails, or runs without end.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
-        let mut variables = self.variables.clone();
-        variables.insert("messages".to_owned(), Value::from(Serde(messages)));
-        jinja::render(&self.environment, Value::from(variables)).map_err(failure)
+        self.prompt_text(&Conversation::new(messages))
     }
 
     /// The prompt's tokens.
@@ -148,37 +163,45 @@ impl ChatTemplate {
     /// # Errors
     /// As [`render`](Self::render) and [`Model::tokenize`].
     pub fn tokenize(&self, messages: &[Message]) -> Result<Vec<Token>> {
-        // Templates trim, join and edit messages, which can assemble a name that no message holds.
-        // So a second rendering, of messages that can't spell any name, shows which are the template's.
-        let plain = self.render(messages)?;
-        let contents = || messages.iter().map(|message| message.content.as_str());
-        let disguise = self.controls.disguise(contents().chain([plain.as_str()]))?;
-        let hide = |message: &Message| Message::new(message.role, disguise.apply(&message.content));
-        let guarded = self.render(&messages.iter().map(hide).collect::<Vec<_>>())?;
-
-        let holds_name = contents().any(|content| self.controls.tokens_in(content).next().is_some());
-        if !holds_name && self.controls.tokens_in(&plain).eq(self.controls.tokens_in(&guarded)) {
-            return self.model.tokenize_with(&plain, TokenizeFlags::PARSE_SPECIAL);
-        }
-        let mut tokens = Vec::new();
-        for piece in self.controls.split(&guarded) {
-            match piece {
-                Piece::Control(token) => tokens.push(token),
-                Piece::Text(text) => tokens.extend(self.text_tokens(&disguise.remove(text))?),
-            }
-        }
-        Ok(tokens)
+        self.prompt_tokens(&Conversation::new(messages))
     }
 
-    /// The tokens of the text between two control tokens.
-    fn text_tokens(&self, text: &str) -> Result<Vec<Token>> {
-        let vocabulary = self.model.vocabulary();
-        let tokens = self.model.tokenize_with(text, TokenizeFlags::empty())?;
-        // In some vocabularies, ordinary merges lead to an end token such as `</s>`.
-        if tokens.iter().all(|&token| vocabulary.kind(token) == Some(TokenKind::Text)) {
-            Ok(tokens)
-        } else {
-            vocabulary.tokenize(text)
+    /// As [`render`](Self::render), for a whole conversation.
+    ///
+    /// # Errors
+    /// As [`render`](Self::render). [`Error::ToolFormat`] if there are tools or calls, and the template's way of
+    /// writing calls is not understood. [`Error::Invalid`] if the conversation contradicts itself.
+    pub fn prompt_text(&self, conversation: &Conversation) -> Result<String> {
+        self.text(conversation, &str::to_owned)
+    }
+
+    /// As [`tokenize`](Self::tokenize), for a whole conversation.
+    ///
+    /// # Errors
+    /// As [`prompt_text`](Self::prompt_text) and [`Model::tokenize`].
+    pub fn prompt_tokens(&self, conversation: &Conversation) -> Result<Vec<Token>> {
+        Ok(self.tokens_and_text(conversation)?.0)
+    }
+
+    fn compiled(&self, conversation: &Conversation) -> Result<&Compiled> {
+        match self.for_tools.as_ref().filter(|_| !conversation.tools.is_empty()) {
+            Some(compiled) => compiled.as_ref().map_err(failure),
+            None => Ok(&self.usual),
+        }
+    }
+
+    fn renderer(&self, conversation: &Conversation) -> Result<Renderer<'_>> {
+        let Compiled { environment, source, .. } = self.compiled(conversation)?;
+        Ok(Renderer { environment, source, variables: &self.variables })
+    }
+
+    fn format(&self, conversation: &Conversation) -> Result<Arc<Format>> {
+        let renderer = self.renderer(conversation)?;
+        let learn = || Arc::new(Format::learn(&self.model, renderer));
+        let format = self.compiled(conversation)?.format.get_or_init(learn);
+        match &format.calls {
+            Err(reason) if conversation.involves_tools() => Err(Error::ToolFormat { reason: reason.clone() }),
+            _ => Ok(format.clone()),
         }
     }
 }

@@ -96,6 +96,11 @@ impl GrammarCache {
         self.entries.lock().iter().any(|(cached, _)| cached == grammar)
     }
 
+    #[cfg(feature = "chat")]
+    pub(crate) fn vocabulary(&self) -> &Vocabulary {
+        &self.vocabulary
+    }
+
     fn insert(&self, grammar: &Grammar, compiled: Compiled) -> Arc<Compiled> {
         let mut entries = self.entries.lock();
         // Another thread may have compiled the same grammar meanwhile.
@@ -111,7 +116,7 @@ impl GrammarCache {
 
     fn compile(&self, grammar: &Grammar) -> Result<Parser, GrammarError> {
         let failed = |error: &dyn fmt::Display| GrammarError::Compile(abridge(&error.to_string()));
-        let budget = Budget { work: self.mask_budget, may_be_ambiguous: !grammar.is_schema() };
+        let budget = Budget { work: self.mask_budget, may_be_ambiguous: grammar.may_be_ambiguous() };
         let compile = || {
             let create =
                 |lexemes| Ok(Parser::compile(grammar.lower(&self.vocabulary, lexemes)?, &self.tries, budget));

@@ -75,6 +75,12 @@ enum Source {
     Schema(Arc<Translation>),
     Lark(Arc<Lark>),
     Gbnf(Arc<str>),
+    /// The grammar of a chat turn, which may name another as [`Grammar::ANSWER`].
+    #[cfg_attr(not(feature = "chat"), expect(dead_code))]
+    Turn {
+        lark: Arc<str>,
+        answer: Option<Box<Grammar>>,
+    },
 }
 
 impl Grammar {
@@ -82,6 +88,8 @@ impl Grammar {
     pub const MAX_BYTES: usize = 1 << 20;
     /// The deepest nesting of a schema's JSON, and of GBNF's groups and repetitions.
     pub const MAX_DEPTH: usize = 100;
+
+    pub(crate) const ANSWER: &str = "answer";
 
     /// JSON that is valid under `schema`, on one line, as in `{"a": 1, "b": [2, 3]}`.
     ///
@@ -146,7 +154,7 @@ impl Grammar {
         match &self.0 {
             Source::Schema(schema) => &schema.relaxations,
             Source::Lark(lark) => &lark.relaxations,
-            Source::Gbnf(_) => &[],
+            Source::Gbnf(_) | Source::Turn { .. } => &[],
         }
     }
 
@@ -220,8 +228,18 @@ impl Grammar {
         Ok(Self(Source::Gbnf(text.into())))
     }
 
-    pub(super) fn is_schema(&self) -> bool {
-        matches!(self.0, Source::Schema(_))
+    #[cfg(feature = "chat")]
+    pub(crate) fn turn(lark: String, answer: Option<Self>) -> Self {
+        Self(Source::Turn { lark: lark.into(), answer: answer.map(Box::new) })
+    }
+
+    /// Whether a user wrote its rules, so that one text may be parsed in many ways.
+    pub(super) fn may_be_ambiguous(&self) -> bool {
+        match &self.0 {
+            Source::Schema(_) => false,
+            Source::Lark(_) | Source::Gbnf(_) => true,
+            Source::Turn { answer, .. } => answer.as_deref().is_some_and(Self::may_be_ambiguous),
+        }
     }
 
     pub(super) fn n_bytes(&self) -> usize {
@@ -229,6 +247,7 @@ impl Grammar {
             Source::Schema(schema) => schema.lark.len(),
             Source::Lark(lark) => lark.schemas.iter().chain([&lark.main]).map(String::len).sum(),
             Source::Gbnf(text) => text.len(),
+            Source::Turn { lark, answer } => lark.len() + answer.as_deref().map_or(0, Self::n_bytes),
         }
     }
 
@@ -250,6 +269,14 @@ impl Grammar {
                 grammar
             }
             Source::Gbnf(text) => TopLevelGrammar::from_lark(gbnf::to_lark(text, vocabulary, lexemes)?),
+            Source::Turn { lark, answer } => {
+                let mut grammar = TopLevelGrammar::from_lark(lark.to_string());
+                if let Some(answer) = answer {
+                    grammar.grammars.extend(answer.lower(vocabulary, lexemes)?.grammars);
+                    grammar.grammars[1].name = Some(Self::ANSWER.to_owned());
+                }
+                grammar
+            }
         })
     }
 }

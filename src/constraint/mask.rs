@@ -16,7 +16,7 @@ pub(super) fn check(mask: &[u32], vocabulary: &Vocabulary) -> Result<(), Constra
     Err(ConstraintError::Engine(format!("a mask of {bits} bits cannot hold its {n_tokens} tokens")))
 }
 
-pub(super) fn set(mask: &mut [u32], token: Token, allowed: bool) {
+pub(crate) fn set(mask: &mut [u32], token: Token, allowed: bool) {
     let word = &mut mask[token as usize / 32];
     *word = *word & !(1 << (token % 32)) | u32::from(allowed) << (token % 32);
 }

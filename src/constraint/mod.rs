@@ -15,7 +15,7 @@ mod gbnf;
 mod grammar;
 #[cfg(feature = "grammar")]
 mod lark;
-mod mask;
+pub(crate) mod mask;
 #[cfg(feature = "grammar")]
 mod matcher;
 #[cfg(feature = "grammar")]
@@ -26,7 +26,7 @@ mod reasoning;
 #[cfg(feature = "grammar")]
 mod repeats;
 #[cfg(feature = "grammar")]
-mod schema;
+pub(crate) mod schema;
 mod triggered;
 #[cfg(feature = "grammar")]
 mod walk;

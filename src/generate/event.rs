@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{DraftNode, RequestId};
+use super::{DraftNode, RequestId, ToolCall, ToolCallDelta};
 use crate::{Error, Sample, Token};
 
 /// What one step added to one sample of a request.
@@ -17,7 +17,13 @@ pub struct Event {
     pub index: usize,
     /// New text. It lags behind `tokens` while a character is incomplete or a stop string may be
     /// under way, and is always empty for a model without a vocabulary.
+    ///
+    /// In a chat turn that is split into parts, it is the answer alone.
     pub text: String,
+    /// New reasoning, in a chat turn that is split into parts.
+    pub reasoning: String,
+    /// New pieces of calls, in a chat turn with tools.
+    pub tool_calls: Vec<ToolCallDelta>,
     /// New tokens, up to and including an end token or the token that completes a stop string.
     pub tokens: Vec<Token>,
     /// For each token, the draw that gave it, with whatever the chain reads back. A token that a
@@ -31,8 +37,8 @@ pub struct Event {
 
 impl Event {
     pub(super) fn new(request: RequestId, index: usize) -> Self {
-        let (text, tokens, samples, draft) = Default::default();
-        Self { request, index, text, tokens, samples, draft, finish: None }
+        let (text, reasoning, tool_calls, tokens, samples, draft) = Default::default();
+        Self { request, index, text, reasoning, tool_calls, tokens, samples, draft, finish: None }
     }
 }
 
@@ -55,6 +61,10 @@ pub struct Failure {
 pub struct Completion {
     /// See [`Event::text`].
     pub text: String,
+    /// See [`Event::reasoning`].
+    pub reasoning: String,
+    /// The calls that were completed.
+    pub tool_calls: Vec<ToolCall>,
     /// See [`Event::tokens`].
     pub tokens: Vec<Token>,
     /// See [`Event::samples`].
@@ -69,6 +79,8 @@ pub struct Completion {
 pub struct Finish {
     /// Why.
     pub reason: FinishReason,
+    /// What ended it, unless that was its length.
+    pub stop: Option<Stop>,
     /// The seed of its noise.
     pub seed: u64,
     /// The stream of its noise.
@@ -77,15 +89,28 @@ pub struct Finish {
     pub stats: RequestStats,
 }
 
-/// Why a sample ended. Serializes as `stop` or `length`.
+/// Why a sample ended. Serializes as `stop`, `length` or `tool_calls`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {
     /// An end token, a stop token or a stop string.
     Stop,
     /// `max_tokens`, or the end of the context.
     Length,
+    /// As [`Stop`](Self::Stop), after one or more calls that are all complete.
+    ToolCalls,
+}
+
+/// What ended a sample. Serializes as the string, or as the token's id.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(untagged)]
+#[non_exhaustive]
+pub enum Stop {
+    /// A stop string.
+    Text(String),
+    /// An end token or a stop token.
+    Token(Token),
 }
 
 /// What one sample took.

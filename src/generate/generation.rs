@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::iter::FusedIterator;
 
-use super::{Completion, Event, Generator, RequestId};
+use super::{Completion, Event, Generator, RequestId, ToolCall};
 use crate::Result;
 
 /// The events of one request, from [`Generator::generate`]. Dropping it cancels the request.
@@ -30,12 +30,16 @@ impl<'a> Generation<'a> {
             let event = event?;
             let whole = &mut joined[event.index];
             whole.text += &event.text;
+            whole.reasoning += &event.reasoning;
+            whole.tool_calls.extend(event.tool_calls);
             whole.tokens.extend(event.tokens);
             whole.samples.extend(event.samples);
             whole.finish = event.finish;
         }
-        let complete = |Event { text, tokens, samples, finish, .. }| Completion {
+        let complete = |Event { text, reasoning, tool_calls, tokens, samples, finish, .. }| Completion {
             text,
+            reasoning,
+            tool_calls: ToolCall::join(tool_calls),
             tokens,
             samples,
             finish: finish.expect("a sample that did not fail has finished"),

@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use super::jump::Jumper;
 use super::text::{Piece, TextStream};
-use super::{Event, Failure, Finish, FinishReason, Request, RequestId, RequestStats};
+use super::{
+    Event, Failure, Finish, FinishReason, Request, RequestId, RequestStats, Splitter, Stop, TurnDelta,
+};
 use crate::constraint::Constraint;
 use crate::{Chain, Context, Error, Result, Sample, Token, TokenKind, Vocabulary};
 
@@ -36,8 +38,12 @@ pub(super) struct Job {
     /// Prompt and output, once the job has started. The context holds a proper prefix of them.
     tokens: Vec<Token>,
     text: TextStream,
+    splitter: Option<Box<dyn Splitter>>,
     jumper: Option<Jumper>,
     reason: Option<FinishReason>,
+    stop: Option<Stop>,
+    /// Whether the last piece of a call completed it.
+    has_whole_calls: bool,
     /// What has not been reported yet.
     pub(super) event: Event,
     pub(super) stats: RequestStats,
@@ -50,7 +56,9 @@ impl Job {
         request: Request,
         ctx: &Context,
     ) -> impl Iterator<Item = Self> + use<> {
-        let Request { prompt, chain, max_tokens, stop_automaton, stop_tokens, n, constraint, .. } = request;
+        let Request {
+            prompt, chain, max_tokens, stop_automaton, stop_tokens, n, constraint, splitter, ..
+        } = request;
         let text = TextStream::new(stop_automaton);
         let shared = Arc::new(Shared {
             max_len: prompt.len().saturating_add(max_tokens).min(ctx.limits().n_ctx),
@@ -68,8 +76,13 @@ impl Job {
             constraint: constraint.as_ref().map(|constraint| constraint.fork()),
             tokens: Vec::new(),
             text: text.clone(),
+            splitter: splitter
+                .as_ref()
+                .map(|splitter| splitter.fork((chain.get_seed(), chain.get_stream() + index as u32))),
             jumper: None,
             reason: None,
+            stop: None,
+            has_whole_calls: false,
             event: Event::new(id, index),
             stats: RequestStats { prompt_tokens: shared.prompt.len(), ..RequestStats::default() },
         })
@@ -152,37 +165,71 @@ impl Job {
     }
 
     fn push(&mut self, token: Token, sample: Option<Sample>) {
-        let shared = &*self.shared;
         if self.stats.output_tokens == 0 {
-            self.stats.first_token = shared.submitted.elapsed();
+            self.stats.first_token = self.shared.submitted.elapsed();
         }
         self.stats.output_tokens += 1;
         self.tokens.push(token);
         self.event.tokens.push(token);
         self.event.samples.push(sample);
 
-        let piece = shared.vocabulary.as_ref().and_then(|v| v.kind(token).zip(v.bytes(token)));
-        let may_stop = self.stats.output_tokens > shared.min_output;
-        let stopped = shared.stop_tokens.binary_search(&token).is_ok()
-            || piece.is_some_and(|(kind, bytes)| {
-                let is_shown = kind == TokenKind::Text || shared.control_text;
-                let piece = if is_shown { Piece::Text(bytes) } else { Piece::Hidden(bytes) };
-                kind == TokenKind::End || self.text.push(piece, may_stop, &mut self.event.text)
-            });
-        if stopped {
+        self.stop = self.add_output(token);
+        if self.stop.is_some() {
             self.reason = Some(FinishReason::Stop);
         } else if self.room() == 0 {
             self.reason = Some(FinishReason::Length);
         }
     }
 
+    /// Adds what `token` says to the event, and returns the stop that it is or completes.
+    fn add_output(&mut self, token: Token) -> Option<Stop> {
+        let shared = self.shared.clone();
+        let piece = shared.vocabulary.as_ref().and_then(|v| v.kind(token).zip(v.bytes(token)));
+        if shared.stop_tokens.binary_search(&token).is_ok() || matches!(piece, Some((TokenKind::End, _))) {
+            return Some(Stop::Token(token));
+        }
+        let (kind, bytes) = piece?;
+        match self.splitter.as_mut().map(|splitter| splitter.push(token)) {
+            Some(parts) if kind == TokenKind::Text => self.add_parts(parts),
+            Some(parts) => self.add_parts(parts).or_else(|| self.add_text(Piece::Hidden(bytes))),
+            None if kind == TokenKind::Text || shared.control_text => self.add_text(Piece::Text(bytes)),
+            None => self.add_text(Piece::Hidden(bytes)),
+        }
+    }
+
+    fn add_parts(&mut self, TurnDelta { reasoning, text, tool_calls }: TurnDelta) -> Option<Stop> {
+        self.event.reasoning += &reasoning;
+        let stop = self.add_text(Piece::Text(text.as_bytes()));
+        if let (Some(last), None) = (tool_calls.last(), &stop) {
+            self.has_whole_calls = last.is_complete;
+            // What was held back for a stop string comes before the calls.
+            self.text.flush(&mut self.event.text);
+            self.event.tool_calls.extend(tool_calls);
+        }
+        stop
+    }
+
+    fn add_text(&mut self, piece: Piece<'_>) -> Option<Stop> {
+        let may_stop = self.stats.output_tokens > self.shared.min_output;
+        self.text.push(piece, may_stop, &mut self.event.text).map(Stop::Text)
+    }
+
     /// What has happened since the last report, if anything has.
     pub(super) fn report(&mut self) -> Option<Event> {
-        if let Some(reason) = self.reason {
+        if let Some(mut reason) = self.reason {
+            if let (Some(splitter), false) = (&mut self.splitter, matches!(self.stop, Some(Stop::Text(_)))) {
+                let held = splitter.finish(reason);
+                if let Some(stop) = self.add_parts(held) {
+                    (reason, self.stop) = (FinishReason::Stop, Some(stop));
+                }
+            }
+            if reason == FinishReason::Stop && self.has_whole_calls {
+                reason = FinishReason::ToolCalls;
+            }
             self.text.flush(&mut self.event.text);
             let stats = RequestStats { elapsed: self.shared.submitted.elapsed(), ..self.stats.clone() };
             let (seed, stream) = (self.chain.get_seed(), self.chain.get_stream());
-            self.event.finish = Some(Finish { reason, seed, stream, stats });
+            self.event.finish = Some(Finish { reason, stop: self.stop.take(), seed, stream, stats });
         } else if self.event.tokens.is_empty() {
             return None;
         }

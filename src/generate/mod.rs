@@ -27,6 +27,7 @@
 //! # Ok::<(), ggml_sampler::Error>(())
 //! ```
 
+mod calls;
 mod event;
 mod generation;
 mod generator;
@@ -40,8 +41,12 @@ mod speculation;
 mod stops;
 mod text;
 
-pub use event::{Completion, DepthStats, Event, Failure, Finish, FinishReason, RequestStats};
+pub(crate) use calls::Splitter;
+pub use calls::{ToolCall, ToolCallDelta, TurnDelta};
+pub use event::{Completion, DepthStats, Event, Failure, Finish, FinishReason, RequestStats, Stop};
 pub use generation::Generation;
 pub use generator::Generator;
 pub use request::{Request, RequestId};
 pub use speculation::{Draft, DraftNode, Drafter, ModelDrafter, NgramDrafter, Speculation};
+#[cfg(feature = "chat")]
+pub(crate) use text::take_whole_characters;

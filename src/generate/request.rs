@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::Splitter;
 use super::stops::Stops;
 use crate::constraint::Constraint;
 use crate::error::TextLimit;
@@ -37,6 +38,7 @@ pub struct Request {
     pub(super) constraint: Option<Box<dyn Constraint>>,
     pub(super) jump_forward: bool,
     pub(super) control_text: bool,
+    pub(super) splitter: Option<Box<dyn Splitter>>,
 }
 
 impl Request {
@@ -56,6 +58,7 @@ impl Request {
             constraint: None,
             jump_forward: true,
             control_text: false,
+            splitter: None,
         }
     }
 
@@ -85,6 +88,7 @@ impl Request {
     ///
     /// A string may hold the whole name of a control token, such as `<|im_start|>`. One that is completed
     /// within the chain's `min_tokens` does not count. There may be 65,536 strings, of 1 MiB in all.
+    /// In a chat turn that is split into parts, only the answer's text is searched.
     pub fn stop(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.stops = strings.into_iter().take(TextLimit::WORDS.n_strings + 1).map(Into::into).collect();
         // It is built here, so that a server can do it where requests arrive and not between two steps.
@@ -131,6 +135,13 @@ impl Request {
         self
     }
 
+    /// Has each sample's output split into the parts of a chat turn.
+    #[cfg(feature = "chat")]
+    pub(crate) fn split_by(mut self, splitter: impl Splitter + 'static) -> Self {
+        self.splitter = Some(Box::new(splitter));
+        self
+    }
+
     /// Refuses a request that `ctx` could never serve.
     pub(super) fn check(&self, ctx: &Context) -> Result<()> {
         let limits = ctx.limits();
@@ -154,6 +165,13 @@ impl Request {
         if let (Some(stop), None) = (self.stops.first(), ctx.vocabulary()) {
             let rule = "a model without a vocabulary has no text; use stop tokens";
             return Err(Error::invalid("stop", format!("{stop:?}"), rule));
+        }
+        if self.control_text && self.splitter.is_some() {
+            return Err(Error::invalid(
+                "control_text",
+                true,
+                "a turn that is split into parts shows no markers",
+            ));
         }
         self.chain.check(limits.n_vocab)?;
         ctx.layout().covers(&self.chain)

@@ -11,13 +11,14 @@ struct Facts {
     len: u32,
     /// The longest shorter prefix that this one ends in.
     fallback: Prefix,
-    /// The length of the longest stop string that this prefix ends in, or 0.
-    stop_len: u32,
+    /// The index of the longest stop string that this prefix ends in.
+    stop: Option<u32>,
 }
 
 /// Aho and Corasick's automaton. The crate of that name does not tell how much text to hold back, and
 /// its size can grow with the square of the input.
 pub(super) struct Stops {
+    strings: Vec<String>,
     prefixes: Vec<Facts>,
     longer: HashMap<(Prefix, u8), Prefix>,
 }
@@ -25,17 +26,17 @@ pub(super) struct Stops {
 impl Stops {
     /// The strings together must be shorter than 4 GiB.
     pub(super) fn new(strings: &[String]) -> Self {
-        let mut stops = Self { prefixes: vec![Facts::default()], longer: HashMap::new() };
+        let mut stops =
+            Self { strings: strings.to_vec(), prefixes: vec![Facts::default()], longer: HashMap::new() };
         // All strings grow a byte at a time, so that a fallback is complete before anything needs it.
         let mut growing: Vec<_> =
-            strings.iter().map(|string| (Prefix::default(), string.as_bytes())).collect();
+            (0..).zip(strings).map(|(index, string)| (index, Prefix::default(), string.as_bytes())).collect();
         while !growing.is_empty() {
-            growing.retain_mut(|(prefix, rest)| {
+            growing.retain_mut(|(index, prefix, rest)| {
                 let Some(&byte) = rest.split_off_first() else { return false };
                 *prefix = stops.extend(*prefix, byte);
                 if rest.is_empty() {
-                    let facts = &mut stops.prefixes[prefix.0 as usize];
-                    facts.stop_len = facts.len;
+                    stops.prefixes[prefix.0 as usize].stop = Some(*index);
                 }
                 true
             });
@@ -46,7 +47,7 @@ impl Stops {
     fn extend(&mut self, prefix: Prefix, byte: u8) -> Prefix {
         let Facts { len, fallback, .. } = self.facts(prefix);
         let fallback = if len == 0 { prefix } else { self.next(fallback, byte) };
-        let facts = Facts { len: len + 1, fallback, stop_len: self.facts(fallback).stop_len };
+        let facts = Facts { len: len + 1, fallback, stop: self.facts(fallback).stop };
         *self.longer.entry((prefix, byte)).or_insert_with(|| {
             self.prefixes.push(facts);
             Prefix(self.prefixes.len() as u32 - 1)
@@ -71,8 +72,8 @@ impl Stops {
         self.facts(prefix).len as usize
     }
 
-    /// The length of the longest stop string that `prefix` ends in.
-    pub(super) fn completed(&self, prefix: Prefix) -> Option<usize> {
-        Some(self.facts(prefix).stop_len as usize).filter(|&len| len > 0)
+    /// The longest stop string that `prefix` ends in.
+    pub(super) fn completed(&self, prefix: Prefix) -> Option<&str> {
+        Some(&self.strings[self.facts(prefix).stop? as usize])
     }
 }

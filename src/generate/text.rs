@@ -34,38 +34,39 @@ impl TextStream {
         Self { stops, shown, written_out, len, names, held }
     }
 
-    /// Appends to `text` whatever `piece` makes certain. True if `may_stop` and it completes a stop string,
+    /// Appends to `text` whatever `piece` makes certain. If `may_stop`, returns a stop string that it completes,
     /// after which only [`flush`](Self::flush) may be called.
-    pub(super) fn push(&mut self, piece: Piece<'_>, may_stop: bool, text: &mut String) -> bool {
+    pub(super) fn push(&mut self, piece: Piece<'_>, may_stop: bool, text: &mut String) -> Option<String> {
         let (Piece::Text(bytes) | Piece::Hidden(bytes)) = piece;
         if let Piece::Hidden(name) = piece {
             self.names.push_back(self.len..self.len + name.len());
         }
         for &byte in bytes {
             (self.written_out, self.len) = (self.stops.next(self.written_out, byte), self.len + 1);
-            let mut stop_len = None;
+            let mut stop = None;
             if let Piece::Text(_) = piece {
                 self.held.push(byte);
                 self.shown = self.stops.next(self.shown, byte);
-                stop_len = self.stops.completed(self.shown);
+                stop = self.stops.completed(self.shown).map(|stop| (stop.len(), stop));
             }
-            if let Some(len) = stop_len.max(self.stop_with_names()).filter(|_| may_stop) {
+            if let Some((len, stop)) = stop.max(self.stop_with_names()).filter(|_| may_stop) {
+                let stop = stop.to_owned();
                 self.held.truncate(self.held.len() - len);
-                return true;
+                return Some(stop);
             }
         }
         let pending = self.stops.len(self.written_out);
         while self.names.pop_front_if(|name| name.end <= self.len - pending).is_some() {}
         let certain = self.held.len() - self.stops.len(self.shown).max(self.shown_of_last(pending));
         self.release(certain - incomplete_tail(&self.held[..certain]), text);
-        false
+        None
     }
 
-    /// The shown bytes of a stop string that the text written out ends in. A name counts only as a whole.
-    fn stop_with_names(&self) -> Option<usize> {
-        let len = self.stops.completed(self.written_out)?;
+    /// A stop string that the text written out ends in, after its shown length. A name counts only as a whole.
+    fn stop_with_names(&self) -> Option<(usize, &str)> {
+        let stop = self.stops.completed(self.written_out)?;
         let splits = |at| self.names.iter().any(|name| name.start < at && at < name.end);
-        (!splits(self.len - len) && !splits(self.len)).then(|| self.shown_of_last(len))
+        (!splits(self.len - stop.len()) && !splits(self.len)).then(|| (self.shown_of_last(stop.len()), stop))
     }
 
     /// How many of the last `len` bytes written out are shown.
@@ -80,12 +81,20 @@ impl TextStream {
     /// Appends everything that is held back. An incomplete character becomes U+FFFD.
     pub(super) fn flush(&mut self, text: &mut String) {
         self.release(self.held.len(), text);
+        (self.shown, self.written_out) = Default::default();
     }
 
     fn release(&mut self, len: usize, text: &mut String) {
         text.push_str(&String::from_utf8_lossy(&self.held[..len]));
         self.held.drain(..len);
     }
+}
+
+/// Takes `bytes` as text, but for a last character that more bytes could complete.
+#[cfg(feature = "chat")]
+pub(crate) fn take_whole_characters(bytes: &mut Vec<u8>) -> String {
+    let len = bytes.len() - incomplete_tail(bytes);
+    String::from_utf8_lossy(bytes.drain(..len).as_slice()).into_owned()
 }
 
 /// The length of a character that starts at the end of `bytes` and that more bytes could complete.
@@ -112,7 +121,7 @@ mod tests {
                 name @ [b'<', ..] => Piece::Hidden(name),
                 text => Piece::Text(text),
             };
-            if stream.push(piece, true, released.last_mut().unwrap()) {
+            if stream.push(piece, true, released.last_mut().unwrap()).is_some() {
                 break;
             }
             released.push(String::new());

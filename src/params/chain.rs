@@ -1,28 +1,17 @@
 //! From parameters to samplers and layouts.
 
 use super::check::*;
-use super::{Order, SamplingParams};
+use super::{Order, SamplerName, SamplingParams};
 use crate::samplers::{Breakers, Dry, Penalties};
 use crate::{Chain, Error, Layout, Ranking, Readback, Result, Token, Vocabulary};
 
-/// The samplers whose place depends on the order.
-#[derive(Clone, Copy)]
-enum Step {
-    Temperature,
-    TopK,
-    Typical,
-    TopP,
-    MinP,
-    Xtc,
-}
-
 impl Order {
-    fn steps(self) -> [Step; 6] {
-        use Step::*;
+    fn samplers(self) -> [SamplerName; 9] {
+        use SamplerName::*;
         match self {
-            Self::LlamaCpp => [TopK, Typical, TopP, MinP, Xtc, Temperature],
-            Self::Vllm => [Temperature, MinP, TopK, Typical, TopP, Xtc],
-            Self::Transformers => [Temperature, TopK, TopP, MinP, Typical, Xtc],
+            Self::LlamaCpp => [Penalties, Dry, TopNSigma, TopK, Typical, TopP, MinP, Xtc, Temperature],
+            Self::Vllm => [Penalties, Dry, TopNSigma, Temperature, MinP, TopK, Typical, TopP, Xtc],
+            Self::Transformers => [Penalties, Dry, TopNSigma, Temperature, TopK, TopP, MinP, Typical, Xtc],
         }
     }
 
@@ -47,17 +36,21 @@ impl Order {
         let first = first.banned_sequences(Vec::new()).reserve(bad_words);
         // One for `ignore_eos`, and one for `min_tokens`.
         let first = (0..2).fold(first, |chain, _| chain.min_tokens(0, [0]).reserve(end_tokens));
-        let first =
-            first.penalties(Penalties::default()).reserve(usize::MAX).dry(Dry::default()).top_n_sigma(0.0);
 
-        let all = self.steps().into_iter().fold(first, |chain, step| match (step, max_top_k) {
-            (Step::Temperature, _) => chain.temperature(1.0).dynamic_temperature(1.0, 0.0, DYNATEMP_EXPONENT),
-            (Step::TopK, Some(max)) => chain.top_k(max).max_top_k(max),
-            (Step::TopK, None) => chain.top_k(0),
-            (Step::Typical, _) => chain.typical(1.0),
-            (Step::TopP, _) => chain.top_p(1.0),
-            (Step::MinP, _) => chain.min_p(0.0),
-            (Step::Xtc, _) => chain.xtc(0.0, XTC_THRESHOLD),
+        let all = self.samplers().into_iter().fold(first, |chain, name| match (name, max_top_k) {
+            (SamplerName::Penalties, _) => chain.penalties(Penalties::default()).reserve(usize::MAX),
+            (SamplerName::Dry, _) => chain.dry(Dry::default()),
+            (SamplerName::TopNSigma, _) => chain.top_n_sigma(0.0),
+            (SamplerName::Temperature, _) => {
+                chain.temperature(1.0).dynamic_temperature(1.0, 0.0, DYNATEMP_EXPONENT)
+            }
+            (SamplerName::TopK, Some(max)) => chain.top_k(max).max_top_k(max),
+            (SamplerName::TopK, None) => chain.top_k(0),
+            (SamplerName::Typical, _) => chain.typical(1.0),
+            (SamplerName::TopP, _) => chain.top_p(1.0),
+            (SamplerName::MinP, _) => chain.min_p(0.0),
+            (SamplerName::Xtc, _) => chain.xtc(0.0, XTC_THRESHOLD),
+            (SamplerName::AdaptiveP, _) => chain,
         });
         let all = all.min_keep(2).readback(readback);
         let mut chains = vec![all.clone().adaptive_p(0.0, ADAPTIVE_DECAY, 0)];
@@ -121,9 +114,11 @@ impl SamplingParams {
             Some(vocabulary) => self.check_ids(vocabulary.n_tokens())?,
             None => self.check_without_vocabulary()?,
         }
-        let chain = self.add_history(self.add_masks(vocabulary)?, vocabulary)?;
-        let steps = self.order.unwrap_or_default().steps();
-        let chain = steps.into_iter().fold(chain, |chain, step| self.add_step(chain, step));
+        let usual = self.order.unwrap_or_default().samplers();
+        let mut samplers = self.samplers.as_deref().unwrap_or(&usual).iter();
+        let chain = samplers.try_fold(self.add_masks(vocabulary)?, |chain, &name| {
+            self.add_sampler(chain, name, vocabulary)
+        })?;
         let chain = chain.min_keep(self.min_keep.unwrap_or(0)).readback(self.readback());
 
         let seed = self.seed.map_or_else(random_seed, Ok)?;
@@ -179,8 +174,34 @@ impl SamplingParams {
         Ok(chain)
     }
 
-    /// The samplers that look at the history, and top-n-sigma, which come first in every order.
-    fn add_history(&self, mut chain: Chain, vocabulary: Option<&Vocabulary>) -> Result<Chain> {
+    fn add_sampler(&self, chain: Chain, name: SamplerName, vocabulary: Option<&Vocabulary>) -> Result<Chain> {
+        let unless = |value: Option<f32>, neutral| value.filter(|&value| value != neutral);
+        Ok(match name {
+            SamplerName::Penalties => add(chain, self.penalties(), Chain::penalties),
+            SamplerName::Dry => add(chain, self.dry(vocabulary)?, Chain::dry),
+            SamplerName::TopNSigma => add(chain, self.top_n_sigma.filter(|&n| n > 0.0), Chain::top_n_sigma),
+            SamplerName::Temperature => match unless(self.dynatemp_range, 0.0) {
+                Some(range) => {
+                    let exponent = self.dynatemp_exponent.unwrap_or(DYNATEMP_EXPONENT);
+                    chain.dynamic_temperature(self.temperature.unwrap_or(1.0), range, exponent)
+                }
+                None => add(chain, unless(self.temperature, 1.0), Chain::temperature),
+            },
+            SamplerName::TopK => {
+                let k = self.top_k.filter(|&k| k > 0).map(|k| k.try_into().unwrap_or(usize::MAX));
+                add(add(chain, k, Chain::top_k), self.max_top_k, Chain::max_top_k)
+            }
+            SamplerName::Typical => add(chain, unless(self.typical_p, 1.0), Chain::typical),
+            SamplerName::TopP => add(chain, unless(self.top_p, 1.0), Chain::top_p),
+            SamplerName::MinP => add(chain, unless(self.min_p, 0.0), Chain::min_p),
+            SamplerName::Xtc => add(chain, unless(self.xtc_probability, 0.0), |chain, probability| {
+                chain.xtc(probability, self.xtc_threshold.unwrap_or(XTC_THRESHOLD))
+            }),
+            SamplerName::AdaptiveP => chain,
+        })
+    }
+
+    fn penalties(&self) -> Option<Penalties> {
         let windowed = self.order.unwrap_or_default() == Order::LlamaCpp;
         let penalties = Penalties {
             repetition: self.repetition_penalty.unwrap_or(1.0),
@@ -189,48 +210,24 @@ impl SamplingParams {
             last_n: if windowed { window(self.repeat_last_n) } else { usize::MAX },
             count_prompt: windowed,
         };
-        if (penalties.repetition, penalties.presence, penalties.frequency) != (1.0, 0.0, 0.0)
-            && penalties.last_n > 0
-        {
-            chain = chain.penalties(penalties);
-        }
-
-        let last_n = window(self.dry_penalty_last_n);
-        if let Some(multiplier) = self.dry_multiplier.filter(|&multiplier| multiplier > 0.0 && last_n > 0) {
-            let breakers = vocabulary.zip(self.dry_sequence_breakers.as_ref());
-            chain = chain.dry(Dry {
-                multiplier,
-                base: self.dry_base.unwrap_or(DRY_BASE),
-                allowed_length: self.dry_allowed_length.unwrap_or(DRY_ALLOWED_LENGTH),
-                last_n,
-                breakers: breakers
-                    .map_or(Ok(Breakers::default()), |(v, texts)| Breakers::from_text(v, texts))?,
-            });
-        }
-        Ok(add(chain, self.top_n_sigma.filter(|&n| n > 0.0), Chain::top_n_sigma))
+        let is_neutral = (penalties.repetition, penalties.presence, penalties.frequency) == (1.0, 0.0, 0.0);
+        (!is_neutral && penalties.last_n > 0).then_some(penalties)
     }
 
-    fn add_step(&self, chain: Chain, step: Step) -> Chain {
-        let unless = |value: Option<f32>, neutral| value.filter(|&value| value != neutral);
-        match step {
-            Step::Temperature => match unless(self.dynatemp_range, 0.0) {
-                Some(range) => {
-                    let exponent = self.dynatemp_exponent.unwrap_or(DYNATEMP_EXPONENT);
-                    chain.dynamic_temperature(self.temperature.unwrap_or(1.0), range, exponent)
-                }
-                None => add(chain, unless(self.temperature, 1.0), Chain::temperature),
-            },
-            Step::TopK => {
-                let k = self.top_k.filter(|&k| k > 0).map(|k| k.try_into().unwrap_or(usize::MAX));
-                add(add(chain, k, Chain::top_k), self.max_top_k, Chain::max_top_k)
-            }
-            Step::Typical => add(chain, unless(self.typical_p, 1.0), Chain::typical),
-            Step::TopP => add(chain, unless(self.top_p, 1.0), Chain::top_p),
-            Step::MinP => add(chain, unless(self.min_p, 0.0), Chain::min_p),
-            Step::Xtc => add(chain, unless(self.xtc_probability, 0.0), |chain, probability| {
-                chain.xtc(probability, self.xtc_threshold.unwrap_or(XTC_THRESHOLD))
-            }),
-        }
+    fn dry(&self, vocabulary: Option<&Vocabulary>) -> Result<Option<Dry>> {
+        let last_n = window(self.dry_penalty_last_n);
+        let Some(multiplier) = self.dry_multiplier.filter(|&multiplier| multiplier > 0.0 && last_n > 0)
+        else {
+            return Ok(None);
+        };
+        let breakers = vocabulary.zip(self.dry_sequence_breakers.as_ref());
+        Ok(Some(Dry {
+            multiplier,
+            base: self.dry_base.unwrap_or(DRY_BASE),
+            allowed_length: self.dry_allowed_length.unwrap_or(DRY_ALLOWED_LENGTH),
+            last_n,
+            breakers: breakers.map_or(Ok(Breakers::default()), |(v, texts)| Breakers::from_text(v, texts))?,
+        }))
     }
 
     fn readback(&self) -> Readback {

@@ -3,7 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::ops::RangeBounds;
 
-use super::{MAX_SAMPLES, Order, SamplingParams};
+use super::{MAX_SAMPLES, Order, SamplerName, SamplingParams};
 use crate::error::TextLimit;
 use crate::samplers::Breakers;
 use crate::{Error, Readback, Result};
@@ -16,6 +16,9 @@ pub(super) const DRY_ALLOWED_LENGTH: usize = 2;
 pub(super) const MIROSTAT_TAU: f32 = 5.0;
 pub(super) const MIROSTAT_ETA: f32 = 0.1;
 pub(super) const ADAPTIVE_DECAY: f32 = 0.9;
+
+/// The longest list of samplers. One may come twice.
+const MAX_LISTED: usize = 32;
 
 fn within<T: PartialOrd + Display>(
     name: &str,
@@ -95,6 +98,12 @@ impl SamplingParams {
         within("repeat_last_n", self.repeat_last_n, -1.., "0 or more, or -1 for all")?;
         within("dry_penalty_last_n", self.dry_penalty_last_n, -1.., "0 or more, or -1 for all")?;
         within("mirostat", self.mirostat, 0..=2, "0, 1 or 2")?;
+        within(
+            "samplers",
+            self.samplers.as_ref().map(Vec::len),
+            ..=MAX_LISTED,
+            &format!("at most {MAX_LISTED} names"),
+        )?;
         within("max_top_k", self.max_top_k, 1.., "1 or more")?;
         within("logprobs", self.logprobs, ..=Readback::MAX_TOP, &format!("at most {}", Readback::MAX_TOP))?;
         within("n", self.n, 1..=MAX_SAMPLES, &format!("from 1 to {MAX_SAMPLES}"))?;
@@ -184,6 +193,20 @@ impl SamplingParams {
                 1..=i64::try_from(max).unwrap_or(i64::MAX),
                 &rule,
             )?;
+        }
+        if let Some(listed) = &self.samplers {
+            let temperature = changed("temperature", self.temperature, &[1.0]);
+            for (field, value) in self.skipped_by_mirostat().into_iter().chain([temperature]).flatten() {
+                let is_left_out =
+                    |name: &SamplerName| name.fields().contains(&field) && !listed.contains(name);
+                if let Some(name) = SamplerName::ALL.into_iter().find(is_left_out) {
+                    return Err(Error::invalid(
+                        field,
+                        value,
+                        format_args!("has no effect unless samplers lists {name}"),
+                    ));
+                }
+            }
         }
         if self.mirostat.is_some_and(|version| version > 0) {
             refuse(

@@ -8,6 +8,9 @@ use serde_json::{Number, Value};
 use super::SamplingParams;
 use crate::{Error, Result};
 
+/// The bias that bans a token. JSON has no number for it.
+pub(super) const BAN: &str = "-inf";
+
 impl SamplingParams {
     /// Reads a JSON object, which may start with a byte-order mark. `null` is the same as absent.
     ///
@@ -33,7 +36,7 @@ impl SamplingParams {
 }
 
 /// serde_json says only that it "expected value" where a comment, a code fence or Python's `NaN` stands.
-fn explain(error: &serde_json::Error) -> String {
+pub(super) fn explain(error: &serde_json::Error) -> String {
     let hint = if error.to_string().starts_with("expected value") {
         "; JSON has no comments, NaN or Infinity"
     } else {
@@ -79,9 +82,6 @@ pub(super) mod logit_bias {
     use crate::Token;
 
     type Biases = Option<BTreeMap<Token, f32>>;
-
-    /// JSON has no number for it.
-    const BAN: &str = "-inf";
 
     struct Bias(f32);
 

@@ -1,8 +1,11 @@
 //! One set of parameters for those used to llama.cpp, vLLM or transformers.
 
+mod body;
 mod chain;
 mod check;
+mod fields;
 mod json;
+mod names;
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -11,6 +14,9 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
 pub use self::chain::Capacities;
+#[cfg(feature = "chat")]
+pub(crate) use self::fields::Fields;
+pub use self::names::SamplerName;
 use crate::{Error, Result, Token};
 
 /// The largest `n`.
@@ -57,6 +63,8 @@ macro_rules! sampling_params {
         }
 
         impl SamplingParams {
+            const FIELDS: &[&str] = &[$(stringify!($field)),*];
+
             /// These values, and those of `defaults` where these are absent.
             #[must_use]
             pub fn or(self, defaults: Self) -> Self {
@@ -89,6 +97,11 @@ sampling_params! {
     pub struct SamplingParams {
         /// The order of the samplers. Default: llama.cpp's.
         order: Order,
+        /// These samplers in this order, in place of those of `order`, which still says what the penalties see.
+        ///
+        /// [`from_body`](Self::from_body) reads it, and [`from_json`](Self::from_json) does not.
+        #[serde(skip_deserializing)]
+        samplers: Vec<SamplerName>,
         /// The seed of the noise. If it is absent, or -1 in JSON, one is drawn at random.
         #[serde(deserialize_with = "json::seed")]
         seed: u64,

@@ -75,7 +75,8 @@ pub struct Tiny {
     seed: u64,
     chat_template: Option<String>,
     suppressed: Vec<i32>,
-    controls: Vec<&'static str>,
+    controls: Vec<String>,
+    user_defined: Vec<String>,
     short_rope_limit: Option<u32>,
 }
 
@@ -98,6 +99,7 @@ impl Tiny {
             chat_template: Some(CHATML.to_owned()),
             suppressed: Vec::new(),
             controls: Vec::new(),
+            user_defined: Vec::new(),
             short_rope_limit: None,
         }
     }
@@ -134,8 +136,14 @@ impl Tiny {
     }
 
     /// More control tokens, before the words.
-    pub fn controls(self, names: &[&'static str]) -> Self {
-        Self { controls: names.to_vec(), ..self }
+    pub fn controls(self, names: &[impl ToString]) -> Self {
+        Self { controls: names.iter().map(ToString::to_string).collect(), ..self }
+    }
+
+    /// More tokens that are text, and that the tokenizer finds wherever they stand.
+    pub fn user_defined(mut self, texts: &[impl ToString]) -> Self {
+        self.user_defined.extend(texts.iter().map(ToString::to_string));
+        self
     }
 
     /// LongRoPE, whose factors change for a context of over `limit` tokens. For a Llama.
@@ -257,7 +265,8 @@ impl Tiny {
                 '▁'
             }
         };
-        tokens.extend(self.controls.iter().copied().map(control));
+        tokens.extend(self.controls.iter().map(String::as_str).map(control));
+        tokens.extend(self.user_defined.iter().map(|text| (text.clone(), TokenType::UserDefined)));
         assert!(tokens.len() <= self.n_vocab, "{:?} needs {} tokens", self.vocab, tokens.len());
 
         let mut merges = Vec::new();

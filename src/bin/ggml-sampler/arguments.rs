@@ -3,25 +3,56 @@
 use std::ffi::OsString;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::error::ErrorKind;
 use clap::{Arg, Command};
 
-pub const HELP: &str = "As in llama.cpp, a long flag may have a single dash: -ngl 99, -ctk q8_0.";
+pub const HELP: &str =
+    "As in llama.cpp, a long flag may have a single dash, or underscores: -ngl 99, --top_k 20.";
+
+/// Flags of llama.cpp that model cards use and we lack, and what to do about each.
+const ADVICE: [(&[&str], &str); 9] = [
+    (
+        &["i", "interactive", "if", "interactive-first", "ins", "instruct", "mli", "multiline-input"],
+        "the command answers one turn: leave it out, and give earlier turns with --request",
+    ),
+    (&["in-prefix", "in-suffix"], "the chat template frames the prompt: leave it out, or use --raw"),
+    (&["chat-template", "no-jinja"], "templates are always Jinja: leave it out, or use --chat-template-file"),
+    (&["rea", "reasoning"], r#"use --chat-template-kwargs '{"enable_thinking": false}', or true"#),
+    (&["reasoning-effort"], r#"use --chat-template-kwargs '{"reasoning_effort": "high"}', or another level"#),
+    (&["spec-type"], "use --draft-mtp, --draft-ngram or --model-draft"),
+    (&["mlock"], "use --load-mode mmap+mlock"),
+    (
+        &["e", "escape", "no-display-prompt", "no-context-shift", "no-warmup"],
+        "the command always does that: leave it out",
+    ),
+    (&["co", "color", "prio", "keep", "fit"], "the command has no such setting: leave it out"),
+];
 
 /// Turns `-ngl` into `--ngl` wherever a flag may stand, and the subcommand has one of that name.
-pub fn with_double_dashes(mut cli: Command, args: impl Iterator<Item = OsString>) -> Vec<OsString> {
+pub fn with_double_dashes(
+    mut cli: Command,
+    args: impl Iterator<Item = OsString>,
+) -> Result<Vec<OsString>, clap::Error> {
     cli.build();
     let (mut command, mut is_value) = (&cli, false);
     let rewrite = |arg: OsString| {
         let Some(text) = arg.to_str().filter(|_| !is_value) else {
             is_value = false;
-            return arg;
+            return Ok(arg);
         };
         command = command.find_subcommand(text).unwrap_or(command);
-        let Some(flag) = text.strip_prefix("--").or(text.strip_prefix('-')) else { return arg };
-        let (name, attached) = flag.split_once('=').map_or((flag, false), |(name, _)| (name, true));
-        let Some(known) = command.get_arguments().find(|known| is_called(known, name)) else { return arg };
-        is_value = !attached && known.get_num_args().is_some_and(|values| values.min_values() > 0);
-        if name.len() > 1 { format!("--{flag}").into() } else { arg }
+        let Some(flag) = text.strip_prefix("--").or(text.strip_prefix('-')) else { return Ok(arg) };
+        let (name, attached) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+        let name = name.replace('_', "-");
+        let Some(known) = command.get_arguments().find(|known| is_called(known, &name)) else {
+            let advice =
+                ADVICE.iter().find(|(names, _)| command.get_name() == "generate" && names.contains(&&*name));
+            let refusal =
+                |advice| clap::Error::raw(ErrorKind::UnknownArgument, format!("{text}: {advice}\n"));
+            return advice.map(|(_, advice)| refusal(advice)).map_or(Ok(arg), Err);
+        };
+        is_value = attached.is_empty() && known.get_num_args().is_some_and(|values| values.min_values() > 0);
+        Ok(if name.len() > 1 { format!("--{name}{attached}").into() } else { arg })
     };
     args.map(rewrite).collect()
 }
@@ -76,10 +107,10 @@ fn only_flags_are_rewritten() {
             <crate::Cli as clap::CommandFactory>::command(),
             line.split(' ').map(Into::into),
         );
-        args.join(" ".as_ref()).into_string().unwrap()
+        args.unwrap().join(" ".as_ref()).into_string().unwrap()
     };
     assert_eq!(
-        rewrite("x -v generate -ngl -1 -p -ngl -np=2 -n5 -vv"),
-        "x -v generate --ngl -1 -p -ngl --np=2 -n5 -vv"
+        rewrite("x -v generate -ngl -1 -p -ngl -np=2 -n5 -vv --top_k=a_b"),
+        "x -v generate --ngl -1 -p -ngl --np=2 -n5 -vv --top-k=a_b"
     );
 }

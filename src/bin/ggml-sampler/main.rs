@@ -64,7 +64,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse_from(arguments::with_double_dashes(Cli::command(), std::env::args_os()));
+    let args = arguments::with_double_dashes(Cli::command(), std::env::args_os());
+    let cli = Cli::parse_from(args.unwrap_or_else(|error| error.exit()));
     log(cli.verbose);
     let result = match cli.command {
         Command::Generate(args) => generate::run(*args),

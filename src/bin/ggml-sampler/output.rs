@@ -26,6 +26,16 @@ pub fn text(text: &str) -> io::Result<()> {
     out.flush()
 }
 
+/// Prints to standard error, and dimly on a terminal.
+pub fn aside(text: &str) {
+    let (dim, plain) = if io::stderr().is_terminal() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
+    let _ = write!(io::stderr(), "{dim}{}{plain}", printable(text));
+}
+
+pub fn warn(message: &str) {
+    let _ = writeln!(io::stderr(), "warning: {}", printable(message));
+}
+
 /// Prints one line of JSON.
 pub fn json(value: &impl Serialize) -> io::Result<()> {
     let mut line = String::new();

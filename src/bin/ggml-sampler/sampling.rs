@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use ggml_sampler::{Order, SamplingParams, Token};
+use ggml_sampler::{Order, SamplerName, SamplingParams, Token};
 
 use crate::{Error, Result, input};
 
@@ -17,6 +17,9 @@ pub struct Flags {
     /// The samplers' order: llama.cpp, vllm or transformers [default: llama.cpp]
     #[arg(long)]
     order: Option<Order>,
+    /// These samplers in this order, as in "top_k;top_p;temperature". It drops the defaults of the others
+    #[arg(long, aliases = ["sampler-seq", "sampling-seq"], value_name = "NAME;…", value_parser = SamplerName::parse_list)]
+    samplers: Option<std::vec::Vec<SamplerName>>,
     /// The seed, or -1 for a random one [default: -1]
     #[arg(short, long)]
     seed: Option<i128>,
@@ -132,12 +135,25 @@ fn bias(text: &str) -> Result<(Token, f32), &'static str> {
 impl Flags {
     /// The flags over the parameter file, or else over llama.cpp's defaults.
     pub fn params(&self, has_vocabulary: bool) -> Result<SamplingParams> {
-        let flags = self.given()?;
-        let base = match &self.params {
-            Some(path) => SamplingParams::from_json(&input::read(path)?).map_err(input::at(path))?,
-            None => defaults(&flags, has_vocabulary),
-        };
-        let mut params = flags.or(base);
+        self.params_over(None, None, has_vocabulary)
+    }
+
+    /// The flags, over a request's fields, over the parameter file, over the model's `recommended` values.
+    /// Without a request or a file, llama.cpp's defaults come last.
+    pub fn params_over(
+        &self,
+        request: Option<&SamplingParams>,
+        recommended: Option<SamplingParams>,
+        has_vocabulary: bool,
+    ) -> Result<SamplingParams> {
+        let read = |path: &PathBuf| SamplingParams::from_json(&input::read(path)?).map_err(input::at(path));
+        let layers = [request.cloned(), self.params.as_ref().map(read).transpose()?];
+        let has_defaults = layers.iter().all(Option::is_none);
+        let mut params =
+            layers.into_iter().flatten().chain(recommended).fold(self.given()?, SamplingParams::or);
+        if has_defaults {
+            params = params.clone().or(defaults(&params, has_vocabulary));
+        }
         params.seed = params.seed.filter(|_| self.seed != Some(-1));
         Ok(params)
     }
@@ -145,6 +161,7 @@ impl Flags {
     fn given(&self) -> Result<SamplingParams> {
         let mut params = SamplingParams::default();
         params.order = self.order;
+        params.samplers = self.samplers.clone();
         if let Some(seed) = self.seed.filter(|&seed| seed != -1) {
             let out_of_range =
                 |_| ggml_sampler::Error::invalid("seed", seed, "must fit 64 unsigned bits, or be -1");
@@ -196,9 +213,12 @@ impl Flags {
 /// llama.cpp's defaults, as far as they apply beside `flags`.
 fn defaults(flags: &SamplingParams, has_vocabulary: bool) -> SamplingParams {
     let mut params = SamplingParams::default();
-    params.temperature = Some(0.8);
+    let is_on = |name| flags.samplers.as_ref().is_none_or(|samplers| samplers.contains(&name));
+    params.temperature = is_on(SamplerName::Temperature).then_some(0.8);
     if flags.mirostat.unwrap_or(0) == 0 {
-        (params.top_k, params.top_p, params.min_p) = (Some(40), Some(0.95), Some(0.05));
+        params.top_k = is_on(SamplerName::TopK).then_some(40);
+        params.top_p = is_on(SamplerName::TopP).then_some(0.95);
+        params.min_p = is_on(SamplerName::MinP).then_some(0.05);
     }
     if flags.dry_multiplier.is_some() && has_vocabulary {
         params.dry_sequence_breakers = Some(["\n", ":", "\"", "*"].map(String::from).into());

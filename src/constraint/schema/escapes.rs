@@ -1,4 +1,4 @@
-//! Every way to write a character inside a JSON string.
+//! Every way to write a character inside a string.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -6,6 +6,8 @@ use std::fmt::Write;
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
 type Units = Vec<(u32, u32)>;
+
+const NOTHING: &str = "[a&&b]";
 
 const SHORT: [(char, &str); 8] = [
     ('"', "\""),
@@ -26,14 +28,46 @@ pub(super) enum Ascii {
     Plain,
 }
 
+/// What a string stands between.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Quote {
+    Double,
+    /// With JSON's escapes, and `\'`.
+    Single,
+    /// There are no escapes either.
+    None,
+}
+
+impl Quote {
+    /// The usual way to write `text` between these quotes.
+    pub(super) fn escape(self, text: &str) -> String {
+        let json = serde_json::Value::from(text).to_string();
+        match (self, &json[1..json.len() - 1]) {
+            (Self::Double, json) => json.to_owned(),
+            (Self::Single, json) => json.replace(r#"\""#, "\"").replace('\'', r"\'"),
+            (Self::None, _) => text.to_owned(),
+        }
+    }
+}
+
 /// A regular expression for one character of `class`, as itself or as an escape.
 ///
 /// A surrogate pair is one character, and half of one is none.
-pub(super) fn spellings(class: &ClassUnicode, ascii: Ascii) -> String {
+pub(super) fn spellings(class: &ClassUnicode, ascii: Ascii, quote: Quote) -> String {
     let part = |ranges: &[(char, char)]| {
         let mut part = ClassUnicode::new(ranges.iter().map(|&(low, high)| ClassUnicodeRange::new(low, high)));
         part.intersect(class);
         part.iter().map(|range| (range.start().into(), range.end().into())).collect::<Units>()
+    };
+    let raw = |ranges: &[(char, char)]| {
+        let ranges: String =
+            part(ranges).iter().map(|(low, high)| format!(r"\x{{{low:x}}}-\x{{{high:x}}}")).collect();
+        (!ranges.is_empty()).then(|| format!("[{ranges}]"))
+    };
+    let (raw, apostrophe) = match quote {
+        Quote::Double => (raw(&[(' ', '!'), ('#', '['), (']', char::MAX)]), None),
+        Quote::Single => (raw(&[(' ', '&'), ('(', '['), (']', char::MAX)]), Some(&('\'', "'"))),
+        Quote::None => return raw(&[('\0', char::MAX)]).unwrap_or_else(|| NOTHING.to_owned()),
     };
     let mut units = Vec::new();
     let low = match ascii {
@@ -45,17 +79,14 @@ pub(super) fn spellings(class: &ClassUnicode, ascii: Ascii) -> String {
     for (lows, highs) in pairs(&part(&[('\u{10000}', char::MAX)])) {
         units.extend(hex(&highs, 0, 4).zip(hex(&lows, 0, 4)).map(|(high, low)| format!(r"{high}\\u{low}")));
     }
-    let short =
-        SHORT.iter().filter(|&&(c, _)| !part(&[(c, c)]).is_empty()).map(|(_, letter)| letter.to_string());
+    let short = SHORT
+        .iter()
+        .chain(apostrophe)
+        .filter(|&&(c, _)| !part(&[(c, c)]).is_empty())
+        .map(|(_, letter)| letter.to_string());
     let escapes = any(short.chain(any(units).map(|units| format!("u{units}"))).collect());
-
-    let mut raw = String::new();
-    for (low, high) in part(&[(' ', '!'), ('#', '['), (']', char::MAX)]) {
-        let _ = write!(raw, r"\x{{{low:x}}}-\x{{{high:x}}}");
-    }
-    let raw = (!raw.is_empty()).then(|| format!("[{raw}]"));
     any(raw.into_iter().chain(escapes.map(|escapes| format!(r"\\{escapes}"))).collect())
-        .unwrap_or_else(|| "[a&&b]".to_owned())
+        .unwrap_or_else(|| NOTHING.to_owned())
 }
 
 fn any(options: Vec<String>) -> Option<String> {

@@ -18,7 +18,7 @@ static NOTHING: Value = Value::Bool(false);
 
 bitflags::bitflags! {
     #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-    pub(super) struct Kinds: u8 {
+    pub(crate) struct Kinds: u8 {
         const NULL = 1;
         const TRUE = 1 << 1;
         const FALSE = 1 << 2;

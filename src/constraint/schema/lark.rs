@@ -5,10 +5,10 @@ use std::fmt::{self, Write};
 
 /// A name for a regular language. It is a lexeme where a rule uses it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Terminal(usize);
+pub(crate) struct Terminal(usize);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Rule(usize);
+pub(crate) struct Rule(usize);
 
 impl fmt::Display for Terminal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -23,7 +23,7 @@ impl fmt::Display for Rule {
 }
 
 #[derive(Default)]
-pub(super) struct Lark {
+pub(crate) struct Lark {
     text: String,
     terminals: HashMap<String, Terminal>,
     rules: HashMap<String, Rule>,
@@ -35,7 +35,7 @@ impl Lark {
     const MAX_RULES: usize = 50_000;
     const MAX_BYTES: usize = 16 << 20;
 
-    pub(super) fn terminal(&mut self, body: String) -> Terminal {
+    pub(crate) fn terminal(&mut self, body: String) -> Terminal {
         let next = Terminal(self.terminals.len());
         *self.terminals.entry(body).or_insert_with_key(|body| {
             let _ = writeln!(self.text, "{next}: {body}");
@@ -44,16 +44,16 @@ impl Lark {
     }
 
     /// Any of `options`, unless there are none.
-    pub(super) fn any_terminal(&mut self, options: &[String]) -> Option<Terminal> {
+    pub(crate) fn any_terminal(&mut self, options: &[String]) -> Option<Terminal> {
         (!options.is_empty()).then(|| self.terminal(options.join(" | ")))
     }
 
     /// A regular expression, in which any `/` is escaped.
-    pub(super) fn regex(&mut self, pattern: &str) -> Terminal {
+    pub(crate) fn regex(&mut self, pattern: &str) -> Terminal {
         self.terminal(format!("/{pattern}/"))
     }
 
-    pub(super) fn rule(&mut self, body: String) -> Rule {
+    pub(crate) fn rule(&mut self, body: String) -> Rule {
         self.rules.get(&body).copied().unwrap_or_else(|| {
             let rule = self.declare();
             self.define(rule, &body);
@@ -63,17 +63,17 @@ impl Lark {
     }
 
     /// Any of `options`, unless there are none.
-    pub(super) fn any_rule(&mut self, options: &[String]) -> Option<Rule> {
+    pub(crate) fn any_rule(&mut self, options: &[String]) -> Option<Rule> {
         (!options.is_empty()).then(|| self.rule(options.join(" | ")))
     }
 
     /// A name for a rule that may refer to itself.
-    pub(super) fn declare(&mut self) -> Rule {
+    pub(crate) fn declare(&mut self) -> Rule {
         self.n_rules += 1;
         Rule(self.n_rules)
     }
 
-    pub(super) fn define(&mut self, rule: Rule, body: &str) {
+    pub(crate) fn define(&mut self, rule: impl fmt::Display, body: &str) {
         let _ = writeln!(self.text, "{rule}: {body}");
     }
 
@@ -81,12 +81,12 @@ impl Lark {
         self.text.len()
     }
 
-    pub(super) fn is_too_large(&self) -> bool {
+    pub(crate) fn is_too_large(&self) -> bool {
         self.n_rules > Self::MAX_RULES || self.text.len() > Self::MAX_BYTES
     }
 
     /// The grammar of `start`, with `skipped` allowed once between any two lexemes.
-    pub(super) fn finish(self, start: Rule, skipped: Option<Terminal>) -> String {
+    pub(crate) fn finish(self, start: Rule, skipped: Option<Terminal>) -> String {
         let ignore = skipped.map(|skipped| format!("%ignore {skipped}\n")).unwrap_or_default();
         format!("%llguidance {{\"ignore_once\": true}}\n{ignore}start: {start}\n{}", self.text)
     }

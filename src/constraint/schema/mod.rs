@@ -5,7 +5,10 @@
 //! validates, and every prefix can be completed.
 //!
 //! `keywords` reads the parts of a `document`, `expand` turns them into `shapes`, `overlap` checks
-//! each `oneOf`, and `write` makes the grammar.
+//! each `oneOf`, and `write` makes the grammar. For a tool's arguments it writes in the model's own `notation`.
+
+// Only `chat` writes the grammars of arguments.
+#![cfg_attr(not(feature = "chat"), allow(dead_code, unused_imports))]
 
 mod count;
 mod decimal;
@@ -16,6 +19,8 @@ mod expand;
 mod formats;
 mod keywords;
 mod lark;
+mod literals;
+mod notation;
 mod numbers;
 mod numerals;
 mod overlap;
@@ -30,10 +35,19 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use self::document::{Document, Part};
+pub(crate) use self::keywords::Kinds;
 use self::keywords::Siblings;
+pub(crate) use self::lark::{Lark, Rule, Terminal};
+pub(crate) use self::literals::{as_text, leading_text};
+pub(crate) use self::notation::{
+    ArgumentKinds, Frame, Literal, NAME_ENDS, Notation, Quotes, Syntax, Tags, Unit,
+};
 pub use self::report::Relaxation;
 use self::report::Report;
-pub(super) use self::report::{Strictness, cause};
+pub(crate) use self::report::Strictness;
+pub(super) use self::report::cause;
+use self::shapes::Shapes;
+pub(crate) use self::write::Dialect;
 use super::{Grammar, GrammarError};
 
 /// The whitespace in generated JSON.
@@ -112,6 +126,37 @@ pub(super) fn translate(
     spacing: &Spacing,
     strictness: Strictness,
 ) -> Result<Translation, GrammarError> {
+    let (lark, relaxations) = with_shapes(schema, strictness, |document, shapes, report| {
+        write::json(document, shapes, report, spacing)
+    })?;
+    Ok(Translation { lark, relaxations })
+}
+
+/// A tool's arguments, as a rule of a larger grammar.
+pub(crate) struct Arguments {
+    pub rule: Rule,
+    pub kinds: ArgumentKinds,
+    pub relaxations: Vec<Relaxation>,
+}
+
+pub(crate) fn translate_arguments(
+    schema: &Value,
+    dialect: Dialect<'_>,
+    strictness: Strictness,
+    lark: &mut Lark,
+) -> Result<Arguments, GrammarError> {
+    let ((rule, kinds), relaxations) = with_shapes(schema, strictness, |document, shapes, report| {
+        write::arguments(document, shapes, report, lark, dialect)
+    })?;
+    Ok(Arguments { rule, kinds, relaxations })
+}
+
+/// Checks a schema, and calls `write` on its shapes.
+fn with_shapes<T>(
+    schema: &Value,
+    strictness: Strictness,
+    write: impl FnOnce(&Document<'_>, &Shapes<'_>, &mut Report) -> Result<T, GrammarError>,
+) -> Result<(T, Vec<Relaxation>), GrammarError> {
     if deeper_than(schema, Grammar::MAX_DEPTH) {
         return Err(GrammarError::TooDeep);
     }
@@ -133,8 +178,7 @@ pub(super) fn translate(
                 expand::expand(&mut document, &mut Report::new(Strictness::Lenient), Siblings::Ignored)?;
             overlap::check(&document, &wider, &mut report)?;
         }
-        let lark = write::write(&document, &shapes, &mut report, spacing)?;
-        Ok(Translation { lark, relaxations: report.relaxations })
+        Ok((write(&document, &shapes, &mut report)?, report.relaxations))
     })
 }
 

@@ -42,7 +42,7 @@ pub(in crate::constraint) fn cause(keyword: &str) -> String {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(in crate::constraint) enum Strictness {
+pub(crate) enum Strictness {
     Strict,
     Lenient,
 }

@@ -124,6 +124,19 @@ impl<'a> Shapes<'a> {
             || self.object(branch).is_some()
     }
 
+    /// The kinds of value that fit a slot.
+    pub(super) fn kinds(&self, slot: SlotId) -> Kinds {
+        let of_branch = |&id: &BranchId| {
+            let mut kinds = self[id].words;
+            kinds.set(Kinds::NUMBER, self[id].numbers.is_some());
+            kinds.set(Kinds::STRING, self[id].strings.is_some());
+            kinds.set(Kinds::ARRAY, self.array(id).is_some());
+            kinds.set(Kinds::OBJECT, self.object(id).is_some());
+            kinds
+        };
+        self[slot].branches.iter().map(of_branch).collect()
+    }
+
     /// A branch's shape for arrays, if some array has it.
     pub(super) fn array(&self, branch: BranchId) -> Option<&Array> {
         let array = self[branch].array.as_ref()?;

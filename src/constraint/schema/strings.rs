@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::TooCostly;
 use super::count::Count;
-use super::escapes::{self, Ascii};
+use super::escapes::{self, Ascii, Quote};
 use super::lark::{Lark, Terminal};
 use super::pattern::{self, Pattern};
 use super::search::Search;
@@ -126,18 +126,56 @@ impl Style {
 }
 
 /// Writes sets of strings as Lark's terminals.
-#[derive(Default)]
 pub(super) struct Speller {
+    quote: Quote,
     classes: HashMap<(Vec<(char, char)>, Ascii), Terminal>,
     patterns: HashMap<(Rc<Pattern>, Style), Terminal>,
 }
 
 impl Speller {
+    pub(super) fn new(quote: Quote) -> Self {
+        Self { quote, classes: HashMap::new(), patterns: HashMap::new() }
+    }
+
     /// JSON for any of `strings`, which must not be empty, quotes included.
     pub(super) fn write(&mut self, lark: &mut Lark, strings: &Strings) -> Terminal {
         if let Some(listed) = &strings.listed {
             return fixed(lark, listed.iter().map(String::as_str).filter(|text| strings.contains(text)));
         }
+        let content = self.unlisted(lark, strings);
+        let quoted = lark.terminal(format!(r#""\"" {content} "\"""#));
+
+        // llguidance lets all plain tokens through at once only if the exceptions come outside the quotes.
+        let names: Vec<_> = strings
+            .other_than
+            .iter()
+            .map(|name| format!(r#"{} "\"""#, self.text(lark, name, Ascii::Escaped)))
+            .collect();
+        match lark.any_terminal(&names) {
+            Some(names) => lark.terminal(format!(r#"{quoted} & ~("\"" {names})"#)),
+            None => quoted,
+        }
+    }
+
+    /// Any of `strings`, which must not be empty, without its quotes.
+    pub(super) fn content(&mut self, lark: &mut Lark, strings: &Strings) -> Terminal {
+        if let Some(listed) = &strings.listed {
+            let texts = listed.iter().filter(|text| strings.contains(text));
+            let texts: Vec<_> = texts.map(|text| lark_literal(&self.quote.escape(text))).collect();
+            return lark.terminal(texts.join(" | "));
+        }
+        if self.quote == Quote::None && *strings == Strings::default() {
+            return lark.any_text();
+        }
+        let content = self.unlisted(lark, strings);
+        let names =
+            strings.other_than.iter().map(|name| format!(r#"{} """#, self.text(lark, name, Ascii::Escaped)));
+        let names: Vec<_> = names.collect();
+        lark.any_terminal(&names).map_or(content, |names| lark.terminal(format!("{content} & ~{names}")))
+    }
+
+    /// The content that meets the patterns and the length of `strings`.
+    fn unlisted(&mut self, lark: &mut Lark, strings: &Strings) -> Terminal {
         let (patterns, length) = strings.simplified();
         let style = if strings.formats.is_empty() { Style::PATTERN } else { Style::FORMAT };
         let mut demands: Vec<_> =
@@ -156,19 +194,7 @@ impl Speller {
                 .iter()
                 .map(|pattern| format!("~{}", self.pattern(lark, pattern, Style::EXCLUSION))),
         );
-        let content = lark.terminal(demands.join(" & "));
-        let quoted = lark.terminal(format!(r#""\"" {content} "\"""#));
-
-        // llguidance lets all plain tokens through at once only if the exceptions come outside the quotes.
-        let names: Vec<_> = strings
-            .other_than
-            .iter()
-            .map(|name| format!(r#"{} "\"""#, self.text(lark, name, Ascii::Escaped)))
-            .collect();
-        match lark.any_terminal(&names) {
-            Some(names) => lark.terminal(format!(r#"{quoted} & ~("\"" {names})"#)),
-            None => quoted,
-        }
+        lark.terminal(demands.join(" & "))
     }
 
     fn pattern(&mut self, lark: &mut Lark, pattern: &Rc<Pattern>, style: Style) -> Terminal {
@@ -206,12 +232,15 @@ impl Speller {
 
     fn class(&mut self, lark: &mut Lark, class: &ClassUnicode, ascii: Ascii) -> Terminal {
         let key = class.iter().map(|range| (range.start(), range.end())).collect();
-        *self.classes.entry((key, ascii)).or_insert_with(|| lark.regex(&escapes::spellings(class, ascii)))
+        *self
+            .classes
+            .entry((key, ascii))
+            .or_insert_with(|| lark.regex(&escapes::spellings(class, ascii, self.quote)))
     }
 }
 
 /// JSON for any of `texts`, as `serde_json` or Python writes it. With no other spellings, most of it is forced.
-pub(super) fn fixed<'a>(lark: &mut Lark, texts: impl IntoIterator<Item = &'a str>) -> Terminal {
+fn fixed<'a>(lark: &mut Lark, texts: impl IntoIterator<Item = &'a str>) -> Terminal {
     let spellings = texts.into_iter().flat_map(|text| {
         [Value::from(text).to_string(), Dumps::default().write(&text).expect("a string is JSON")]
     });

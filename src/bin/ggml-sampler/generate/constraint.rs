@@ -1,9 +1,9 @@
 //! The flags that constrain the output.
 
-use std::io::{self, Write};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 
+use ggml_sampler::chat::{ChatTemplate, Conversation, Turn};
 use ggml_sampler::constraint::{Constraint, Grammar, GrammarCache, Reasoning, Triggered, Whitespace};
 use ggml_sampler::{Model, TokenizeFlags};
 
@@ -13,32 +13,33 @@ use crate::{Error, Result, input, output};
 #[command(next_help_heading = "Constraints")]
 #[group(id = "constraint")]
 #[command(group = clap::ArgGroup::new("source"))]
+#[command(group = clap::ArgGroup::new("constrained").multiple(true))]
 #[command(group = clap::ArgGroup::new("schema"))]
 #[command(group = clap::ArgGroup::new("reasoning").multiple(true))]
 pub struct Flags {
     /// Generate JSON that is valid under this schema
-    #[arg(short, long, value_name = "SCHEMA", groups = ["source", "schema"])]
+    #[arg(short, long, value_name = "SCHEMA", groups = ["source", "constrained", "schema"])]
     json_schema: Option<String>,
     /// The same, from a file
-    #[arg(long, visible_alias = "jf", value_name = "FILE", groups = ["source", "schema"])]
+    #[arg(long, visible_alias = "jf", value_name = "FILE", groups = ["source", "constrained", "schema"])]
     json_schema_file: Option<PathBuf>,
     /// The whitespace in that JSON [default: spaced]
     #[arg(long, value_name = "STYLE", requires = "schema")]
     json_whitespace: Option<Style>,
-    /// Leave out what cannot be enforced of a schema, in Lark's %json too, and name it on standard error
-    #[arg(long, requires = "source", conflicts_with_all = ["grammar", "regex", "choice"])]
-    json_schema_lenient: bool,
+    /// Leave out what cannot be enforced of a schema, in tools and Lark's %json too, and name it on standard error
+    #[arg(long, requires = "constrained", conflicts_with_all = ["grammar", "regex", "choice"])]
+    pub json_schema_lenient: bool,
     /// A grammar in GBNF
-    #[arg(long, value_name = "GBNF", group = "source")]
+    #[arg(long, value_name = "GBNF", groups = ["source", "constrained"])]
     grammar: Option<String>,
     /// A grammar in GBNF, or in Lark if the name ends in .lark
-    #[arg(long, value_name = "FILE", group = "source")]
+    #[arg(long, value_name = "FILE", groups = ["source", "constrained"])]
     grammar_file: Option<PathBuf>,
     /// A regular expression that the whole output matches
-    #[arg(long, value_name = "PATTERN", group = "source", allow_hyphen_values = true)]
+    #[arg(long, value_name = "PATTERN", groups = ["source", "constrained"], allow_hyphen_values = true)]
     regex: Option<String>,
     /// One of the strings that the output may be; repeat it for the others
-    #[arg(long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
+    #[arg(long, value_name = "TEXT", groups = ["source", "constrained"], allow_hyphen_values = true)]
     choice: Option<Vec<String>>,
     /// Apply the grammar after each time that this text appears; may be repeated
     #[arg(long, value_name = "TEXT", requires = "source", allow_hyphen_values = true)]
@@ -56,7 +57,7 @@ pub struct Flags {
     #[arg(long, value_name = "TEXT", requires = "reasoning")]
     reasoning_end: Option<String>,
     /// The most work for one mask, in units of about 10 ns [default: 400 for each token of the vocabulary]
-    #[arg(long, value_name = "WORK", requires = "source")]
+    #[arg(long, value_name = "WORK", requires = "constrained")]
     mask_budget: Option<NonZeroU64>,
     /// Sample the text that the grammar forces, token by token
     #[arg(long)]
@@ -77,8 +78,8 @@ pub struct Source {
 }
 
 impl Flags {
-    /// Reads the grammar, which needs no model and so fails early.
-    pub fn source(&self) -> Result<Option<Source>> {
+    /// Reads the grammar, which needs no model and so fails early. It replaces the one `of_request`.
+    pub fn source(&self, of_request: Option<Grammar>) -> Result<Option<Source>> {
         let whitespace = match self.json_whitespace {
             None | Some(Style::Spaced) => Whitespace::Spaced,
             Some(Style::Compact) => Whitespace::Compact,
@@ -105,12 +106,14 @@ impl Flags {
             ("--regex".into(), Grammar::regex(pattern))
         } else if let Some(choices) = &self.choice {
             ("--choice".into(), Grammar::choice(choices))
+        } else if let Some(grammar) = of_request {
+            ("--request".into(), Ok(grammar))
         } else {
             return Ok(None);
         };
         let grammar = grammar.map_err(|error| Error::Input(format!("{origin}: {error}")))?;
         for relaxed in grammar.relaxations() {
-            let _ = writeln!(io::stderr(), "warning: {}", output::printable(&format!("{origin}: {relaxed}")));
+            output::warn(&format!("{origin}: {relaxed}"));
         }
         Ok(Some(Source { grammar, origin }))
     }
@@ -120,17 +123,46 @@ impl Flags {
         let Some(Source { grammar, origin }) = source else {
             return Ok(reasoning.map(|reasoning| Box::new(reasoning) as _));
         };
-        let cache = self
-            .mask_budget
-            .into_iter()
-            .fold(GrammarCache::new(model.vocabulary(), 0)?, GrammarCache::mask_budget);
-        let matcher = cache.checkout(&grammar);
+        let matcher = self.cache(model)?.checkout(&grammar);
         let matcher = matcher.map_err(|error| Error::Input(format!("{origin}: {error}")))?;
         if self.grammar_trigger.is_empty() {
             return Ok(Some(after(reasoning, matcher)));
         }
         let triggers = self.grammar_trigger.iter().map(String::as_str);
         Ok(Some(after(reasoning, Triggered::new(model.vocabulary(), triggers, matcher)?.repeating())))
+    }
+
+    /// The next turn of `conversation`, whose template says where reasoning ends and calls begin.
+    pub fn turn(
+        &self,
+        source: Option<Source>,
+        mut conversation: Conversation,
+        template: &ChatTemplate,
+        model: &Model,
+    ) -> Result<Turn> {
+        if !self.grammar_trigger.is_empty() || self.reasoning_start.is_some() || self.reasoning_end.is_some()
+        {
+            return Err(Error::Input(
+                "with --request or --reasoning-format the template gives the markers, so leave out --grammar-trigger, \
+                 --reasoning-start and --reasoning-end".into(),
+            ));
+        }
+        conversation.answer = source.map(|source| source.grammar);
+        if let Some(budget) = self.reasoning_budget {
+            conversation.reasoning_budget = budget.try_into().ok();
+        }
+        let turn = template.turn(&conversation, &self.cache(model)?)?;
+        for (tool, relaxed) in turn.relaxations() {
+            output::warn(&format!("the tool `{tool}`: {relaxed}"));
+        }
+        Ok(turn)
+    }
+
+    fn cache(&self, model: &Model) -> Result<GrammarCache> {
+        Ok(self
+            .mask_budget
+            .into_iter()
+            .fold(GrammarCache::new(model.vocabulary(), 0)?, GrammarCache::mask_budget))
     }
 
     fn reasoning(&self, model: &Model) -> Result<Option<Reasoning>> {

@@ -2,43 +2,25 @@
 
 mod constraint;
 mod model;
+mod prompt;
 mod report;
 mod speculation;
 
-use std::io::{self, IsTerminal};
-use std::path::PathBuf;
-
-use ggml_sampler::chat::Message;
 use ggml_sampler::generate::Request;
-use ggml_sampler::{Model, SamplingParams, Token, TokenizeFlags};
+use ggml_sampler::{Model, SamplingParams, TokenizeFlags};
 
+use self::prompt::Question;
 use self::report::Report;
 use crate::arguments::unescape;
-use crate::{Error, Result, input, sampling};
+use crate::{Error, Result, output, sampling};
 
 /// The widest top-k that is worth narrowing to.
 const MAX_NARROW: i64 = 1024;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The prompt [default: standard input]
-    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: Option<String>,
-    /// The prompt, from a file
-    #[arg(short, long, conflicts_with = "prompt")]
-    file: Option<PathBuf>,
-    /// A system message before it
-    #[arg(
-        long,
-        visible_alias = "sys",
-        value_name = "TEXT",
-        allow_hyphen_values = true,
-        conflicts_with = "raw"
-    )]
-    system_prompt: Option<String>,
-    /// Continue the prompt as it is, without the chat template
-    #[arg(long, visible_alias = "no-cnv")]
-    raw: bool,
+    #[command(flatten)]
+    prompt: prompt::Flags,
     /// The most tokens to generate; -1 is until the end or a full context [default: -1]
     #[arg(short, long, visible_aliases = ["predict", "max-tokens"], value_name = "N")]
     #[arg(value_parser = clap::value_parser!(i64).range(-1..))]
@@ -68,6 +50,9 @@ pub struct Args {
     model: model::Flags,
     #[command(flatten)]
     sampling: sampling::Flags,
+    /// Start from the values that the model's file recommends, where it has any
+    #[arg(long, help_heading = "Sampling")]
+    model_sampling: bool,
     #[command(flatten)]
     constraint: constraint::Flags,
     #[command(flatten)]
@@ -77,30 +62,37 @@ pub struct Args {
 pub fn run(mut args: Args) -> Result<()> {
     args.expand_escapes();
     // Whatever can be refused without a model is, before one is downloaded.
-    let mut params = args.params()?;
-    let grammar = args.constraint.source()?;
-    let text = args.text()?;
+    let body = args.prompt.body(args.constraint.json_schema_lenient)?;
+    let asked = body.as_ref().map(|body| body.params.clone());
+    let early_params = (!args.model_sampling).then(|| args.params(asked.as_ref(), None)).transpose()?;
+    let grammar = args.constraint.source(body.as_ref().and_then(|body| body.conversation.answer.clone()))?;
+    let question = args.prompt.question(body)?;
     let devices = args.model.devices.for_model()?;
     args.model.n_rs_seq = args.model.n_rs_seq.or(args.speculation.n_rs_seq());
 
     let model = args.model.load(devices.as_deref(), args.speculation.uses_own_layer())?;
+    if args.prompt.print_prompt {
+        return Ok(output::text(&match question {
+            Question::Raw(text) => text,
+            Question::Chat { conversation, template } => {
+                prompt::template(&model, template.as_ref())?.prompt_text(&conversation)?
+            }
+        })?);
+    }
     let draft = args.speculation.load(&args.model, devices.as_deref())?;
-    let prompt = args.prompt(&model, text)?;
+    let mut params = early_params.map_or_else(|| args.params(asked.as_ref(), Some(&model)), Ok)?;
     if args.model.needs_device_form(&model) {
         narrow(&mut params);
     }
+    let (request, n_prompt, is_constrained) = args.request(&model, question, grammar, &params)?;
+    let request = request.jump_forward(!args.constraint.no_jump_forward).control_text(args.special);
+    let chain = params.chain(Some(model.vocabulary()))?;
+    let chain = if is_constrained { chain.constrained() } else { chain };
+
     let n_samples = params.n.unwrap_or(1);
     let n_output = params.max_tokens.unwrap_or(1024);
-    let screen = args.model.screen(n_output.saturating_mul(n_samples), grammar.is_some());
-    let context = args.model.context(&model, prompt.len(), n_output, n_samples).screen(screen);
-
-    let mut chain = params.chain(Some(model.vocabulary()))?;
-    let mut request = Request::from_params(prompt, &params, Some(model.vocabulary()))?
-        .jump_forward(!args.constraint.no_jump_forward)
-        .control_text(args.special);
-    if let Some(constraint) = args.constraint.constraint(grammar, &model)? {
-        (request, chain) = (request.constraint(constraint), chain.constrained());
-    }
+    let screen = args.model.screen(n_output.saturating_mul(n_samples), is_constrained);
+    let context = args.model.context(&model, n_prompt, n_output, n_samples).screen(screen);
     let mut generator = args.speculation.generator(&model, draft.as_ref(), &chain, context, n_samples)?;
 
     let mut report = Report::new(&params, args.json);
@@ -112,9 +104,10 @@ pub fn run(mut args: Args) -> Result<()> {
 }
 
 /// In the device form, a layout that narrows to top-k at once need not sort the vocabulary, and draws
-/// the same tokens. Top-n-sigma has to see all of it first.
+/// the same tokens. Top-n-sigma has to see all of it first, and so may a sampler in an order of the user's.
 fn narrow(params: &mut SamplingParams) {
-    if params.max_top_k.is_none() && params.top_n_sigma.is_none_or(|n| n <= 0.0) {
+    if params.max_top_k.is_none() && params.samplers.is_none() && params.top_n_sigma.is_none_or(|n| n <= 0.0)
+    {
         params.max_top_k = params.top_k.filter(|k| (1..=MAX_NARROW).contains(k)).map(|k| k as usize);
     }
 }
@@ -124,14 +117,16 @@ impl Args {
         if !self.no_escape {
             let lists = self.stop.iter_mut().chain(&mut self.sampling.dry_sequence_breaker).flatten();
             lists
-                .chain(&mut self.prompt)
-                .chain(&mut self.system_prompt)
+                .chain(&mut self.prompt.prompt)
+                .chain(&mut self.prompt.system_prompt)
                 .for_each(|text| *text = unescape(text));
         }
     }
 
-    fn params(&self) -> Result<SamplingParams> {
-        let mut params = self.sampling.params(true)?;
+    fn params(&self, request: Option<&SamplingParams>, model: Option<&Model>) -> Result<SamplingParams> {
+        let recommended =
+            model.filter(|_| self.model_sampling).map(Model::recommended_sampling).transpose()?;
+        let mut params = self.sampling.params_over(request, recommended, true)?;
         if let Some(n) = self.n_predict {
             params.max_tokens = n.try_into().ok();
         }
@@ -144,32 +139,33 @@ impl Args {
         Ok(params)
     }
 
-    fn text(&self) -> Result<String> {
-        let file = match (&self.prompt, &self.file) {
-            (Some(prompt), _) => return Ok(prompt.clone()),
-            (None, Some(path)) => input::read(path)?,
-            (None, None) if io::stdin().is_terminal() => String::new(),
-            (None, None) => input::read("-".as_ref())?,
+    /// The request for `question`, the length of its prompt, and whether it is constrained.
+    fn request(
+        &self,
+        model: &Model,
+        question: Question,
+        grammar: Option<constraint::Source>,
+        params: &SamplingParams,
+    ) -> Result<(Request, usize, bool)> {
+        let prompt = match question {
+            Question::Raw(text) => {
+                model.tokenize_with(&text, TokenizeFlags::ADD_SPECIAL | TokenizeFlags::PARSE_SPECIAL)?
+            }
+            Question::Chat { conversation, template } if self.prompt.needs_turn() => {
+                let template = prompt::template(model, template.as_ref())?;
+                let turn = self.constraint.turn(grammar, conversation, &template, model)?;
+                if self.special && turn.reader().is_some() {
+                    return Err(Error::Input("--special: reasoning and calls are split off by those tokens; see `tokens` under --json".into()));
+                }
+                return Ok((turn.request_with(params)?, turn.prompt().len(), turn.constraint().is_some()));
+            }
+            Question::Chat { conversation, template } => {
+                prompt::template(model, template.as_ref())?.prompt_tokens(&conversation)?
+            }
         };
-        if file.is_empty() {
-            return Err(Error::Input(
-                "there is no prompt: give one with -p, with -f, or on standard input".into(),
-            ));
-        }
-        // As in llama.cpp, the line break that ends a file is not part of the prompt.
-        Ok(file.strip_suffix("\r\n").or(file.strip_suffix('\n')).unwrap_or(&file).to_owned())
-    }
-
-    fn prompt(&self, model: &Model, text: String) -> Result<Vec<Token>> {
-        if self.raw {
-            return Ok(model.tokenize_with(&text, TokenizeFlags::ADD_SPECIAL | TokenizeFlags::PARSE_SPECIAL)?);
-        }
-        if model.chat_template().is_none() {
-            return Err(Error::Input(
-                "the model has no chat template; use --raw to continue the prompt".into(),
-            ));
-        }
-        let system = self.system_prompt.iter().map(Message::system);
-        Ok(model.chat(&system.chain([Message::user(text)]).collect::<Vec<_>>())?)
+        let (n_prompt, constraint) = (prompt.len(), self.constraint.constraint(grammar, model)?);
+        let (request, is_constrained) =
+            (Request::from_params(prompt, params, Some(model.vocabulary()))?, constraint.is_some());
+        Ok((constraint.into_iter().fold(request, Request::constraint), n_prompt, is_constrained))
     }
 }

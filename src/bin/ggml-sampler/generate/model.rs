@@ -33,7 +33,7 @@ pub struct Flags {
     cache_type_v: Option<CacheType>,
     /// Flash attention [default: auto]
     #[arg(long, visible_alias = "fa", value_name = "MODE", num_args = 0..=1, default_missing_value = "on")]
-    #[arg(value_parser = one_of(&[("on", Some(true)), ("off", Some(false)), ("auto", None)]))]
+    #[arg(value_parser = one_of(SWITCHES))]
     flash_attn: Option<std::option::Option<bool>>,
     /// Keep every position in sliding-window layers, so that they can rewind [default]
     #[arg(long, overrides_with = "no_swa_full")]
@@ -105,6 +105,16 @@ const LOAD_MODES: &[(&str, LoadMode)] = &[
     ("mlock", LoadMode::Mlock),
     ("mmap+mlock", LoadMode::MmapMlock),
     ("dio", LoadMode::DirectIo),
+];
+
+const SWITCHES: &[(&str, Option<bool>)] = &[
+    ("on", Some(true)),
+    ("off", Some(false)),
+    ("auto", None),
+    ("1", Some(true)),
+    ("0", Some(false)),
+    ("true", Some(true)),
+    ("false", Some(false)),
 ];
 
 const SCREENS: &[(&str, Screen)] = &[("auto", Screen::Auto), ("on", Screen::On), ("off", Screen::Off)];

@@ -1,9 +1,9 @@
 //! Prints samples in their order, each as soon as its turn has come.
 
-use std::io::{self, IsTerminal, Write};
+use std::io;
 use std::time::Duration;
 
-use ggml_sampler::generate::{Event, Finish, FinishReason};
+use ggml_sampler::generate::{Event, Finish, FinishReason, Stop, ToolCall, ToolCallDelta};
 use ggml_sampler::{Context, Sample, SamplingParams, Screen, Token};
 use serde::Serialize;
 
@@ -13,9 +13,17 @@ use crate::output::{self, Logprobs};
 #[derive(Default, Clone)]
 struct Pending {
     text: String,
+    reasoning: String,
+    calls: Vec<ToolCallDelta>,
     tokens: Vec<Token>,
     draws: Vec<Option<Sample>>,
     finish: Option<Finish>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Reasoning,
+    Text,
 }
 
 pub struct Report {
@@ -26,6 +34,8 @@ pub struct Report {
     /// The sample whose turn it is, and whether any of it is out.
     current: usize,
     started: bool,
+    /// The part that was printed last, unless its line is complete.
+    open_line: Option<Part>,
     /// The last sample's, whose summary comes after all else.
     last_finish: Option<Finish>,
 }
@@ -34,7 +44,10 @@ pub struct Report {
 struct Line<'a> {
     text: &'a str,
     tokens: &'a [Token],
+    reasoning: Option<&'a str>,
+    tool_calls: Vec<ToolCall>,
     finish_reason: FinishReason,
+    stop: Option<Stop>,
     seed: u64,
     stats: Stats,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -55,6 +68,7 @@ struct Stats {
     accepted: usize,
     forced: usize,
     prompt_tokens: usize,
+    cached_tokens: usize,
     first_token_seconds: f64,
 }
 
@@ -67,6 +81,7 @@ impl Report {
             samples: vec![Pending::default(); params.n.unwrap_or(1)],
             current: 0,
             started: false,
+            open_line: None,
             last_finish: None,
         }
     }
@@ -74,6 +89,8 @@ impl Report {
     pub fn add(&mut self, event: Event) -> io::Result<()> {
         let sample = &mut self.samples[event.index];
         sample.text += &event.text;
+        sample.reasoning += &event.reasoning;
+        sample.calls.extend(event.tool_calls);
         sample.tokens.extend(event.tokens);
         sample.draws.extend(event.samples);
         sample.finish = event.finish;
@@ -86,7 +103,7 @@ impl Report {
             if self.json {
                 output::json(&self.line(&sample, &finish))?;
             } else {
-                output::text("\n")?;
+                self.end_sample(ToolCall::join(sample.calls))?;
                 if self.current + 1 < self.samples.len() {
                     summarize(&finish);
                 } else {
@@ -108,7 +125,27 @@ impl Report {
         if !std::mem::replace(&mut self.started, true) && self.samples.len() > 1 {
             output::text(&format!("--- {} ---\n", self.current + 1))?;
         }
-        output::text(&std::mem::take(&mut self.samples[self.current].text))
+        let sample = &mut self.samples[self.current];
+        if !sample.reasoning.is_empty() {
+            output::aside(&std::mem::take(&mut sample.reasoning));
+            self.open_line = Some(Part::Reasoning);
+        }
+        if !sample.text.is_empty() && self.open_line.replace(Part::Text) == Some(Part::Reasoning) {
+            output::aside("\n");
+        }
+        output::text(&std::mem::take(&mut sample.text))
+    }
+
+    /// Ends the text, and prints each call as a line of JSON.
+    fn end_sample(&mut self, calls: Vec<ToolCall>) -> io::Result<()> {
+        let open_line = self.open_line.take();
+        if open_line == Some(Part::Reasoning) {
+            output::aside("\n");
+        }
+        if open_line == Some(Part::Text) || calls.is_empty() {
+            output::text("\n")?;
+        }
+        calls.iter().try_for_each(output::json)
     }
 
     fn line<'a>(&self, sample: &'a Pending, finish: &Finish) -> Line<'a> {
@@ -116,7 +153,10 @@ impl Report {
         Line {
             text: &sample.text,
             tokens: &sample.tokens,
+            reasoning: Some(sample.reasoning.as_str()).filter(|reasoning| !reasoning.is_empty()),
+            tool_calls: ToolCall::join(sample.calls.iter().cloned()),
             finish_reason: finish.reason,
+            stop: finish.stop.clone(),
             seed: finish.seed,
             stats: Stats {
                 seconds: stats.elapsed.as_secs_f64(),
@@ -129,6 +169,7 @@ impl Report {
                 accepted: stats.accepted,
                 forced: stats.forced,
                 prompt_tokens: stats.prompt_tokens,
+                cached_tokens: stats.cached_tokens,
                 first_token_seconds: stats.first_token.as_secs_f64(),
             },
             logprobs: self.logprobs.then(|| draws().map(|draw| draw.map(Logprobs::of)).collect()),
@@ -149,7 +190,7 @@ fn screening(ctx: &Context, screen: Screen) {
         && stats.head_rows == stats.whole_rows * ctx.limits().n_vocab
     {
         let why = "the samplers or log-probabilities need every logit, or a pass has over 16 outputs";
-        let _ = writeln!(io::stderr(), "warning: --screen on served no output: {why}");
+        output::warn(&format!("--screen on served no output: {why}"));
     }
 }
 
@@ -169,6 +210,5 @@ fn summarize(Finish { reason, seed, stats, .. }: &Finish) {
     if *reason == FinishReason::Length {
         summary += ", cut off by -n or -c";
     }
-    let (dim, plain) = if io::stderr().is_terminal() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
-    let _ = writeln!(io::stderr(), "{dim}[{summary}; seed {seed}]{plain}");
+    output::aside(&format!("[{summary}; seed {seed}]\n"));
 }

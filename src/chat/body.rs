@@ -1,0 +1,248 @@
+//! Whole request bodies, as clients send them.
+
+use serde_json::{Map, Value, json};
+
+use super::{Conversation, Message, Role, Tool, ToolChoice};
+use crate::constraint::{Grammar, Whitespace};
+use crate::params::Fields;
+use crate::{Error, Result, SamplingParams};
+
+/// The body of a request to OpenAI's chat completions, llama.cpp's server, vLLM or ollama.
+///
+/// ```
+/// use ggml_sampler::chat::RequestBody;
+///
+/// let body = RequestBody::from_json(
+///     r#"{"model": "any", "messages": [{"role": "user", "content": "Hi"}], "max_completion_tokens": 9}"#,
+/// )?;
+/// assert_eq!(body.conversation.messages[0].content, "Hi");
+/// assert_eq!(body.params.max_tokens, Some(9));
+/// assert_eq!(body.unused["model"], "any");
+/// # Ok::<(), ggml_sampler::Error>(())
+/// ```
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct RequestBody {
+    /// The messages, the tools, and the format of the answer. It has no messages if the body has none.
+    pub conversation: Conversation,
+    /// The sampling fields, as [`SamplingParams::from_body`] reads them.
+    pub params: SamplingParams,
+    /// Every other field, such as `model`, `stream` or a plain `prompt`, for the host to use or refuse. One inside
+    /// another has its path as its name, as in `messages[0].cache_control`.
+    pub unused: Map<String, Value>,
+}
+
+impl RequestBody {
+    /// Reads a JSON object, which may start with a byte-order mark. `null` is the same as absent.
+    ///
+    /// # Errors
+    /// [`Error::Params`], which names the field, if one is malformed or asks for something that is not supported,
+    /// such as an image. [`Error::Invalid`] if one is out of range, and [`Error::Grammar`] if the answer's schema or
+    /// grammar is refused.
+    pub fn from_json(text: &str) -> Result<Self> {
+        Self::read(text, false)
+    }
+
+    /// As [`from_json`](Self::from_json), but what cannot be enforced of the answer's and the tools' schemas is left
+    /// out, and listed in [`Grammar::relaxations`] and [`Turn::relaxations`](super::Turn::relaxations).
+    ///
+    /// # Errors
+    /// As [`from_json`](Self::from_json).
+    pub fn from_json_lenient(text: &str) -> Result<Self> {
+        Self::read(text, true)
+    }
+
+    fn read(text: &str, is_lenient: bool) -> Result<Self> {
+        let mut reader = Reader { body: Fields::parse(text)?, unused: Map::new(), is_lenient };
+        let params = SamplingParams::take_from(&mut reader.body, &mut reader.unused)?;
+        let conversation = reader.conversation()?;
+        reader.body.leave(&mut reader.unused);
+        Ok(Self { conversation, params, unused: reader.unused })
+    }
+}
+
+struct Reader {
+    body: Fields,
+    unused: Map<String, Value>,
+    is_lenient: bool,
+}
+
+impl Reader {
+    fn conversation(&mut self) -> Result<Conversation> {
+        let messages =
+            self.body.list("messages")?.into_iter().map(|message| Message::read(message, &mut self.unused));
+        let mut conversation = Conversation::new(messages.collect::<Result<Vec<_>>>()?);
+        let tools = self.body.list("tools")?.into_iter().map(|tool| Tool::read(tool, &mut self.unused));
+        conversation.tools = tools.collect::<Result<_>>()?;
+        self.tool_choice(&mut conversation)?;
+        conversation.parallel_tool_calls = self.body.take("parallel_tool_calls")?.unwrap_or(true);
+        conversation.lenient_schemas = self.is_lenient;
+        conversation.answer = self.answer()?;
+        conversation.variables = self.body.take("chat_template_kwargs")?.unwrap_or_default();
+        self.reasoning(&mut conversation)?;
+
+        // As llama.cpp does, go on from an assistant's last message unless the body says otherwise.
+        let opens_turn = self.body.take::<bool>("add_generation_prompt")?;
+        let can_go_on = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+        let goes_on = opens_turn != Some(true) && conversation.messages.last().is_some_and(can_go_on);
+        conversation.continue_final_message = self.body.take("continue_final_message")?.unwrap_or(goes_on);
+        if opens_turn == Some(conversation.continue_final_message) {
+            let rule = "the prompt must either open the assistant's turn, or go on from the assistant's last message";
+            return Err(self.body.error("add_generation_prompt", rule));
+        }
+        conversation.check().map(|()| conversation)
+    }
+
+    fn tool_choice(&mut self, conversation: &mut Conversation) -> Result<()> {
+        conversation.tool_choice = if self.body.peek("tool_choice").is_some_and(Value::is_object) {
+            let mut choice = self.body.object("tool_choice")?.unwrap_or_default();
+            let mut function = choice.function()?;
+            let name = function.require("name")?;
+            [choice, function].into_iter().for_each(|fields| fields.leave_unless_empty(&mut self.unused));
+            ToolChoice::Named(name)
+        } else {
+            match self.body.take::<String>("tool_choice")?.as_deref() {
+                None | Some("auto") => ToolChoice::Auto,
+                Some("required") => ToolChoice::Required,
+                Some("none") => ToolChoice::None,
+                Some(name) if conversation.tools.iter().any(|tool| tool.name() == name) => {
+                    ToolChoice::Named(name.into())
+                }
+                Some(other) => {
+                    let reason = format!("`{other}` is neither auto, required, none nor a tool");
+                    return Err(self.body.error("tool_choice", reason));
+                }
+            }
+        };
+        Ok(())
+    }
+
+    fn reasoning(&mut self, conversation: &mut Conversation) -> Result<()> {
+        conversation.separate_reasoning = match self.body.take::<String>("reasoning_format")?.as_deref() {
+            None | Some("none") => false,
+            Some("auto" | "deepseek") => true,
+            Some(other) => {
+                return Err(self
+                    .body
+                    .error("reasoning_format", format!("`{other}` is not none, auto or deepseek")));
+            }
+        };
+        let budget = self.body.take_any::<i64>(&[
+            "reasoning_budget_tokens",
+            "thinking_budget_tokens",
+            "thinking_token_budget",
+        ])?;
+        conversation.reasoning_budget = match budget {
+            Some(..-1) => {
+                return Err(self
+                    .body
+                    .error("reasoning_budget_tokens", "must be 0 or more, or -1 for no limit"));
+            }
+            budget => budget.and_then(|budget| budget.try_into().ok()),
+        };
+
+        // ollama's `think` is a switch or an effort.
+        let (mut thinks, mut effort) = (None, self.body.take::<String>("reasoning_effort")?);
+        match self.body.take("think")? {
+            Some(Value::Bool(think)) => thinks = Some(think),
+            Some(Value::String(level)) if effort.is_none() => (thinks, effort) = (Some(true), Some(level)),
+            Some(other) => {
+                return Err(self.body.error("think", format!("{other} is not a switch, or the only effort")));
+            }
+            None => {}
+        }
+        conversation.separate_reasoning |= thinks == Some(true);
+        if effort.take_if(|effort| effort == "none").is_some() {
+            thinks = Some(false);
+        }
+        for (name, value) in
+            [("enable_thinking", thinks.map(Value::from)), ("reasoning_effort", effort.map(Value::from))]
+        {
+            if let Some(value) = value
+                && *conversation.variables.entry(name).or_insert(value.clone()) != value
+            {
+                return Err(self
+                    .body
+                    .error("chat_template_kwargs", format!("its `{name}` contradicts the body's")));
+            }
+        }
+        Ok(())
+    }
+
+    /// The one grammar that the body gives for the answer, in any program's field.
+    fn answer(&mut self) -> Result<Option<Grammar>> {
+        let mut vllm = self.body.object("structured_outputs")?.unwrap_or_default();
+        let any_object = || json!({"type": "object"});
+        let schemas = [
+            self.response_format()?,
+            self.body.take_any(&["json_schema", "guided_json"])?,
+            vllm.take("json")?,
+            vllm.take::<bool>("json_object")?.filter(|&on| on).map(|_| any_object()),
+            self.body
+                .take::<Value>("format")?
+                .filter(|format| format != "")
+                .map(|f| if f == "json" { any_object() } else { f }),
+        ];
+        let mut grammars: Vec<_> = schemas.iter().flatten().map(|schema| self.schema(schema)).collect();
+        for (fields, prefix) in [(&mut self.body, "guided_"), (&mut vllm, "")] {
+            grammars.extend(
+                fields.take::<String>(&format!("{prefix}regex"))?.map(|pattern| Grammar::regex(&pattern)),
+            );
+            grammars.extend(fields.take::<Vec<String>>(&format!("{prefix}choice"))?.map(Grammar::choice));
+            let text =
+                fields.take_any::<String>(&["grammar", "guided_grammar"])?.filter(|text| !text.is_empty());
+            grammars.extend(text.map(|text| match text.contains("::=") {
+                true => Grammar::gbnf(&text),
+                false if self.is_lenient => Grammar::lark_lenient(&text),
+                false => Grammar::lark(&text),
+            }));
+        }
+        vllm.leave_unless_empty(&mut self.unused);
+        if grammars.len() > 1 {
+            return Err(Error::Params {
+                field: None,
+                reason: "several fields give a format for the answer".into(),
+            });
+        }
+        if !grammars.is_empty() && self.body.peek("grammar_lazy").is_some_and(|lazy| lazy == true) {
+            return Err(self
+                .body
+                .error("grammar_lazy", "triggers are not read from a body; give tools instead"));
+        }
+        grammars.pop().transpose()
+    }
+
+    fn response_format(&mut self) -> Result<Option<Value>> {
+        let Some(mut format) = self.body.object("response_format")? else { return Ok(None) };
+        let schema = match format.require::<String>("type")?.as_str() {
+            "text" => None,
+            "json_object" => Some(format.take("schema")?.unwrap_or(json!({"type": "object"}))),
+            "json_schema" => Some(match format.object("json_schema")? {
+                Some(mut wrapper) => {
+                    // The name is only a label, and the output is always strict.
+                    let (_, _): (Option<String>, Option<bool>) =
+                        (wrapper.take("name")?, wrapper.take("strict")?);
+                    let schema = wrapper.require("schema")?;
+                    wrapper.leave_unless_empty(&mut self.unused);
+                    schema
+                }
+                None => format.require("schema")?,
+            }),
+            other => {
+                return Err(
+                    format.error("type", format!("`{other}` is not text, json_object or json_schema"))
+                );
+            }
+        };
+        format.leave_unless_empty(&mut self.unused);
+        Ok(schema)
+    }
+
+    /// vLLM also takes a schema as text.
+    fn schema(&self, schema: &Value) -> Result<Grammar> {
+        let text = schema.as_str().map_or_else(|| schema.to_string(), str::to_owned);
+        let read =
+            if self.is_lenient { Grammar::json_schema_text_lenient } else { Grammar::json_schema_text };
+        read(&text, Whitespace::default())
+    }
+}

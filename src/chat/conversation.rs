@@ -1,0 +1,128 @@
+//! Messages, and what is asked of the assistant's next turn.
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value};
+
+use super::{Message, Role, Tool, ToolChoice};
+use crate::constraint::Grammar;
+use crate::{Error, Result};
+
+/// The variables that the library sets.
+const RESERVED: [&str; 5] = ["messages", "tools", "add_generation_prompt", "bos_token", "eos_token"];
+
+/// Messages, and what is asked of the assistant's next [turn](super::ChatTemplate::turn).
+///
+/// All of it may come from anyone: nothing in it becomes a control token.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Conversation {
+    /// What was said so far.
+    pub messages: Vec<Message>,
+    /// What the model may call.
+    pub tools: Vec<Tool>,
+    /// Whether it must.
+    pub tool_choice: ToolChoice,
+    /// Whether one turn may hold several calls, where the template can show that. Default: yes.
+    pub parallel_tool_calls: bool,
+    /// Leaves out what cannot be enforced of the tools' schemas, and lists it in
+    /// [`Turn::relaxations`](super::Turn::relaxations).
+    pub lenient_schemas: bool,
+    /// The grammar of the answer. Reasoning may come before it, and calls in its place.
+    pub answer: Option<Grammar>,
+    /// Keeps reasoning out of the text. Tools and a grammar for the answer do so too.
+    pub separate_reasoning: bool,
+    /// Closes the reasoning after this many tokens.
+    pub reasoning_budget: Option<usize>,
+    /// Goes on from the last message, which is the assistant's, instead of starting a new one.
+    pub continue_final_message: bool,
+    /// More variables for the template, such as `enable_thinking`.
+    pub variables: Map<String, Value>,
+}
+
+impl Conversation {
+    /// These messages, and no tools.
+    pub fn new(messages: impl Into<Vec<Message>>) -> Self {
+        Self {
+            messages: messages.into(),
+            tools: Vec::new(),
+            tool_choice: ToolChoice::Auto,
+            parallel_tool_calls: true,
+            lenient_schemas: false,
+            answer: None,
+            separate_reasoning: false,
+            reasoning_budget: None,
+            continue_final_message: false,
+            variables: Map::new(),
+        }
+    }
+
+    /// Whether there are tools, or were calls.
+    pub(super) fn involves_tools(&self) -> bool {
+        !self.tools.is_empty() || self.messages.iter().any(|message| !message.tool_calls.is_empty())
+    }
+
+    /// Whether every template takes it as it is.
+    pub(super) fn is_plain(&self) -> bool {
+        let is_plain =
+            |message: &Message| message.role != Role::Developer && message.reasoning_content.is_none();
+        !self.involves_tools() && self.messages.iter().all(is_plain)
+    }
+
+    /// The tools that this turn may call.
+    pub(super) fn callable(&self) -> impl Iterator<Item = &Tool> {
+        self.tools.iter().filter(|tool| match &self.tool_choice {
+            ToolChoice::Auto | ToolChoice::Required => true,
+            ToolChoice::None => false,
+            ToolChoice::Named(name) => tool.name() == name,
+        })
+    }
+
+    pub(super) fn must_call(&self) -> bool {
+        matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+    }
+
+    /// The message to go on from.
+    pub(super) fn continued(&self) -> Option<&Message> {
+        self.messages.last().filter(|_| self.continue_final_message)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let mut names = HashSet::new();
+        for name in self.tools.iter().map(Tool::name) {
+            let is_fit = |c: char| c.is_alphanumeric() || "_-./:".contains(c);
+            if !(1..=128).contains(&name.len()) || !name.chars().all(is_fit) {
+                let rule = "a name is 1 to 128 bytes of letters, digits and _ - . / :";
+                return Err(Error::invalid("tool", format!("{name:?}"), rule));
+            }
+            if !names.insert(name) {
+                return Err(Error::invalid("tool", format!("{name:?}"), "two tools have this name"));
+            }
+        }
+        if self.must_call() && self.callable().next().is_none() {
+            return Err(Error::invalid(
+                "tool_choice",
+                format!("{:?}", self.tool_choice),
+                "there is no such tool",
+            ));
+        }
+        if let Some(name) = RESERVED.into_iter().find(|&name| self.variables.contains_key(name)) {
+            return Err(Error::invalid("template variable", name, "the library sets it"));
+        }
+        for (i, message) in self.messages.iter().enumerate() {
+            if message.role != Role::Assistant && !message.tool_calls.is_empty() {
+                return Err(Error::invalid(
+                    format!("messages[{i}]"),
+                    "tool_calls",
+                    "only the assistant calls tools",
+                ));
+            }
+        }
+        let can_go_on = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+        if self.continue_final_message && !self.messages.last().is_some_and(can_go_on) {
+            let rule = "the last message must be the assistant's, and have no calls";
+            return Err(Error::invalid("continue_final_message", true, rule));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! Learns how a template writes a call's arguments.
+
+use std::ops::Range;
+
+use serde_json::{Value, json};
+
+use super::probe::{KEYS, NAMES, Probe, VALUES, calling, simple};
+use super::words::{after, before, between};
+use crate::constraint::schema::{Frame, Notation, Quotes, Syntax, Tags};
+
+/// Numbers that no template holds.
+const NUMBERS: [u32; 2] = [70_911, 70_913];
+/// A string that any way of escaping changes.
+pub(super) const AWKWARD: &str = "Zq \"a\" 'b' \\c\n\t<d> & é {[(, )]} z";
+
+/// The syntax, and how [`simple`] is written in it.
+pub(super) fn learn(probe: &Probe<'_>) -> Option<(Syntax, String)> {
+    let output = probe.output(&calling(&[simple()])).ok()?;
+    if let Some(object) = json_object(&output) {
+        let written = output[object].to_owned();
+        let notation = Notation { is_indented: written.contains('\n'), ..Notation::default() };
+        return Some((Syntax { notation, tags: None }, written));
+    }
+    let mut notation = nested_notation(probe)?;
+    let (tags, written) = tags(probe, &mut notation)?;
+    Some((Syntax { notation, tags: Some(tags) }, written))
+}
+
+/// Where `output` has [`simple`] as JSON.
+fn json_object(output: &str) -> Option<Range<usize>> {
+    let start = before(output, KEYS[0])?.rfind('{')?;
+    let mut values = serde_json::Deserializer::from_str(&output[start..]).into_iter::<Value>();
+    (values.next()?.ok()? == simple()).then(|| start..start + values.byte_offset())
+}
+
+/// The output for one call, from its name on.
+fn written(probe: &Probe<'_>, arguments: Value) -> Option<String> {
+    Some(after(&probe.output(&calling(&[arguments])).ok()?, NAMES[0])?.to_owned())
+}
+
+/// The notation of an argument that is an array or an object.
+fn nested_notation(probe: &Probe<'_>) -> Option<Notation> {
+    let nested = written(probe, json!({KEYS[0]: {KEYS[1]: [VALUES[0], true]}}))?;
+    let before_name = between(&nested, KEYS[0], KEYS[1])?.rsplit_once('{')?.1;
+    let quotes = match between(&nested, KEYS[1], VALUES[0])?.rsplit_once('[')?.1.trim() {
+        "" => return None,
+        "\"" => Quotes::Json,
+        "'" => Quotes::Python,
+        quote => Quotes::Verbatim(probe.words.0.units(quote)),
+    };
+    let words = [json!({KEYS[0]: true}), json!({KEYS[0]: null})].map(|arguments| written(probe, arguments));
+    let is_python = |text: &String| text.contains("True") || text.contains("None");
+    Some(Notation {
+        quotes,
+        has_bare_names: before_name.trim().is_empty(),
+        has_python_words: words.iter().flatten().chain([&nested]).any(is_python),
+        is_indented: before_name.contains('\n'),
+    })
+}
+
+fn tags(probe: &Probe<'_>, notation: &mut Notation) -> Option<(Tags, String)> {
+    let words = probe.words;
+    let strings = written(probe, json!({KEYS[0]: VALUES[0], KEYS[1]: VALUES[1]}))?;
+    let numbers = written(probe, json!({KEYS[0]: NUMBERS[0], KEYS[1]: NUMBERS[1]}))?;
+    let (lead, string_open) = (before(&strings, KEYS[0])?, between(&strings, KEYS[0], VALUES[0])?);
+    let (middle, tail) = (between(&strings, VALUES[0], KEYS[1])?, after(&strings, VALUES[1])?);
+
+    // A string ends with what comes after it whether or not more arguments follow, as far as the first tag.
+    let shared = &middle[..words.common_start(middle, tail)];
+    let string_close = &shared[..words.first_tag(shared).map_or(shared.len(), |tag| tag.end)];
+    let (more, tail) = (&middle[string_close.len()..], &tail[string_close.len()..]);
+    let value_open = between(&numbers, KEYS[0], &NUMBERS[0].to_string())?;
+    let value_close = between(&numbers, &NUMBERS[0].to_string(), KEYS[1])?.strip_suffix(more)?;
+
+    // The arguments take in what is the same in every call, and so nothing that numbers it or leads to the next.
+    let (mut first, mut last) = (lead, &tail[..words.first_tag(tail).map_or(tail.len(), |tag| tag.end)]);
+    if let Ok(two) = probe.output(&calling(&[simple(), simple()])) {
+        let joint = after(between(&two, VALUES[0], NAMES[1])?, string_close)?;
+        first = &lead[lead.len() - words.common_end(lead, between(&two, NAMES[1], KEYS[0])?)..];
+        last = &tail[..words.common_start(tail, joint)];
+    }
+    last = probe.before_end_token(last);
+    let empty = written(probe, json!({}))?;
+    let none = empty.strip_prefix(&lead[..lead.len() - first.len()])?.strip_suffix(&tail[last.len()..])?;
+    let shared = words.common_start(first, none.strip_suffix(last).unwrap_or(none));
+    let (first, none) = (&first[shared..], &none[shared..]);
+
+    let units = |text| words.0.units(text);
+    let frame = |open, close| Frame { open: units(open), close: units(close) };
+    let is_verbatim = written(probe, json!({KEYS[0]: AWKWARD}))?.contains(AWKWARD);
+    if !is_verbatim && string_open.ends_with('\'') {
+        notation.quotes = Quotes::Python;
+    }
+    let (value, string) =
+        (frame(value_open, value_close), is_verbatim.then(|| frame(string_open, string_close)));
+    let is_clear = string.as_ref().is_none_or(|string| {
+        !string.close.is_empty() && (string.open != value.open || string.close == value.close)
+    });
+    let tags =
+        Tags { first: units(first), more: units(more), last: units(last), none: units(none), value, string };
+    let written = [first, KEYS[0], string_open, VALUES[0], string_close, last].concat();
+    (is_clear && !last.is_empty() && !none.is_empty()).then_some((tags, written))
+}

@@ -1,0 +1,91 @@
+//! Learns the markers around reasoning and text.
+
+use super::probe::{NAMES, Probe, TEXT, THOUGHT, calling, simple};
+use super::words::{after, before, between, blanks};
+use super::{Block, Blocks, Marker, known};
+use crate::chat::Message;
+
+impl Marker {
+    /// `text` without the whitespace around it.
+    pub(super) fn new(text: &str) -> Self {
+        let text = text.trim_start();
+        Self { text: text.trim_end().to_owned(), pad: text[text.trim_end().len()..].to_owned() }
+    }
+}
+
+impl Blocks {
+    /// `output` without the empty reasoning that some templates start every turn with.
+    pub(super) fn past_reasoning<'a>(&self, output: &'a str) -> &'a str {
+        let markers = self.reasoning.iter().flat_map(|block| [&block.open.text, &block.close.text]);
+        markers.fold(output, |output, marker| output.trim_start().strip_prefix(marker).unwrap_or(output))
+    }
+}
+
+pub(super) fn learn(probe: &mut Probe<'_>) -> Blocks {
+    let output = probe.output(&Message::assistant(TEXT)).unwrap_or_default();
+    let reasoning = shown_reasoning(probe).or_else(|| {
+        let mut block = known::reasoning(probe.source())?;
+        let closed = before(&output, TEXT).and_then(|head| after(head, &block.close.text));
+        block.close.pad = closed.map_or(block.close.pad, |closed| blanks(closed).to_owned());
+        Some(block)
+    });
+    let mut blocks = Blocks { reasoning, ..Blocks::default() };
+    let Some((head, tail)) = blocks.past_reasoning(&output).split_once(TEXT) else { return blocks };
+
+    blocks.text.open = Marker::new(head);
+    let mut tags = probe.words.tags(tail).into_iter().map(|tag| Marker::new(&tail[tag]));
+    blocks.end = tags.next().unwrap_or_default();
+    if !blocks.text.open.text.is_empty()
+        && !probe.holds_end_token(&blocks.end.text)
+        && let Some(end) = tags.next()
+    {
+        blocks.text.close = std::mem::replace(&mut blocks.end, end);
+    }
+    blocks
+}
+
+/// The markers that the template puts around a message's reasoning, under whichever name it looks for that.
+fn shown_reasoning(probe: &mut Probe<'_>) -> Option<Block> {
+    probe
+        .question
+        .variables
+        .extend(["enable_thinking", "thinking"].map(|name| (name.to_owned(), true.into())));
+    // Some templates keep the reasoning only beside calls.
+    let answers = [(Message::assistant(TEXT), TEXT), (calling(&[simple()]), NAMES[0])];
+    let found = ["reasoning_content", "thinking", "reasoning", "tool_plan"].into_iter().find_map(|field| {
+        probe.habits.reasoning_field = Some(field);
+        answers.iter().find_map(|(answer, word)| reasoning_before(probe, answer, word))
+    });
+    if found.is_none() {
+        probe.habits.reasoning_field = None;
+    }
+    let all =
+        Message { content: TEXT.into(), reasoning_content: Some(THOUGHT.into()), ..calling(&[simple()]) };
+    probe.habits.lacks_text_beside_reasoning = probe.output(&all).is_err();
+    probe.question.variables.clear();
+    found
+}
+
+/// The markers around reasoning in `answer`, whose own first word is `word`.
+fn reasoning_before(probe: &Probe<'_>, answer: &Message, word: &str) -> Option<Block> {
+    let words = probe.words;
+    let thoughtful = Message { reasoning_content: Some(THOUGHT.into()), ..answer.clone() };
+    let (shared, output) = probe.split_turn(&thoughtful).ok()?;
+
+    let mut open = Marker::new(before(&output, THOUGHT)?);
+    if open.text.is_empty() {
+        // The header has opened the reasoning, and may have closed it again.
+        let header = probe.header().ok()?;
+        let rest = &header[words.common_start(&header, &shared)..];
+        let opened = if words.first_tag(rest).is_some() { &shared } else { &header };
+        open = Marker::new(&opened[words.tags(opened).pop()?.start..]);
+    }
+
+    // What stands there without reasoning too is the answer's own opening.
+    let (joint, plain) = (between(&output, THOUGHT, word)?, probe.output(answer).ok()?);
+    let tag = words.first_tag(joint)?;
+    let end = joint.len() - words.common_end(&joint[tag.end..], before(&plain, word)?);
+    let text = joint[..end].trim_end();
+    let pad = if word == TEXT { blanks(&joint[text.len()..]) } else { "" };
+    Some(Block { open, close: Marker { text: text.trim_start().to_owned(), pad: pad.to_owned() } })
+}

@@ -1,0 +1,170 @@
+//! From a conversation to its prompt, as text and as tokens.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use minijinja::value::Serde;
+use minijinja::{Environment, Value};
+
+use super::controls::{Controls, Piece};
+use super::format::{Blocks, Format, Marker};
+use super::habits::{Guard, Habits};
+use super::{ChatTemplate, Conversation, failure, jinja};
+use crate::{Error, Result, Token, TokenKind, TokenizeFlags};
+
+/// Marks the place where a message is to go on.
+const GO_ON: &str = "Zqgoonfromhere";
+
+/// A compiled template, with the variables that its owner has set.
+#[derive(Clone, Copy)]
+pub(super) struct Renderer<'a> {
+    pub environment: &'a Environment<'static>,
+    pub source: &'a str,
+    pub variables: &'a BTreeMap<String, Value>,
+}
+
+impl Renderer<'_> {
+    /// `opens_turn` overrides the owner's `add_generation_prompt`.
+    pub(super) fn render(
+        self,
+        more: serde_json::Map<String, serde_json::Value>,
+        opens_turn: Option<bool>,
+    ) -> Result<String> {
+        let mut variables = self.variables.clone();
+        variables.extend(more.into_iter().map(|(name, value)| (name, Value::from(Serde(value)))));
+        variables.extend(opens_turn.map(|opens| ("add_generation_prompt".to_owned(), opens.into())));
+        jinja::render(self.environment, Value::from(variables)).map_err(failure)
+    }
+}
+
+/// Where a prompt leaves the model, with the whitespace that the template would write next.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Start {
+    Turn,
+    Reasoning {
+        pad: String,
+    },
+    Answer {
+        pad: String,
+    },
+    /// In the text of the last message.
+    Text,
+}
+
+impl Start {
+    pub(super) fn of(conversation: &Conversation, prompt: &str, blocks: &Blocks) -> Self {
+        match conversation.continued() {
+            Some(last) if !last.content.is_empty() => Self::Text,
+            Some(last) if last.reasoning_content.as_ref().is_some_and(|text| !text.is_empty()) => {
+                Self::Reasoning { pad: String::new() }
+            }
+            _ => Self::after_header(prompt, blocks),
+        }
+    }
+
+    fn after_header(prompt: &str, blocks: &Blocks) -> Self {
+        let (header, blanks) = prompt.split_at(prompt.trim_end().len());
+        let pad_after = |marker: &Marker| {
+            header
+                .ends_with(&marker.text)
+                .then(|| marker.pad.strip_prefix(blanks).unwrap_or_default().to_owned())
+        };
+        let Some(block) = &blocks.reasoning else { return Self::Turn };
+        let reasoning = pad_after(&block.open).map(|pad| Self::Reasoning { pad });
+        reasoning.or(pad_after(&block.close).map(|pad| Self::Answer { pad })).unwrap_or(Self::Turn)
+    }
+}
+
+impl ChatTemplate {
+    /// The prompt's text, with `guard` applied to all that the conversation adds to it.
+    pub(super) fn text(&self, conversation: &Conversation, guard: Guard<'_>) -> Result<String> {
+        conversation.check()?;
+        let renderer = self.renderer(conversation)?;
+        let format = (!conversation.is_plain()).then(|| self.format(conversation)).transpose()?;
+        let usual = Habits::default();
+        let habits = format.as_ref().map_or(&usual, |format| &format.habits);
+        let render = |messages, opens_turn| {
+            renderer.render(habits.variables(conversation, messages, guard)?, opens_turn)
+        };
+
+        let (Some(last), [earlier @ .., _]) = (conversation.continued(), &conversation.messages[..]) else {
+            return render(&conversation.messages, None);
+        };
+        if !last.content.is_empty() {
+            // The mark also keeps the template from trimming the text's end.
+            let mut messages = conversation.messages.clone();
+            messages[earlier.len()].content += GO_ON;
+            let mut text = render(&messages, Some(false))?;
+            text.truncate(
+                text.rfind(&guard(GO_ON)).ok_or_else(|| failure("it does not show the last message"))?,
+            );
+            return Ok(text);
+        }
+        let header = render(earlier, Some(true))?;
+        match (last.reasoning_content.as_deref().filter(|text| !text.is_empty()), format) {
+            (Some(reasoning), Some(format)) => Ok(open_reasoning(header, &format)? + &guard(reasoning)),
+            _ => Ok(header),
+        }
+    }
+
+    pub(super) fn tokens_and_text(&self, conversation: &Conversation) -> Result<(Vec<Token>, String)> {
+        let format = conversation.involves_tools().then(|| self.format(conversation)).transpose()?;
+        let controls = format.as_ref().map_or(&self.controls, |format| &format.reserved);
+
+        // Templates trim, join and edit messages, which can assemble a name that no message holds.
+        // So a second rendering, of messages that can't spell any name, shows which are the template's.
+        let given = RefCell::new(Vec::new());
+        let note = |text: &str| {
+            given.borrow_mut().push(text.to_owned());
+            text.to_owned()
+        };
+        let (plain, given) = (self.text(conversation, &note)?, given.into_inner());
+        let disguise = controls.disguise(given.iter().chain([&plain]).map(String::as_str))?;
+        let guarded = self.text(conversation, &|text| disguise.apply(text))?;
+
+        let holds_name = given.iter().any(|text| controls.tokens_in(text).next().is_some());
+        if !holds_name && controls.tokens_in(&plain).eq(controls.tokens_in(&guarded)) {
+            return Ok((self.model.tokenize_with(&plain, TokenizeFlags::PARSE_SPECIAL)?, plain));
+        }
+        let mut tokens = Vec::new();
+        for piece in controls.split(&guarded) {
+            match piece {
+                Piece::Control(token) => tokens.push(token),
+                Piece::Text(text) => tokens.extend(self.text_tokens(&disguise.remove(text), controls)?),
+            }
+        }
+        Ok((tokens, plain))
+    }
+
+    /// The tokens of the text between two control tokens.
+    fn text_tokens(&self, text: &str, controls: &Controls) -> Result<Vec<Token>> {
+        let vocabulary = self.model.vocabulary();
+        let mut tokens = self.model.tokenize_with(text, TokenizeFlags::empty())?;
+        // In some vocabularies, ordinary merges lead to an end token such as `</s>`.
+        if tokens.iter().any(|&token| vocabulary.kind(token) != Some(TokenKind::Text)) {
+            tokens = vocabulary.tokenize(text)?;
+        }
+        // The tokenizer finds a marker that is no control token in any text, unless it is given in two parts.
+        let mut spelt = Vec::with_capacity(tokens.len());
+        for token in tokens {
+            match vocabulary.bytes(token).filter(|_| controls.contains(token, vocabulary)) {
+                Some(name) => spelt
+                    .extend([vocabulary.tokenize(&name[..1])?, vocabulary.tokenize(&name[1..])?].concat()),
+                None => spelt.push(token),
+            }
+        }
+        Ok(spelt)
+    }
+}
+
+/// `header`, followed by what opens the reasoning unless it has done that.
+fn open_reasoning(header: String, format: &Format) -> Result<String> {
+    match (Start::after_header(&header, &format.blocks), &format.blocks.reasoning) {
+        (Start::Reasoning { pad }, _) => Ok(header + &pad),
+        (Start::Turn, Some(block)) => Ok(header + &block.open.text + &block.open.pad),
+        _ => {
+            let rule = "the template has no reasoning, or has it switched off";
+            Err(Error::invalid("last message", "reasoning to go on from", rule))
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The assistant's next turn: its prompt, its constraint, and the reader of its output.
+
+mod budget;
+mod grammar;
+mod reader;
+mod script;
+
+use std::fmt;
+use std::sync::Arc;
+
+use self::budget::Budgeted;
+pub use self::reader::TurnReader;
+pub(super) use self::reader::read_calls;
+use self::reader::{Callee, Plan};
+use self::script::{Content, Script, StageId, Target};
+use super::format::Format;
+use super::habits::short_id;
+use super::prompt::Start;
+use super::{ChatTemplate, Conversation};
+use crate::constraint::schema::{Unit, leading_text};
+use crate::constraint::{Constraint, GrammarCache, Relaxation};
+use crate::generate::Request;
+use crate::{Chain, Error, Result, SamplingParams, Token, Vocabulary};
+
+/// The assistant's next turn in a [`Conversation`], from [`ChatTemplate::turn`].
+#[derive(Clone)]
+pub struct Turn {
+    prompt: Vec<Token>,
+    vocabulary: Vocabulary,
+    constraint: Option<Box<dyn Constraint>>,
+    reader: Option<TurnReader>,
+    relaxations: Vec<(String, Relaxation)>,
+}
+
+impl ChatTemplate {
+    /// Prepares the assistant's next turn. Its grammar is compiled on this thread, unless `grammars` has it.
+    ///
+    /// # Errors
+    /// As [`prompt_tokens`](Self::prompt_tokens). [`Error::ToolSchema`] if a tool's schema is refused,
+    /// [`Error::Grammar`] if the turn's grammar does not compile, and [`Error::Invalid`] if the conversation
+    /// asks for something that this template rules out.
+    pub fn turn(&self, conversation: &Conversation, grammars: &GrammarCache) -> Result<Turn> {
+        let vocabulary = self.model.vocabulary();
+        if !grammars.vocabulary().is(vocabulary) {
+            return Err(Error::invalid(
+                "grammar cache",
+                "another vocabulary",
+                "it must be made for this model",
+            ));
+        }
+        let (prompt, text) = self.tokens_and_text(conversation)?;
+        let (constraint, reader, relaxations) = Default::default();
+        let mut turn = Turn { prompt, vocabulary: vocabulary.clone(), constraint, reader, relaxations };
+        let is_constrained = !conversation.tools.is_empty()
+            || conversation.answer.is_some()
+            || conversation.reasoning_budget.is_some();
+        if !is_constrained && !conversation.separate_reasoning {
+            return Ok(turn);
+        }
+
+        let format = self.format(conversation)?;
+        let calls = format.calls.as_ref().ok().filter(|_| !conversation.tools.is_empty());
+        let start = Start::of(conversation, &text, &format.blocks);
+        let script = Script::new(&format, calls, conversation, &start);
+        check(conversation, &script, &start)?;
+        let (mut matcher, mut tools) = (None, Vec::new());
+        if is_constrained {
+            let written = grammar::write(&format, calls, &script, conversation, vocabulary)?;
+            matcher = Some(grammars.checkout(&written.grammar)?);
+            tools = conversation
+                .callable()
+                .zip(written.kinds)
+                .map(|(tool, kinds)| Callee::new(tool.name(), kinds))
+                .collect();
+            turn.relaxations = written.relaxations;
+        }
+
+        let close = closing_tokens(&format, vocabulary)?;
+        let plan =
+            Plan { format, script, tools, vocabulary: vocabulary.clone(), prompt_id: short_id(&turn.prompt) };
+        let reader = TurnReader::new(Arc::new(plan), Default::default());
+        turn.constraint = matcher.map(|matcher| match conversation.reasoning_budget {
+            Some(budget) => {
+                Box::new(Budgeted::new(matcher, reader.clone(), close, budget)) as Box<dyn Constraint>
+            }
+            None => Box::new(matcher),
+        });
+        let is_split = !conversation.tools.is_empty()
+            || conversation.answer.is_some()
+            || conversation.separate_reasoning;
+        turn.reader = is_split.then_some(reader);
+        Ok(turn)
+    }
+}
+
+/// Refuses what the script cannot keep apart.
+fn check(conversation: &Conversation, script: &Script, start: &Start) -> Result<()> {
+    let refuse = |rule| Err(Error::invalid("answer", "a grammar or response format", rule));
+    let answer = script.stage(StageId::Answer);
+    if *start == Start::Text && script.stage(StageId::Text).content == Content::Answer {
+        refuse("it covers a whole answer, so the last message cannot be continued")
+    } else if answer.content == Content::Answer
+        && answer.exits.iter().any(|exit| matches!(exit.to, Target::CallOf(_)))
+    {
+        refuse("this model's calls have no marker to tell them from it; set tool_choice to required or none")
+    } else if *start == Start::Text
+        && conversation.must_call()
+        && script.stage(StageId::Text).exits.is_empty()
+    {
+        Err(Error::invalid("continue_final_message", true, "this model's calls cannot follow text"))
+    } else {
+        Ok(())
+    }
+}
+
+/// The tokens that close the reasoning.
+fn closing_tokens(format: &Format, vocabulary: &Vocabulary) -> Result<Vec<Token>> {
+    let units = format.blocks.reasoning.as_ref().map_or(Vec::new(), |block| format.spell(&block.close).0);
+    let mut tokens = Vec::new();
+    for run in units.split_inclusive(|unit| matches!(unit, Unit::Token(_))) {
+        let (text, rest) = leading_text(run);
+        tokens.extend(vocabulary.tokenize(text)?);
+        if let [Unit::Token(token)] = rest {
+            tokens.push(*token);
+        }
+    }
+    Ok(tokens)
+}
+
+impl Turn {
+    /// A request for this turn. If the turn has a constraint, the context's layout must cover
+    /// [`Chain::constrained`].
+    pub fn request(&self, chain: Chain) -> Request {
+        self.complete(Request::new(self.prompt.clone(), chain))
+    }
+
+    /// As [`request`](Self::request), with the chain and the limits of `params`.
+    ///
+    /// # Errors
+    /// As [`SamplingParams::chain`].
+    pub fn request_with(&self, params: &SamplingParams) -> Result<Request> {
+        Ok(self.complete(Request::from_params(self.prompt.clone(), params, Some(&self.vocabulary))?))
+    }
+
+    fn complete(&self, request: Request) -> Request {
+        let request = self.constraint().into_iter().fold(request, Request::constraint);
+        self.reader().into_iter().fold(request, Request::split_by)
+    }
+
+    /// The prompt's tokens.
+    pub fn prompt(&self) -> &[Token] {
+        &self.prompt
+    }
+
+    /// The turn's constraint, for a host that calls [`decode_sample`](crate::decode_sample) itself.
+    pub fn constraint(&self) -> Option<Box<dyn Constraint>> {
+        self.constraint.clone()
+    }
+
+    /// A reader for one sample, for such a host. `None` if all of the output is text.
+    pub fn reader(&self) -> Option<TurnReader> {
+        self.reader.clone()
+    }
+
+    /// What [`Conversation::lenient_schemas`] left out, each with its tool's name.
+    pub fn relaxations(&self) -> &[(String, Relaxation)] {
+        &self.relaxations
+    }
+}
+
+impl fmt::Debug for Turn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Turn")
+            .field("prompt_tokens", &self.prompt.len())
+            .field("constrained", &self.constraint.is_some())
+            .finish_non_exhaustive()
+    }
+}

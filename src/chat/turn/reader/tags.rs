@@ -1,0 +1,100 @@
+//! Turns arguments between tags into a JSON object as they arrive.
+
+use super::input::{Input, Waiting};
+use super::value::{self, ValueReader};
+use crate::constraint::schema::{ArgumentKinds, Kinds, Notation, Tags, Unit};
+
+/// What comes next in the arguments.
+#[derive(Clone, Default)]
+pub(super) enum TagsReader {
+    #[default]
+    First,
+    Name,
+    /// The frame of an argument that may have these kinds.
+    Open(Kinds),
+    /// A value that its frame does not tell from a string.
+    Ambiguous(Kinds),
+    String,
+    Value(ValueReader),
+    Close,
+    MoreOrLast,
+    Done,
+    /// The text does not follow the format.
+    Lost,
+}
+
+impl TagsReader {
+    pub(super) fn step(
+        &mut self,
+        input: &mut Input,
+        (tags, notation): (&Tags, &Notation),
+        kinds: &ArgumentKinds,
+        json: &mut Vec<u8>,
+    ) -> Result<(), Waiting> {
+        let value = || Self::Value(ValueReader::default());
+        let mut write = |text: &str, next| {
+            json.extend(text.bytes());
+            next
+        };
+        let mut choose = |input: &mut Input, options: &[(&[Unit], (&str, Self))]| {
+            let chosen = input.take_any(options.iter().map(|(marker, meaning)| (*marker, meaning)))?;
+            Ok(chosen.map_or(Self::Lost, |(text, next)| write(text, next.clone())))
+        };
+        *self = match self {
+            Self::First => {
+                choose(input, &[(&tags.first, ("{", Self::Name)), (&tags.none, ("{}", Self::Done))])?
+            }
+            Self::Name => {
+                let name = value::bare_name(input)?;
+                let kinds = kinds.of(&name);
+                write(&format!("{}: ", serde_json::Value::from(name)), Self::Open(kinds))
+            }
+            &mut Self::Open(kinds) => match &tags.string {
+                _ if tags.is_ambiguous() => {
+                    choose(input, &[(&tags.value.open, ("", Self::Ambiguous(kinds)))])?
+                }
+                Some(string) => {
+                    choose(input, &[(&tags.value.open, ("", value())), (&string.open, ("\"", Self::String))])?
+                }
+                None => choose(input, &[(&tags.value.open, ("", value()))])?,
+            },
+            &mut Self::Ambiguous(kinds) if is_string(input, kinds, tags, notation)? => {
+                write("\"", Self::String)
+            }
+            Self::Ambiguous(_) => value(),
+            Self::String => {
+                match value::verbatim(input, &tags.string.as_ref().unwrap_or(&tags.value).close, json)? {
+                    true => Self::MoreOrLast,
+                    false => Self::String,
+                }
+            }
+            Self::Value(reader) => match reader.step(input, notation, json)? {
+                true => Self::Close,
+                false => return Ok(()),
+            },
+            Self::Close => choose(input, &[(&tags.value.close, ("", Self::MoreOrLast))])?,
+            Self::MoreOrLast => {
+                choose(input, &[(&tags.more, (", ", Self::Name)), (&tags.last, ("}", Self::Done))])?
+            }
+            Self::Done | Self::Lost => return Err(Waiting),
+        };
+        Ok(())
+    }
+}
+
+/// Whether the next value is a string, by the rule of [`ArgumentKinds`].
+fn is_string(input: &mut Input, kinds: Kinds, tags: &Tags, notation: &Notation) -> Result<bool, Waiting> {
+    if kinds == Kinds::STRING || !kinds.contains(Kinds::STRING) {
+        return Ok(kinds == Kinds::STRING);
+    }
+    let lookalike = match input.get(0)? {
+        Unit::Byte(b'[') => Kinds::ARRAY,
+        Unit::Byte(b'{') => Kinds::OBJECT,
+        _ => {
+            let len = input.run(0, value::is_in_word)?;
+            let is_all = input.len_of(&tags.value.close, len)?.is_some();
+            if is_all { value::word_kind(&input.text(len), notation) } else { Kinds::empty() }
+        }
+    };
+    Ok(!kinds.intersects(lookalike))
+}

@@ -1,0 +1,244 @@
+//! The stages that one turn can go through. Its grammar and its reader both follow them, and so agree.
+
+use crate::chat::format::{Atom, Block, BodyPart, Calls, Format, Marker, Pattern};
+use crate::chat::prompt::Start;
+use crate::chat::{Conversation, ToolChoice};
+use crate::constraint::schema::Unit;
+
+/// A stretch of a turn between two markers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum StageId {
+    /// Reasoning may open, or the answer begin.
+    Start,
+    Reasoning,
+    /// Text or calls may begin.
+    Answer,
+    Text,
+    Preamble,
+    AfterText,
+}
+
+impl StageId {
+    pub(super) const ALL: [Self; 6] =
+        [Self::Start, Self::Reasoning, Self::Answer, Self::Text, Self::Preamble, Self::AfterText];
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct Stage {
+    pub content: Content,
+    pub exits: Vec<Exit>,
+    /// Whether the turn may end after the content.
+    pub may_end: bool,
+    /// The whitespace that the template starts it with, which is no part of the content.
+    pub pad: String,
+}
+
+/// What a stage holds besides its exits.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Content {
+    #[default]
+    Nothing,
+    Free,
+    /// The text of the conversation's own grammar.
+    Answer,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Exit {
+    pub marker: Pattern,
+    /// How much of the marker commits the model to it, in free text.
+    pub sign_len: usize,
+    /// Whether it may come after content, and not only in its place.
+    pub may_follow_text: bool,
+    /// The most whitespace before it, where that is not free text.
+    pub n_blanks: usize,
+    pub to: Target,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Target {
+    Stage(StageId),
+    /// A call's body.
+    Call,
+    /// The rest of a body whose name, of the tool at this index, was part of the marker.
+    CallOf(usize),
+    /// The marker must not be written.
+    Banned,
+    End,
+}
+
+/// The parts of a call's body that [`Target::CallOf`] has behind it: the name, and what follows that.
+pub(super) const NAMED_PARTS: usize = 2;
+
+impl Exit {
+    /// What commits the model: text, of which the last unit may be a token.
+    pub(super) fn sign(&self) -> Vec<Unit> {
+        let mut sign: Vec<_> = self.marker[..self.sign_len].iter().map_while(|atom| atom.unit()).collect();
+        sign.truncate(
+            sign.iter().position(|unit| matches!(unit, Unit::Token(_))).map_or(sign.len(), |at| at + 1),
+        );
+        sign
+    }
+}
+
+pub(super) struct Script {
+    stages: [Stage; StageId::ALL.len()],
+    pub first: StageId,
+}
+
+impl Script {
+    pub(super) fn new(
+        format: &Format,
+        calls: Option<&Calls>,
+        conversation: &Conversation,
+        start: &Start,
+    ) -> Self {
+        let content = match conversation.answer {
+            _ if conversation.must_call() => Content::Nothing,
+            Some(_) => Content::Answer,
+            None => Content::Free,
+        };
+        let call_exits = calls.map_or(Vec::new(), |calls| call_exits(calls, conversation));
+        let author = Author { format, content, call_exits };
+        let mut stages = StageId::ALL.map(|id| author.stage(id));
+        let (first, pad) = match start {
+            Start::Turn => (StageId::Start, ""),
+            Start::Reasoning { pad } => (StageId::Reasoning, pad.as_str()),
+            Start::Answer { pad } => (StageId::Answer, pad.as_str()),
+            Start::Text => (StageId::Text, ""),
+        };
+        stages[first as usize].pad = pad.to_owned();
+        Self { stages, first }
+    }
+
+    pub(super) fn stage(&self, id: StageId) -> &Stage {
+        &self.stages[id as usize]
+    }
+}
+
+/// An exit for each way to open calls.
+fn call_exits(calls: &Calls, conversation: &Conversation) -> Vec<Exit> {
+    let is_banned = conversation.tool_choice == ToolChoice::None;
+    let names: Vec<_> = match is_banned {
+        true => conversation.tools.iter().map(|tool| tool.name()).collect(),
+        false => conversation.callable().map(|tool| tool.name()).collect(),
+    };
+    let mut exits = Vec::<Exit>::new();
+    for opening in &calls.openings {
+        let mut add = |marker: Pattern, sign_len, to| {
+            let (may_follow_text, n_blanks) = (opening.may_follow_text, opening.n_blanks);
+            let to = if is_banned { Target::Banned } else { to };
+            exits.push(Exit { marker, sign_len, may_follow_text, n_blanks, to });
+        };
+        match &calls.body[..] {
+            // Without a tag, JSON in an answer would be taken for a call.
+            [BodyPart::Name, BodyPart::Between(joints), ..] if opening.tag_len == 0 => {
+                for (i, name) in names.iter().enumerate() {
+                    for joint in joints {
+                        let name = name.bytes().map(|byte| Atom::Unit(Unit::Byte(byte)));
+                        let marker: Pattern =
+                            opening.pattern.iter().copied().chain(name).chain(joint.clone()).collect();
+                        add(marker.clone(), marker.len(), Target::CallOf(i));
+                    }
+                }
+            }
+            _ if opening.tag_len == 0 => add(opening.pattern.clone(), opening.pattern.len(), Target::Call),
+            _ => add(opening.pattern.clone(), opening.tag_len, Target::Call),
+        }
+    }
+    exits
+}
+
+struct Author<'a> {
+    format: &'a Format,
+    /// What the answer's text is.
+    content: Content,
+    call_exits: Vec<Exit>,
+}
+
+impl Author<'_> {
+    /// An exit by `marker`, if the template has one.
+    fn exit(&self, marker: &Marker, may_follow_text: bool, to: Target) -> Option<Exit> {
+        let (units, sign_len) = self.format.spell(marker);
+        let marker = units.into_iter().map(Atom::from).collect();
+        (sign_len > 0).then_some(Exit { marker, sign_len, may_follow_text, n_blanks: 0, to })
+    }
+
+    fn stage(&self, id: StageId) -> Stage {
+        let blocks = &self.format.blocks;
+        let reasoning = blocks.reasoning.clone().unwrap_or_default();
+        match id {
+            StageId::Start => {
+                let mut stage = self.answer();
+                let open = self.exit(&reasoning.open, false, Target::Stage(StageId::Reasoning));
+                stage.exits.extend(open.map(|open| Exit { n_blanks: 1, ..open }));
+                stage
+            }
+            StageId::Reasoning => {
+                // A header that opens reasoning does not keep every model from calling at once.
+                let calls = self.call_exits.iter().filter(|exit| exit.to != Target::Banned);
+                let mut exits: Vec<_> =
+                    calls.map(|exit| Exit { may_follow_text: false, ..exit.clone() }).collect();
+                exits.extend(self.exit(&reasoning.close, true, Target::Stage(StageId::Answer)));
+                Stage {
+                    content: Content::Free,
+                    exits,
+                    may_end: self.content == Content::Free,
+                    pad: reasoning.open.pad,
+                }
+            }
+            StageId::Answer => Stage { pad: reasoning.close.pad, ..self.answer() },
+            StageId::Text => self.text(&blocks.text, StageId::AfterText),
+            StageId::Preamble => self.text(&blocks.preamble.clone().unwrap_or_default(), StageId::Answer),
+            StageId::AfterText => {
+                let exits = self.call_exits.iter().cloned().chain(self.exit(&blocks.end, false, Target::End));
+                Stage {
+                    exits: exits.collect(),
+                    may_end: true,
+                    pad: blocks.text.close.pad.clone(),
+                    ..Stage::default()
+                }
+            }
+        }
+    }
+
+    fn answer(&self) -> Stage {
+        let blocks = &self.format.blocks;
+        let mut stage = match self.exit(&blocks.text.open, false, Target::Stage(StageId::Text)) {
+            _ if self.content == Content::Nothing => Stage::default(),
+            Some(open) => Stage { exits: vec![open], ..Stage::default() },
+            None => Stage { pad: String::new(), ..self.text(&blocks.text, StageId::AfterText) },
+        };
+        if let (Some(preamble), Content::Free) = (&blocks.preamble, self.content) {
+            stage.exits.extend(self.exit(&preamble.open, false, Target::Stage(StageId::Preamble)));
+        }
+        stage.exits.retain(|exit| !self.call_exits.contains(exit));
+        let is_free = stage.content == Content::Free;
+        let calls = self
+            .call_exits
+            .iter()
+            .map(|exit| Exit { may_follow_text: exit.may_follow_text && is_free, ..exit.clone() });
+        stage.exits.extend(calls);
+        stage
+    }
+
+    fn text(&self, block: &Block, next: StageId) -> Stage {
+        let mut exits = Vec::new();
+        // Inside an answer under a grammar, a marker's text is the answer's own.
+        if self.content != Content::Answer {
+            match self.exit(&block.close, true, Target::Stage(next)) {
+                Some(close) => exits.push(close),
+                None => exits.extend(self.call_exits.iter().filter(|exit| exit.may_follow_text).cloned()),
+            }
+        }
+        if self.content == Content::Free {
+            exits.extend(self.exit(&self.format.blocks.end, true, Target::End));
+        }
+        Stage {
+            content: self.content,
+            exits,
+            may_end: self.content != Content::Nothing,
+            pad: block.open.pad.clone(),
+        }
+    }
+}

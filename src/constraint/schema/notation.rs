@@ -1,0 +1,104 @@
+//! The ways in which models write a tool's arguments: as JSON, as something like it, or between tags.
+
+use std::collections::HashMap;
+
+use super::keywords::Kinds;
+use crate::Token;
+
+/// A byte of text, or a token that counts as itself and not as its bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Unit {
+    Byte(u8),
+    Token(Token),
+}
+
+/// Fixed output. Each run of bytes in it is whole UTF-8.
+pub(crate) type Literal = Vec<Unit>;
+
+/// How an object of arguments is written.
+#[derive(Debug, Clone)]
+pub(crate) struct Syntax {
+    pub notation: Notation,
+    /// Without these, the arguments are one object in that notation.
+    pub tags: Option<Tags>,
+}
+
+/// How a value is written. The default is JSON on one line.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Notation {
+    pub quotes: Quotes,
+    /// Whether the names in an object have no quotes.
+    pub has_bare_names: bool,
+    /// Whether `True`, `False` and `None` may stand for JSON's words.
+    pub has_python_words: bool,
+    /// Whether arrays and objects may span lines.
+    pub is_indented: bool,
+}
+
+/// How a string is written inside a value.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) enum Quotes {
+    #[default]
+    Json,
+    /// As in JSON, or the same in single quotes.
+    Python,
+    /// Without escapes, between two of these.
+    Verbatim(Literal),
+}
+
+/// Arguments as `first NAME open VALUE close more NAME open VALUE close last`.
+///
+/// That covers `<arg name="a">1</arg>` as well as `(a=1, b=2)`.
+#[derive(Debug, Clone)]
+pub(crate) struct Tags {
+    pub first: Literal,
+    pub more: Literal,
+    pub last: Literal,
+    /// All that is written if there are no arguments.
+    pub none: Literal,
+    pub value: Frame,
+    /// Around a string without quotes or escapes. Without this, a string is written as other values are.
+    pub string: Option<Frame>,
+}
+
+/// What stands between a name and its value, and after the value.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Frame {
+    pub open: Literal,
+    pub close: Literal,
+}
+
+impl Tags {
+    /// Whether `12` may be a number or a string, so that only the schema can tell.
+    pub(crate) fn is_ambiguous(&self) -> bool {
+        self.string.as_ref().is_some_and(|string| string.open == self.value.open)
+    }
+}
+
+impl Notation {
+    /// Each word for `null`, `true` and `false`, with its kind.
+    pub(crate) fn words(&self) -> impl Iterator<Item = (&'static str, Kinds)> + use<> {
+        let json = [("null", Kinds::NULL), ("true", Kinds::TRUE), ("false", Kinds::FALSE)];
+        let python = [("None", Kinds::NULL), ("True", Kinds::TRUE), ("False", Kinds::FALSE)];
+        json.into_iter().chain(self.has_python_words.then_some(python).into_iter().flatten())
+    }
+}
+
+/// The characters that end a name that has no quotes, besides control characters.
+pub(crate) const NAME_ENDS: &str = "\"'<>{}[](),:=";
+
+/// The kinds of value that each argument of a tool may have.
+///
+/// Where tags are [ambiguous](Tags::is_ambiguous), a text that looks like a value of one of these kinds is that
+/// value, and any other is a string. The grammar allows no string that would be misread by this rule.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct ArgumentKinds {
+    pub(super) named: HashMap<String, Kinds>,
+    pub(super) other: Kinds,
+}
+
+impl ArgumentKinds {
+    pub(crate) fn of(&self, name: &str) -> Kinds {
+        self.named.get(name).copied().unwrap_or(self.other)
+    }
+}

@@ -1,0 +1,173 @@
+//! A JSON object whose fields are taken one by one, so that it is known which are left.
+
+// Only `chat` reads the objects inside a body.
+#![cfg_attr(not(feature = "chat"), allow(dead_code))]
+
+use std::fmt::{self, Display};
+
+use serde::de::{self, DeserializeOwned, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value};
+
+use super::json::explain;
+use crate::{Error, Result};
+
+/// A field whose value is `null` counts as absent.
+#[derive(Clone, Default)]
+pub(crate) struct Fields {
+    /// Where the object is, as in `messages[2].`.
+    prefix: String,
+    fields: Vec<Field>,
+}
+
+#[derive(Clone)]
+pub(super) struct Field {
+    pub name: String,
+    pub path: String,
+    pub value: Value,
+}
+
+impl Field {
+    pub(super) fn error(&self, reason: impl Display) -> Error {
+        Error::Params { field: Some(self.path.clone()), reason: reason.to_string() }
+    }
+
+    pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(&self.value).map_err(|error| self.error(error))
+    }
+
+    fn into_fields(self) -> Result<Fields> {
+        match self.value {
+            Value::Object(map) => Ok(Fields::new(format!("{}.", self.path), map)),
+            ref other => Err(self.error(format_args!("expected an object, found {:.80}", other.to_string()))),
+        }
+    }
+}
+
+impl Fields {
+    pub(crate) fn new(prefix: String, fields: impl IntoIterator<Item = (String, Value)>) -> Self {
+        let field = |(name, value)| Field { path: format!("{prefix}{name}"), name, value };
+        Self { fields: fields.into_iter().map(field).collect(), prefix }
+    }
+
+    /// Reads a JSON object, which may start with a byte-order mark.
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text))
+            .map_err(|error| Error::Params { field: None, reason: explain(&error) })
+    }
+
+    /// Deserializes an object with `read`, which must leave no field unused.
+    pub(crate) fn read_whole<'de, D: Deserializer<'de>, T>(
+        deserializer: D,
+        read: impl FnOnce(Self, &mut Map<String, Value>) -> Result<T>,
+    ) -> Result<T, D::Error> {
+        let mut unused = Map::new();
+        let value = read(Self::deserialize(deserializer)?, &mut unused).map_err(de::Error::custom)?;
+        unused
+            .keys()
+            .next()
+            .map_or(Ok(value), |name| Err(de::Error::custom(format_args!("unknown field `{name}`"))))
+    }
+
+    pub(crate) fn error(&self, name: &str, reason: impl Display) -> Error {
+        Error::Params { field: Some(format!("{}{name}", self.prefix)), reason: reason.to_string() }
+    }
+
+    pub(crate) fn peek(&self, name: &str) -> Option<&Value> {
+        self.fields
+            .iter()
+            .find(|field| field.name == name && !field.value.is_null())
+            .map(|field| &field.value)
+    }
+
+    /// Takes the field that has any of `names`. If there are several, they must agree.
+    pub(super) fn remove(&mut self, names: &[&str]) -> Result<Option<Field>> {
+        let found: Vec<_> =
+            self.fields.extract_if(.., |field| names.contains(&field.name.as_str())).collect();
+        let mut found = found.into_iter().filter(|field| !field.value.is_null());
+        let Some(first) = found.next() else { return Ok(None) };
+        match found.find(|other| other.value != first.value) {
+            Some(other) => {
+                Err(other.error(format_args!("`{}` already gives another value for it", first.path)))
+            }
+            None => Ok(Some(first)),
+        }
+    }
+
+    pub(crate) fn take_any<T: DeserializeOwned>(&mut self, names: &[&str]) -> Result<Option<T>> {
+        self.remove(names)?.map(|field| field.parse()).transpose()
+    }
+
+    pub(crate) fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
+        self.take_any(&[name])
+    }
+
+    pub(crate) fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
+        self.take(name)?.ok_or_else(|| self.error(name, "it is missing"))
+    }
+
+    pub(crate) fn object(&mut self, name: &str) -> Result<Option<Self>> {
+        self.remove(&[name])?.map(Field::into_fields).transpose()
+    }
+
+    /// The objects in a list.
+    pub(crate) fn list(&mut self, name: &str) -> Result<Vec<Self>> {
+        let items = self.take::<Vec<Value>>(name)?.unwrap_or_default().into_iter().enumerate();
+        let item =
+            |(i, value)| Field { name: String::new(), path: format!("{}{name}[{i}]", self.prefix), value };
+        items.map(item).map(Field::into_fields).collect()
+    }
+
+    /// The function in OpenAI's `{"type": "function", "function": {…}}`.
+    pub(crate) fn function(&mut self) -> Result<Self> {
+        match self.take::<String>("type")?.filter(|kind| kind != "function") {
+            Some(kind) => {
+                Err(self.error("type", format_args!("only `function` is supported, and this is `{kind}`")))
+            }
+            None => self.object("function")?.ok_or_else(|| self.error("function", "it is missing")),
+        }
+    }
+
+    /// Treats the fields of the object `name` as this one's own.
+    pub(super) fn flatten(&mut self, name: &str) -> Result<()> {
+        let inner = self.object(name)?.unwrap_or_default();
+        self.fields.extend(inner.fields);
+        Ok(())
+    }
+
+    pub(crate) fn into_map(self) -> Map<String, Value> {
+        self.fields.into_iter().map(|field| (field.name, field.value)).collect()
+    }
+
+    /// Adds the remaining fields to `unused`, each under its path.
+    pub(crate) fn leave(self, unused: &mut Map<String, Value>) {
+        unused.extend(self.fields.into_iter().map(|field| (field.path, field.value)));
+    }
+
+    /// The same, but for those that say nothing, as when a client sends a response's message back.
+    pub(crate) fn leave_unless_empty(mut self, unused: &mut Map<String, Value>) {
+        self.fields
+            .retain(|field| !field.value.is_null() && !field.value.as_array().is_some_and(Vec::is_empty));
+        self.leave(unused);
+    }
+}
+
+/// A map would let the last of two equal names win.
+impl<'de> Deserialize<'de> for Fields {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Fields {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self, A::Error> {
+        let entries = std::iter::from_fn(|| map.next_entry().transpose());
+        Ok(Self::new(self.prefix, entries.collect::<Result<Vec<_>, _>>()?))
+    }
+}
