@@ -15,6 +15,7 @@ mod plain;
 mod pool;
 mod race;
 mod reproducible;
+mod required_calls;
 mod screen;
 mod screen_equality;
 mod speculation;
@@ -30,9 +31,10 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// A name, whether it runs by default, and the work.
 type Section = (&'static str, bool, fn() -> Result);
 
-const SECTIONS: [Section; 11] = [
+const SECTIONS: [Section; 12] = [
     ("plain", true, plain::run),
     ("grammar", true, grammar::run),
+    ("required-calls", true, required_calls::run),
     ("screen", true, screen::run),
     ("speculation-q8", true, || speculation::run(Quant::Q8_0)),
     ("speculation-q4", true, || speculation::run(Quant::Q4_0)),

@@ -20,7 +20,7 @@ const SYSTEM: &str = r#"You are a travel assistant. Answer by calling these tool
 Write nothing but the call, in this form:
 <tool_call>[{"name": "tool_name", "arguments": {"parameter": "value"}}]</tool_call>"#;
 
-const QUESTIONS: [&str; 20] = [
+pub const QUESTIONS: [&str; 20] = [
     "What will the weather be in Oslo over the next 3 days, in celsius?",
     "Find a train from Paris to Lyon for 2 people, in second class.",
     "Book a hotel in Rome for 4 nights and 2 guests, with breakfast.",

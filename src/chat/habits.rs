@@ -20,6 +20,8 @@ pub(super) struct Habits {
     pub lacks_system: bool,
     /// What it calls a message's reasoning, if not `reasoning_content`.
     pub reasoning_field: Option<&'static str>,
+    /// It refuses an assistant's message that has no such field.
+    pub needs_reasoning: bool,
     /// It refuses a message that has calls, text and reasoning.
     pub lacks_text_beside_reasoning: bool,
 
@@ -83,19 +85,18 @@ impl Habits {
         let tools: Vec<_> =
             conversation.tools.iter().map(|tool| guarded(&json!(complete(tool)), guard)).collect();
         let mut messages = self.messages(messages, conversation.involves_tools(), guard)?;
-        match &self.example_call {
-            _ if tools.is_empty() => {}
-            Some(example) => self.instruct(&mut messages, describe(&tools, example)),
-            None => {
-                if self.reads_functions {
-                    let now = jiff::ZonedDateTime::now().strftime("%b %d %Y").to_string();
-                    variables.extend([
-                        ("functions".into(), one_line(&json!(tools)).into()),
-                        ("datetime".into(), now.into()),
-                    ]);
-                }
-                variables.insert("tools".into(), tools.into());
+        if !tools.is_empty() {
+            if let Some(example) = &self.example_call {
+                self.instruct(&mut messages, describe(&tools, example));
             }
+            if self.reads_functions {
+                let now = jiff::ZonedDateTime::now().strftime("%b %d %Y").to_string();
+                variables.extend([
+                    ("functions".into(), one_line(&json!(tools)).into()),
+                    ("datetime".into(), now.into()),
+                ]);
+            }
+            variables.insert("tools".into(), tools.into());
         }
         variables.insert("messages".into(), messages.into());
         Ok(variables)
@@ -116,10 +117,14 @@ impl Habits {
             let is_system = message.role == Role::Developer && !self.knows_developer;
             let mut value =
                 json!({"role": if is_system { Role::System } else { message.role }, "content": content});
+            let no_reasoning = (self.needs_reasoning && message.role == Role::Assistant).then(String::new);
             let optional = [
                 ("name", message.name.clone()),
                 ("tool_call_id", message.tool_call_id.as_deref().map(|id| ids.of_result(id))),
-                (self.reasoning_field.unwrap_or("reasoning_content"), message.reasoning_content.clone()),
+                (
+                    self.reasoning_field.unwrap_or("reasoning_content"),
+                    message.reasoning_content.clone().or(no_reasoning),
+                ),
             ];
             for (field, text) in optional {
                 if let Some(text) = text {

@@ -71,7 +71,9 @@ impl Start {
         };
         let Some(block) = &blocks.reasoning else { return Self::Turn };
         let reasoning = pad_after(&block.open).map(|pad| Self::Reasoning { pad });
-        reasoning.or(pad_after(&block.close).map(|pad| Self::Answer { pad })).unwrap_or(Self::Turn)
+        let answer =
+            pad_after(&block.close).filter(|_| !blocks.header_looks_closed).map(|pad| Self::Answer { pad });
+        reasoning.or(answer).unwrap_or(Self::Turn)
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::fields::{Field, Fields};
 use super::json::BAN;
 use super::{SamplerName, SamplingParams};
-use crate::{Error, Result, Token};
+use crate::{Result, Token};
 
 /// Other programs' names for our fields.
 const ALIASES: [(&str, &[&str]); 8] = [
@@ -46,8 +46,8 @@ impl SamplingParams {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Params`], which names the field, if one has the wrong type, or two names for it disagree.
-    /// [`Error::Invalid`] if one is out of range.
+    /// [`Error::Params`](crate::Error::Params), which names the field, if one has the wrong type, or two names for it disagree.
+    /// [`Error::Invalid`](crate::Error::Invalid) if one is out of range.
     pub fn from_body(text: &str) -> Result<(Self, Map<String, Value>)> {
         let (mut body, mut unused) = (Fields::parse(text)?, Map::new());
         let params = Self::take_from(&mut body, &mut unused)?;
@@ -198,37 +198,4 @@ fn biases(field: &Field) -> Result<Value> {
         }
     }
     Ok(biases.into())
-}
-
-#[cfg(feature = "llama")]
-impl crate::Model {
-    /// The sampling that the model's file recommends, in its `general.sampling.*` keys. Most files have none.
-    ///
-    /// Nothing uses these values unasked. To put them under a request's own, use [`SamplingParams::or`].
-    ///
-    /// # Errors
-    /// [`Error::Model`] if a value is malformed or out of range.
-    pub fn recommended_sampling(&self) -> Result<SamplingParams> {
-        let fields = self.metadata_keys().filter_map(|key| {
-            let (name, text) = (key.strip_prefix("general.sampling.")?, self.metadata(key)?);
-            let name = match name {
-                "sequence" => "samplers",
-                "temp" => "temperature",
-                "penalty_last_n" => "repeat_last_n",
-                "penalty_repeat" => "repetition_penalty",
-                name => name,
-            };
-            Some((name.to_owned(), text.parse().map_or(text.into(), Value::Number)))
-        });
-        let mut params = SamplingParams::take_from(&mut Fields::new(String::new(), fields), &mut Map::new())
-            .map_err(|error| Error::Model {
-                path: self.path().into(),
-                reason: format!("its recommended sampling: {error}"),
-            })?;
-        // A file may tune a sampler that it leaves to the user to switch on.
-        params.repetition_penalty = params.repetition_penalty.or(params.repeat_last_n.map(|_| 1.0));
-        params.xtc_probability = params.xtc_probability.or(params.xtc_threshold.map(|_| 0.0));
-        params.mirostat = params.mirostat.or(params.mirostat_tau.or(params.mirostat_eta).map(|_| 0));
-        Ok(params)
-    }
 }

@@ -14,7 +14,7 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
 pub use self::chain::Capacities;
-#[cfg(feature = "chat")]
+#[cfg(feature = "llama")]
 pub(crate) use self::fields::Fields;
 pub use self::names::SamplerName;
 use crate::{Error, Result, Token};

@@ -9,7 +9,7 @@ use crate::common::{Arch, Quant, Size, Tiny, smollm2};
 use crate::predictor::{Family, Layer, Predictor};
 use crate::{Run, command, run};
 
-static MODEL: LazyLock<String> = LazyLock::new(|| Tiny::new(Arch::Dense).path().display().to_string());
+pub static MODEL: LazyLock<String> = LazyLock::new(|| Tiny::new(Arch::Dense).path().display().to_string());
 
 /// The arguments, with `flags` split at spaces.
 fn args<'a>(flags: &'a str, more: &[&'a str]) -> Vec<&'a str> {
@@ -17,7 +17,7 @@ fn args<'a>(flags: &'a str, more: &[&'a str]) -> Vec<&'a str> {
     base.into_iter().chain(flags.split_whitespace()).chain(more.iter().copied()).collect()
 }
 
-fn generate(flags: &str, more: &[&str]) -> Run {
+pub fn generate(flags: &str, more: &[&str]) -> Run {
     run(&args(flags, more), "")
 }
 
@@ -29,7 +29,7 @@ fn tokens(flags: &str, more: &[&str]) -> Value {
     sample(&format!("-n 24 --ignore-eos {flags}"), more)["tokens"].take()
 }
 
-fn file(directory: &tempfile::TempDir, name: &str, text: &str) -> String {
+pub fn file(directory: &tempfile::TempDir, name: &str, text: &str) -> String {
     let path = directory.path().join(name);
     std::fs::write(&path, text).unwrap();
     path.display().to_string()

@@ -6,6 +6,7 @@ mod common;
 mod generate;
 #[path = "../common/predictor.rs"]
 mod predictor;
+mod requests;
 mod sample;
 mod tools;
 

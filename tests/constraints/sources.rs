@@ -81,7 +81,7 @@ fn a_keyword_that_cannot_be_enforced_is_named() {
         ("contains", json!({"const": 1})),
         ("if", json!({"minimum": 0})),
         ("dependencies", json!({"a": ["b"]})),
-        ("propertyNames", json!({"maxLength": 1})),
+        ("dependentRequired", json!({"a": ["b"]})),
         ("x-guidance", json!({"lenient": true})),
     ] {
         let schema = json!({"properties": {"a/b": {"anyOf": [{"type": "null"}, {keyword: value}]}}});

@@ -1,5 +1,6 @@
 //! `SamplingParams`: its JSON, its rules, and the chains that it builds.
 
+mod bodies;
 mod errors;
 mod orders;
 

@@ -2,7 +2,14 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../constraints/schemas/random.rs"]
+mod random;
 
+mod bodies;
+mod generation;
+mod promise;
+mod prompts;
 mod round_trip;
 mod support;
 mod templates;
+mod turns;

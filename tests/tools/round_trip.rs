@@ -4,7 +4,7 @@ use ggml_sampler::Error;
 use ggml_sampler::chat::{Conversation, Message, ToolChoice};
 use serde_json::{Value, json};
 
-use crate::support::{Bench, Tags, asking, calling, tools};
+use crate::support::{Bench, Parts, Tags, asking, calling, parsed, tools};
 use crate::templates;
 
 fn cases() -> Vec<Vec<(String, Value)>> {
@@ -25,13 +25,10 @@ fn cases() -> Vec<Vec<(String, Value)>> {
     ]
 }
 
-/// Checks the turn that the template renders for `answer`.
-fn check(
-    bench: &Bench,
-    conversation: &Conversation,
-    answer: Message,
-    calls: &[(String, Value)],
-) -> Result<(), String> {
+/// Checks the turn that the template renders for `answer`. It may leave out the reasoning.
+fn check(bench: &Bench, conversation: &Conversation, answer: Message) -> Result<(), String> {
+    let (text, calls) = (answer.content.clone(), parsed(&answer.tool_calls));
+    let reasoning = answer.reasoning_content.clone().unwrap_or_default();
     let turn = bench.template.turn(conversation, &bench.grammars).map_err(|error| error.to_string())?;
     let prompt = bench.template.prompt_text(conversation).unwrap();
     let mut answered = conversation.clone();
@@ -44,6 +41,11 @@ fn check(
         }
         whole => whole.map_err(|error| error.to_string())?,
     };
+
+    if !whole.contains(&reasoning) {
+        return Ok(());
+    }
+    let expected = Parts { reasoning, text, calls };
 
     // The turn starts where the texts part, or at a tag near there if the header is not the same in a history.
     let [prompt, whole] = [&prompt, &whole].map(|text| text.rsplit("Help me.").next().unwrap());
@@ -60,11 +62,16 @@ fn check(
     for start in starts {
         // What follows the end of the turn is not the model's to write.
         let tokens = bench.bytewise(&bench.tokens(&whole[start..]));
-        let taken = tokens[..bench.follow(&turn, &tokens).1].iter();
+        let n_allowed = bench.follow(&turn, &tokens).1;
+        let may_end = |&len: &usize| bench.follow(&turn, &tokens[..len]).0.is_some();
+        let taken =
+            tokens[..(n_allowed.saturating_sub(8)..=n_allowed).rfind(may_end).unwrap_or(n_allowed)].iter();
         let output: Vec<u8> =
             taken.flat_map(|&token| bench.model.vocabulary().bytes(token).unwrap()).copied().collect();
         match bench.read(&turn, &String::from_utf8_lossy(&output)) {
-            Some(parts) if parts.calls == calls && parts.text.is_empty() => return Ok(()),
+            Some(parts) if Parts { text: parts.text.trim().to_owned(), ..parts.clone() } == expected => {
+                return Ok(());
+            }
             parts => failure += &format!("{} bytes of {:?} gave {parts:?}; ", output.len(), &whole[start..]),
         }
     }
@@ -79,8 +86,15 @@ fn round_trip(source: &str) -> Result<(), String> {
             conversation.tool_choice = tool_choice;
             for calls in cases() {
                 let context = |failure| format!("{tags:?}, {:?}: {failure}", conversation.tool_choice);
-                check(&bench, &conversation, calling(&calls), &calls).map_err(context)?;
+                check(&bench, &conversation, calling(&calls)).map_err(context)?;
             }
+        }
+        let mut conversation = asking(tools());
+        conversation.variables.insert("enable_thinking".into(), true.into());
+        for mut answer in [Message::assistant("It is so."), calling(&cases()[0])] {
+            answer.reasoning_content = Some("Let me see.".into());
+            check(&bench, &conversation, answer)
+                .map_err(|failure| format!("{tags:?}, with reasoning: {failure}"))?;
         }
     }
     Ok(())

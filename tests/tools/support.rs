@@ -50,7 +50,7 @@ pub struct Bench {
 }
 
 /// A turn's parts, joined.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Parts {
     pub reasoning: String,
     pub text: String,
@@ -81,7 +81,8 @@ impl Bench {
     }
 
     pub fn try_new(source: &str, tags: Tags) -> Result<Self> {
-        let names = tags_in(source);
+        // gpt-oss has a token that its template does not write.
+        let names = tags_in(&format!("{source}<|constrain|>"));
         let tiny = Tiny::new(Arch::Dense).size(64, 1).n_vocab(512).user_defined(&STRADDLERS);
         let tiny = match tags {
             Tags::Text => tiny,

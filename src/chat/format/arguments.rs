@@ -10,8 +10,6 @@ use crate::constraint::schema::{Frame, Notation, Quotes, Syntax, Tags};
 
 /// Numbers that no template holds.
 const NUMBERS: [u32; 2] = [70_911, 70_913];
-/// A string that any way of escaping changes.
-pub(super) const AWKWARD: &str = "Zq \"a\" 'b' \\c\n\t<d> & é {[(, )]} z";
 
 /// The syntax, and how [`simple`] is written in it.
 pub(super) fn learn(probe: &Probe<'_>) -> Option<(Syntax, String)> {
@@ -85,19 +83,46 @@ fn tags(probe: &Probe<'_>, notation: &mut Notation) -> Option<(Tags, String)> {
     let shared = words.common_start(first, none.strip_suffix(last).unwrap_or(none));
     let (first, none) = (&first[shared..], &none[shared..]);
 
-    let units = |text| words.0.units(text);
+    let units = |text: &str| words.0.units(text);
     let frame = |open, close| Frame { open: units(open), close: units(close) };
-    let is_verbatim = written(probe, json!({KEYS[0]: AWKWARD}))?.contains(AWKWARD);
-    if !is_verbatim && string_open.ends_with('\'') {
+    let top_level = |value| written(probe, json!({KEYS[0]: value, KEYS[1]: 0}));
+    let samples = [
+        (json!(0.5), "0.5"),
+        (json!(true), "true"),
+        (json!(null), "null"),
+        (json!([]), "[]"),
+        (json!({}), "{}"),
+    ];
+    let typed_opens = samples.into_iter().filter_map(|(value, text)| {
+        let open = units(
+            between(&top_level(value)?, KEYS[0], KEYS[1])?
+                .strip_suffix(more)?
+                .strip_suffix(value_close)?
+                .strip_suffix(text)?,
+        );
+        (open != units(value_open)).then_some(open)
+    });
+    let typed_opens = typed_opens.collect();
+
+    // A template may forget the escapes between plain quotes, but its model needs them.
+    let has_quotes = matches!(string_close, "\"" | "'") && value_close.is_empty();
+    if has_quotes {
         notation.quotes = Quotes::Python;
     }
     let (value, string) =
-        (frame(value_open, value_close), is_verbatim.then(|| frame(string_open, string_close)));
+        (frame(value_open, value_close), (!has_quotes).then(|| frame(string_open, string_close)));
     let is_clear = string.as_ref().is_none_or(|string| {
         !string.close.is_empty() && (string.open != value.open || string.close == value.close)
     });
-    let tags =
-        Tags { first: units(first), more: units(more), last: units(last), none: units(none), value, string };
+    let tags = Tags {
+        first: units(first),
+        more: units(more),
+        last: units(last),
+        none: units(none),
+        value,
+        typed_opens,
+        string,
+    };
     let written = [first, KEYS[0], string_open, VALUES[0], string_close, last].concat();
     (is_clear && !last.is_empty() && !none.is_empty()).then_some((tags, written))
 }

@@ -23,13 +23,25 @@ impl Blocks {
 
 pub(super) fn learn(probe: &mut Probe<'_>) -> Blocks {
     let output = probe.output(&Message::assistant(TEXT)).unwrap_or_default();
-    let reasoning = shown_reasoning(probe).or_else(|| {
+    probe
+        .question
+        .variables
+        .extend(["enable_thinking", "thinking"].map(|name| (name.to_owned(), true.into())));
+    let (shown, header) = (shown_reasoning(probe), probe.header().unwrap_or_default());
+    probe.question.variables.clear();
+    let header_looks_closed = shown.as_ref().is_some_and(|block| {
+        header
+            .trim_end()
+            .strip_suffix(&block.close.text)
+            .is_some_and(|rest| !rest.trim_end().ends_with(&block.open.text))
+    });
+    let reasoning = shown.or_else(|| {
         let mut block = known::reasoning(probe.source())?;
         let closed = before(&output, TEXT).and_then(|head| after(head, &block.close.text));
         block.close.pad = closed.map_or(block.close.pad, |closed| blanks(closed).to_owned());
         Some(block)
     });
-    let mut blocks = Blocks { reasoning, ..Blocks::default() };
+    let mut blocks = Blocks { reasoning, header_looks_closed, ..Blocks::default() };
     let Some((head, tail)) = blocks.past_reasoning(&output).split_once(TEXT) else { return blocks };
 
     blocks.text.open = Marker::new(head);
@@ -46,10 +58,6 @@ pub(super) fn learn(probe: &mut Probe<'_>) -> Blocks {
 
 /// The markers that the template puts around a message's reasoning, under whichever name it looks for that.
 fn shown_reasoning(probe: &mut Probe<'_>) -> Option<Block> {
-    probe
-        .question
-        .variables
-        .extend(["enable_thinking", "thinking"].map(|name| (name.to_owned(), true.into())));
     // Some templates keep the reasoning only beside calls.
     let answers = [(Message::assistant(TEXT), TEXT), (calling(&[simple()]), NAMES[0])];
     let found = ["reasoning_content", "thinking", "reasoning", "tool_plan"].into_iter().find_map(|field| {
@@ -62,7 +70,6 @@ fn shown_reasoning(probe: &mut Probe<'_>) -> Option<Block> {
     let all =
         Message { content: TEXT.into(), reasoning_content: Some(THOUGHT.into()), ..calling(&[simple()]) };
     probe.habits.lacks_text_beside_reasoning = probe.output(&all).is_err();
-    probe.question.variables.clear();
     found
 }
 

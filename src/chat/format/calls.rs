@@ -2,10 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::arguments::{self, AWKWARD};
 use super::probe::{IDS, KEYS, NAMES, Probe, TEXT, VALUES, calling, simple};
 use super::words::{after, blanks};
-use super::{Atom, Blocks, BodyPart, Calls, Opening, Unclear, known};
+use super::{Atom, Blocks, BodyPart, Calls, Opening, Unclear, arguments, known};
 use crate::chat::Message;
 use crate::chat::controls::Piece;
 use crate::chat::turn::read_calls;
@@ -13,6 +12,8 @@ use crate::constraint::schema::{Syntax, Unit};
 
 /// Stands for a call's arguments.
 const ARGUMENTS: &str = "Zqarguments";
+/// A string that any way of escaping changes.
+const AWKWARD: &str = "Zq \"a\" 'b' \\c\n\t<d> & é {[(, )]} z";
 
 pub(super) fn learn(probe: &mut Probe<'_>, blocks: &mut Blocks) -> Result<Calls, Unclear> {
     let (syntax, written) =
@@ -98,11 +99,10 @@ fn frame(probe: &Probe<'_>, blocks: &Blocks, syntax: Syntax, written: &str) -> O
 
 /// Renders harder calls than those that the format was learned from, and reads them back.
 fn check(probe: &Probe<'_>, blocks: &Blocks, calls: &Calls) -> Result<(), Unclear> {
-    // Without escapes, a string cannot hold its own quotes.
-    let string = calls.syntax.tags.as_ref().and_then(|tags| tags.string.as_ref());
-    let has_plain_quotes =
-        string.is_some_and(|string| string.close.len() == 1 && matches!(string.close[0], Unit::Byte(_)));
-    let awkward = if has_plain_quotes { VALUES[1] } else { AWKWARD };
+    // Between plain quotes, a template that forgets to escape would fail where its model does not.
+    let output = probe.output(&calling(&[json!({KEYS[0]: AWKWARD})]))?;
+    let forgets = ['"', '\''].iter().any(|quote| output.contains(&format!("{quote}{AWKWARD}{quote}")));
+    let awkward = if forgets { VALUES[1] } else { AWKWARD };
     let hard = json!({"a": awkward, "b": -1.5, "c": false, "d": [1, "x y", {"e": true}], "f": {}});
 
     let mut cases = vec![vec![hard.clone()], vec![json!({})]];
@@ -143,6 +143,7 @@ impl Probe<'_> {
     fn without_ending<'t>(&self, text: &'t str, blocks: &Blocks) -> &'t str {
         let answer = self.output(&Message::assistant(TEXT)).unwrap_or_default();
         let ending = after(&answer, TEXT).unwrap_or_default().trim_start();
+        let ending = ending.strip_prefix(&blocks.text.close.text).unwrap_or(ending);
         let text = &text[..text.len() - self.words.common_end(text, ending)];
         let body_end = text.rfind(VALUES[0]).unwrap_or(0);
         let end = text[body_end..].find(&blocks.end.text).filter(|_| !blocks.end.text.is_empty());

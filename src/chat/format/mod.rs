@@ -13,6 +13,7 @@ mod words;
 
 pub(super) use self::known::CallWriter;
 use self::probe::Probe;
+pub(super) use self::words::is_tag;
 use super::controls::Controls;
 use super::habits::Habits;
 use super::prompt::Renderer;
@@ -36,6 +37,8 @@ pub(super) struct Format {
 #[derive(Debug, Default)]
 pub(super) struct Blocks {
     pub reasoning: Option<Block>,
+    /// Whether the header ends as reasoning does although none was written, so that this ending tells nothing.
+    pub header_looks_closed: bool,
     pub text: Block,
     /// Text that calls will follow, if it has markers of its own.
     pub preamble: Option<Block>,
@@ -117,7 +120,7 @@ impl Format {
     pub(super) fn learn(model: &Model, renderer: Renderer<'_>) -> Self {
         let source = renderer.source;
         // In many vocabularies a tag such as `<tool_call>` is a token of its own, but not a control token.
-        let is_marker = |name: &str| words::is_tag(name) && (source.contains(name) || known::writes(name));
+        let is_marker = |name: &str| is_tag(name) && (source.contains(name) || known::writes(name));
         let markers = Controls::new(model, is_marker);
 
         let mut probe = Probe::new(renderer, &markers, model.vocabulary());

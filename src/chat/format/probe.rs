@@ -141,6 +141,7 @@ impl<'a> Probe<'a> {
         if !self.render(&self.question, true).is_ok_and(|text| text.contains(NAMES[1])) {
             self.habits.example_call = Some(String::new());
         }
+        self.habits.needs_reasoning = self.output(&Message::assistant(TEXT)).is_err();
         let bare = serde_json::from_value(json!({"type": "function", "function": {"name": NAMES[0]}}));
         let with_bare = Conversation { tools: Vec::from_iter(bare), ..self.question.clone() };
         self.habits.needs_complete_tools = self.render(&with_bare, true).is_err();

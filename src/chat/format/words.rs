@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::chat::controls::Controls;
 
 /// Whether `text` is like `<tool_call>`, `<|end|>` or `[TOOL_CALLS]`.
-pub(super) fn is_tag(text: &str) -> bool {
+pub(in crate::chat) fn is_tag(text: &str) -> bool {
     tag_len(text) == Some(text.len())
 }
 

@@ -1,9 +1,9 @@
 //! The stages that one turn can go through. Its grammar and its reader both follow them, and so agree.
 
-use crate::chat::format::{Atom, Block, BodyPart, Calls, Format, Marker, Pattern};
+use crate::chat::format::{Atom, Block, BodyPart, Calls, Format, Marker, Pattern, is_tag};
 use crate::chat::prompt::Start;
 use crate::chat::{Conversation, ToolChoice};
-use crate::constraint::schema::Unit;
+use crate::constraint::schema::{Unit, leading_text};
 
 /// A stretch of a turn between two markers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -31,6 +31,33 @@ pub(super) struct Stage {
     pub may_end: bool,
     /// The whitespace that the template starts it with, which is no part of the content.
     pub pad: String,
+}
+
+impl Stage {
+    /// Where a banned tag is text and not one token, a model that is stopped only at its last character writes
+    /// something like it. So the text may not start as the tag does, nor hold its first word.
+    fn with_early_bans(mut self) -> Self {
+        let mut early = Vec::new();
+        for exit in self.exits.iter().filter(|exit| exit.to == Target::Banned) {
+            let sign = exit.sign();
+            let (tag, []) = leading_text(&sign) else { continue };
+            let word = tag.find(char::is_alphanumeric).filter(|_| is_tag(&tag));
+            let Some(end) = word.and_then(|at| Some(at + tag[at..].find(|c: char| !c.is_alphanumeric())?))
+            else {
+                continue;
+            };
+            for (sign_len, may_follow_text) in [(1, false), (end, true)] {
+                let is_needed = |other: &Exit| {
+                    other.to != Target::Banned && other.marker.starts_with(&exit.marker[..sign_len])
+                };
+                if !self.exits.iter().any(is_needed) {
+                    early.push(Exit { sign_len, may_follow_text, ..exit.clone() });
+                }
+            }
+        }
+        self.exits.append(&mut early);
+        self
+    }
 }
 
 /// What a stage holds besides its exits.
@@ -100,7 +127,7 @@ impl Script {
         };
         let call_exits = calls.map_or(Vec::new(), |calls| call_exits(calls, conversation));
         let author = Author { format, content, call_exits };
-        let mut stages = StageId::ALL.map(|id| author.stage(id));
+        let mut stages = StageId::ALL.map(|id| author.stage(id).with_early_bans());
         let (first, pad) = match start {
             Start::Turn => (StageId::Start, ""),
             Start::Reasoning { pad } => (StageId::Reasoning, pad.as_str()),

@@ -32,7 +32,7 @@ pub(super) enum Ascii {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Quote {
     Double,
-    /// With JSON's escapes, and `\'`.
+    /// With JSON's escapes and `\'`, and a tab as it is.
     Single,
     /// There are no escapes either.
     None,
@@ -66,7 +66,7 @@ pub(super) fn spellings(class: &ClassUnicode, ascii: Ascii, quote: Quote) -> Str
     };
     let (raw, apostrophe) = match quote {
         Quote::Double => (raw(&[(' ', '!'), ('#', '['), (']', char::MAX)]), None),
-        Quote::Single => (raw(&[(' ', '&'), ('(', '['), (']', char::MAX)]), Some(&('\'', "'"))),
+        Quote::Single => (raw(&[('\t', '\t'), (' ', '&'), ('(', '['), (']', char::MAX)]), Some(&('\'', "'"))),
         Quote::None => return raw(&[('\0', char::MAX)]).unwrap_or_else(|| NOTHING.to_owned()),
     };
     let mut units = Vec::new();

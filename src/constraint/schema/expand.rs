@@ -2,12 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
 
 use super::TooCostly;
 use super::count::Count;
-use super::document::{Document, PartId};
+use super::document::{Document, Meaning, PartId};
 use super::keywords::{
-    self, Clause, Demands, Fault, Items, Keywords, Kinds, Members, Patterns, Problem, Siblings,
+    self, Clause, Demands, Fault, Items, Keywords, Kinds, Members, NOTHING, Patterns, Problem, Siblings,
 };
 use super::numbers::Numbers;
 use super::report::{Report, refusal};
@@ -19,6 +22,8 @@ type Result<T> = std::result::Result<T, GrammarError>;
 
 /// The most classes into which `patternProperties` may split the names of one object.
 const MAX_CLASSES: usize = 128;
+
+static STRING: LazyLock<Value> = LazyLock::new(|| json!({"type": "string"}));
 
 pub(super) fn expand<'a>(
     document: &mut Document<'a>,
@@ -267,14 +272,17 @@ impl<'a> Expander<'_, 'a> {
             .iter()
             .flat_map(|members| &members.order)
             .chain(all.iter().flat_map(|members| &members.required));
+        let allowed = self.allowed_names(all.iter().filter_map(|members| members.names).collect())?;
         let mut seen = HashSet::new();
         let mut named = Vec::new();
         for &name in listed.filter(|name| seen.insert(*name)) {
             let parts =
                 all.iter().flat_map(|members| members.parts(Some(name), |pattern| pattern.matches(name)));
+            let is_banned = allowed.as_ref().is_some_and(|sets| !sets.iter().any(|set| set.contains(name)));
+            let ban = is_banned.then(|| self.document.child(Document::ROOT, &NOTHING, Meaning::Schema));
             named.push(Property {
                 name,
-                slot: self.slot(parts.collect()),
+                slot: self.slot(parts.chain(ban).collect()),
                 is_required: required.contains(&name),
             });
         }
@@ -301,8 +309,44 @@ impl<'a> Expander<'_, 'a> {
                 ));
             }
         }
+        if let Some(sets) = allowed {
+            others = self.narrowed(parts, others, &sets)?;
+        }
         let count = all.iter().fold(Count::default(), |count, members| count.and(members.count));
         Ok(Object { named, others, count })
+    }
+
+    /// The sets of strings that satisfy `parts`, unless there are none of those.
+    fn allowed_names(&mut self, mut parts: Vec<PartId>) -> Result<Option<Vec<Strings>>> {
+        if parts.is_empty() {
+            return Ok(None);
+        }
+        parts.insert(0, self.document.child(Document::ROOT, &STRING, Meaning::Schema));
+        // As a slot, they have their `oneOf`s checked.
+        self.slot(parts.clone());
+        let branches = self.choose(parts)?.branches;
+        Ok(Some(branches.into_iter().filter_map(|branch| self.shapes[branch].strings.clone()).collect()))
+    }
+
+    /// What is left of `classes` of names within `sets`.
+    fn narrowed(
+        &mut self,
+        parts: &[PartId],
+        classes: Vec<(Strings, SlotId)>,
+        sets: &[Strings],
+    ) -> Result<Vec<(Strings, SlotId)>> {
+        let mut kept = Vec::new();
+        for ((class, slot), set) in classes.iter().flat_map(|class| sets.iter().map(move |set| (class, set)))
+        {
+            let both = class.clone().and(set);
+            match self.search(parts, &both, Purpose::Masks)? {
+                Ok(is_empty) => kept.extend((!is_empty).then_some((both, *slot))),
+                Err(TooCostly) => {
+                    return self.report.relax_all(self.document, parts, "propertyNames").map(|()| classes);
+                }
+            }
+        }
+        Ok(kept)
     }
 
     /// Splits all names but `taken` by the patterns that they match. `None` if that is too costly.

@@ -14,7 +14,7 @@ use super::numbers::{Bound, Numbers};
 use super::pattern::Pattern;
 use super::strings::Strings;
 
-static NOTHING: Value = Value::Bool(false);
+pub(super) static NOTHING: Value = Value::Bool(false);
 
 bitflags::bitflags! {
     #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -60,6 +60,8 @@ pub(super) struct Members<'a> {
     pub patterned: Vec<(Rc<Pattern>, PartId)>,
     pub other: Option<PartId>,
     pub required: Vec<&'a str>,
+    /// What every name must satisfy.
+    pub names: Option<PartId>,
     pub count: Count,
 }
 
@@ -208,6 +210,9 @@ impl<'a> Reader<'_, 'a> {
             };
             self.demands.faults.extend(outcome.err().map(|problem| Fault { keyword, kinds, problem }));
         }
+        // OpenAPI's tag tells the options apart, but pydantic does not require one that has a default.
+        let tag = schema.get("discriminator").and_then(|tag| tag.get("propertyName")?.as_str());
+        self.demands.members.required.extend(tag.filter(|_| schema.contains_key("oneOf") && !only_ref));
         if self.demands.faults.iter().any(|fault| fault.keyword == "patternProperties") {
             // Which properties are additional is no longer known.
             self.demands.members.other = None;
@@ -372,6 +377,7 @@ impl<'a> Reader<'_, 'a> {
             "minProperties" | "maxProperties" => bound(&mut self.demands.members.count, keyword, value)?,
             "propertyNames" if *value == serde_json::json!({"type": "string"}) => {}
             "propertyNames" | "unevaluatedProperties" if allows_anything(value) => {}
+            "propertyNames" => self.demands.members.names = Some(self.child(value)),
             _ => return Err(Problem::Unenforceable),
         }
         Ok(())

@@ -57,6 +57,8 @@ pub(crate) struct Tags {
     /// All that is written if there are no arguments.
     pub none: Literal,
     pub value: Frame,
+    /// What may stand for the opening of that frame, where it names the value's type.
+    pub typed_opens: Vec<Literal>,
     /// Around a string without quotes or escapes. Without this, a string is written as other values are.
     pub string: Option<Frame>,
 }
@@ -69,6 +71,10 @@ pub(crate) struct Frame {
 }
 
 impl Tags {
+    pub(crate) fn value_opens(&self) -> impl Iterator<Item = &Literal> {
+        [&self.value.open].into_iter().chain(&self.typed_opens)
+    }
+
     /// Whether `12` may be a number or a string, so that only the schema can tell.
     pub(crate) fn is_ambiguous(&self) -> bool {
         self.string.as_ref().is_some_and(|string| string.open == self.value.open)

@@ -58,7 +58,7 @@ impl Array {
 
 pub(super) struct Object<'a> {
     pub named: Vec<Property<'a>>,
-    /// The other names, in classes that do not overlap and are not empty.
+    /// The other names, in classes that are not empty. Those that overlap have the same slot.
     pub others: Vec<(Strings, SlotId)>,
     pub count: Count,
 }

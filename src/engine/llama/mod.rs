@@ -13,6 +13,7 @@ mod mtp;
 mod options;
 mod params;
 mod passes;
+mod recommended;
 mod reproducible;
 mod screen;
 mod tokenizer;

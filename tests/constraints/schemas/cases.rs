@@ -31,6 +31,22 @@ fn forced_after(schema: Value, text: &str) -> String {
 }
 
 #[test]
+fn property_names_hold_for_listed_and_other_names() {
+    let keyed = json!({"type": "object", "propertyNames": {"enum": ["a", "b"]}, "properties": {"c": true}});
+    check(keyed, &["{}", r#"{"b": 1, "a": 2}"#], &[r#"{"c": 1}"#, r#"{"d": 1}"#]);
+    let either = json!({"propertyNames": {"anyOf": [{"maxLength": 1}, {"pattern": "^x"}]}});
+    check(either, &[r#"{"a": 1, "xyz": 2}"#], &[r#"{"ab": 1}"#]);
+    check(json!({"propertyNames": {"$ref": "#"}, "maxLength": 1}), &[r#"{"a": 1}"#], &[r#"{"ab": 1}"#]);
+}
+
+#[test]
+fn a_discriminator_tells_options_apart_whose_tags_have_defaults() {
+    let option = |tag| json!({"type": "object", "properties": {"kind": {"const": tag, "default": tag}}});
+    let union = json!({"oneOf": [option("cat"), option("dog")], "discriminator": {"propertyName": "kind"}});
+    check(union, &[r#"{"kind": "dog"}"#], &["{}"]);
+}
+
+#[test]
 fn a_pattern_holds_for_the_decoded_string() {
     let path = json!({"type": "string", "pattern": r"^C:[^\\]+$", "maxLength": 12});
     check(

@@ -114,6 +114,7 @@ impl Random {
                 "patternProperties",
                 "minProperties",
                 "maxProperties",
+                "propertyNames",
             ],
             _ => &[],
         };
@@ -137,7 +138,7 @@ impl Random {
             "pattern" => random.pick(&PATTERNS).into(),
             "format" => random.pick(&FORMATS).into(),
             "items" | "additionalProperties" if random.one_in(3) => false.into(),
-            "items" | "additionalProperties" => inner(random),
+            "items" | "additionalProperties" | "propertyNames" => inner(random),
             "prefixItems" => Value::Array(random.some(1, 2, inner)),
             "properties" => {
                 Value::Object(random.some(1, 4, |random| (random.pick(&NAMES).into(), inner(random))))

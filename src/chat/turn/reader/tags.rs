@@ -49,15 +49,14 @@ impl TagsReader {
                 let kinds = kinds.of(&name);
                 write(&format!("{}: ", serde_json::Value::from(name)), Self::Open(kinds))
             }
-            &mut Self::Open(kinds) => match &tags.string {
-                _ if tags.is_ambiguous() => {
-                    choose(input, &[(&tags.value.open, ("", Self::Ambiguous(kinds)))])?
-                }
-                Some(string) => {
-                    choose(input, &[(&tags.value.open, ("", value())), (&string.open, ("\"", Self::String))])?
-                }
-                None => choose(input, &[(&tags.value.open, ("", value()))])?,
-            },
+            &mut Self::Open(kinds) if tags.is_ambiguous() => {
+                choose(input, &[(&tags.value.open, ("", Self::Ambiguous(kinds)))])?
+            }
+            Self::Open(_) => {
+                let string = tags.string.iter().map(|string| (&string.open[..], ("\"", Self::String)));
+                let values = tags.value_opens().map(|open| (&open[..], ("", value())));
+                choose(input, &string.chain(values).collect::<Vec<_>>())?
+            }
             &mut Self::Ambiguous(kinds) if is_string(input, kinds, tags, notation)? => {
                 write("\"", Self::String)
             }

@@ -202,7 +202,8 @@ impl<'w> Writer<'w, '_> {
         kinds: Kinds,
         dialect: Dialect<'_>,
     ) -> Result<Rule> {
-        let (open, close) = (self.lark.literal(&tags.value.open), self.lark.literal(&tags.value.close));
+        let opens: Vec<_> = tags.value_opens().map(|open| self.lark.literal(open).to_string()).collect();
+        let (open, close) = (self.lark.rule(opens.join(" | ")), self.lark.literal(&tags.value.close));
         let Some(frame) = &tags.string else {
             let value = self.slot(slot).expect("it can be filled");
             return Ok(self.lark.rule(format!("{open} {value} {close}")));
