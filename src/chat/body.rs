@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Conversation, Message, Role, Tool, ToolChoice};
+use super::{Conversation, Message, Tool, ToolChoice};
 use crate::constraint::{Grammar, Whitespace};
 use crate::params::Fields;
 use crate::{Error, Result, SamplingParams};
@@ -83,8 +83,8 @@ impl Reader {
 
         // As llama.cpp does, go on from an assistant's last message unless the body says otherwise.
         let opens_turn = self.body.take::<bool>("add_generation_prompt")?;
-        let can_go_on = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
-        let goes_on = opens_turn != Some(true) && conversation.messages.last().is_some_and(can_go_on);
+
+        let goes_on = opens_turn != Some(true) && conversation.can_go_on();
         conversation.continue_final_message = self.body.take("continue_final_message")?.unwrap_or(goes_on);
         if opens_turn == Some(conversation.continue_final_message) {
             let rule = "the prompt must either open the assistant's turn, or go on from the assistant's last message";
@@ -153,7 +153,9 @@ impl Reader {
         }
         conversation.separate_reasoning |= thinks == Some(true);
         if effort.take_if(|effort| effort == "none").is_some() {
-            thinks = Some(false);
+            if thinks.replace(false) == Some(true) {
+                return Err(self.body.error("reasoning_effort", "`think` is on"));
+            }
         }
         for (name, value) in
             [("enable_thinking", thinks.map(Value::from)), ("reasoning_effort", effort.map(Value::from))]

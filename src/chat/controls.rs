@@ -88,13 +88,17 @@ impl Controls {
                 && !self.edges.contains(c)
                 && escapes(*c).iter().all(|escape| !escaped.contains(&**escape))
         };
-        let free = PRIVATE.filter(is_free);
-        let hidden: HashMap<char, char> = self.edges.iter().copied().zip(free).collect();
-        if hidden.len() < self.edges.len() {
+        let mut free = PRIVATE.filter(is_free);
+        let hidden: HashMap<char, char> = self.edges.iter().copied().zip(&mut free).collect();
+        let Some(mark) = free.next() else {
             let value = format!("{} different private-use characters", used.len());
             return Err(Error::invalid("conversation", value, "it must leave a few of them unused"));
-        }
-        Ok(Disguise { shown: hidden.iter().map(|(&edge, &stand_in)| (stand_in, edge)).collect(), hidden })
+        };
+        Ok(Disguise {
+            shown: hidden.iter().map(|(&edge, &stand_in)| (stand_in, edge)).collect(),
+            hidden,
+            mark,
+        })
     }
 }
 
@@ -102,6 +106,7 @@ impl Controls {
 pub(super) struct Disguise {
     hidden: HashMap<char, char>,
     shown: HashMap<char, char>,
+    mark: char,
 }
 
 impl Disguise {
@@ -109,8 +114,21 @@ impl Disguise {
         translate(text, &self.hidden)
     }
 
+    /// As [`apply`](Self::apply), with a mark after the first visible character. No name can then hold the text.
+    pub fn apply_with_mark(&self, text: &str) -> String {
+        let mut text = self.apply(text);
+        if let Some((at, first)) = text.char_indices().find(|(_, c)| !c.is_whitespace()) {
+            text.insert(at + first.len_utf8(), self.mark);
+        }
+        text
+    }
+
+    pub fn remove_marks(&self, text: &str) -> String {
+        escapes(self.mark).iter().fold(text.replace(self.mark, ""), |text, escape| text.replace(escape, ""))
+    }
+
     pub fn remove(&self, text: &str) -> String {
-        let text = translate(text, &self.shown);
+        let text = translate(&self.remove_marks(text), &self.shown);
         if !text.contains("\\u") {
             return text;
         }

@@ -8,8 +8,19 @@ use super::{Message, Role, Tool, ToolChoice};
 use crate::constraint::Grammar;
 use crate::{Error, Result};
 
-/// The variables that the library sets.
-const RESERVED: [&str; 5] = ["messages", "tools", "add_generation_prompt", "bos_token", "eos_token"];
+/// The variables and functions that the library sets.
+const RESERVED: [&str; 10] = [
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "bos_token",
+    "eos_token",
+    "namespace",
+    "raise_exception",
+    "strftime_now",
+    "range",
+    "dict",
+];
 
 /// Messages, and what is asked of the assistant's next [turn](super::ChatTemplate::turn).
 ///
@@ -36,7 +47,7 @@ pub struct Conversation {
     pub reasoning_budget: Option<usize>,
     /// Goes on from the last message, which is the assistant's, instead of starting a new one.
     pub continue_final_message: bool,
-    /// More variables for the template, such as `enable_thinking`.
+    /// More variables for the template, such as `enable_thinking`. They override the template's own.
     pub variables: Map<String, Value>,
 }
 
@@ -82,6 +93,10 @@ impl Conversation {
         matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
     }
 
+    pub(super) fn can_go_on(&self) -> bool {
+        self.messages.last().is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty())
+    }
+
     /// The message to go on from.
     pub(super) fn continued(&self) -> Option<&Message> {
         self.messages.last().filter(|_| self.continue_final_message)
@@ -118,8 +133,8 @@ impl Conversation {
                 ));
             }
         }
-        let can_go_on = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
-        if self.continue_final_message && !self.messages.last().is_some_and(can_go_on) {
+
+        if self.continue_final_message && !self.can_go_on() {
             let rule = "the last message must be the assistant's, and have no calls";
             return Err(Error::invalid("continue_final_message", true, rule));
         }

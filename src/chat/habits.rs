@@ -1,7 +1,5 @@
 //! Hands a conversation to a template in the shape that this template understands.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use serde_json::{Map, Value, json};
 
 use super::format::CallWriter;
@@ -29,6 +27,8 @@ pub(super) struct Habits {
     pub example_call: Option<String>,
     /// It fails on a tool that has no description or no parameters.
     pub needs_complete_tools: bool,
+    /// It fails on a parameter that has no description.
+    pub needs_described_parameters: bool,
     /// It reads the tools as text from `functions`, and the time from `datetime`.
     pub reads_functions: bool,
 
@@ -81,7 +81,10 @@ impl Habits {
         variables
             .extend(conversation.variables.iter().map(|(name, value)| (name.clone(), guarded(value, guard))));
 
-        let complete = |tool: &Tool| if self.needs_complete_tools { tool.completed() } else { tool.clone() };
+        let complete = |tool: &Tool| {
+            let tool = if self.needs_complete_tools { tool.completed() } else { tool.clone() };
+            if self.needs_described_parameters { tool.with_described_parameters() } else { tool }
+        };
         let tools: Vec<_> =
             conversation.tools.iter().map(|tool| guarded(&json!(complete(tool)), guard)).collect();
         let mut messages = self.messages(messages, conversation.involves_tools(), guard)?;
@@ -103,7 +106,7 @@ impl Habits {
     }
 
     fn messages(&self, messages: &[Message], involves_tools: bool, guard: Guard<'_>) -> Result<Vec<Value>> {
-        let (mut shown, mut ids) = (Vec::<Value>::new(), CallIds { style: self.ids, given: Vec::new() });
+        let (mut shown, mut ids) = (Vec::<Value>::new(), CallIds { style: self.ids, ..CallIds::default() });
         for (i, message) in messages.iter().enumerate() {
             let content = guard(&message.content);
             if message.role == Role::Tool && involves_tools && self.lacks_results {
@@ -120,7 +123,6 @@ impl Habits {
             let no_reasoning = (self.needs_reasoning && message.role == Role::Assistant).then(String::new);
             let optional = [
                 ("name", message.name.clone()),
-                ("tool_call_id", message.tool_call_id.as_deref().map(|id| ids.of_result(id))),
                 (
                     self.reasoning_field.unwrap_or("reasoning_content"),
                     message.reasoning_content.clone().or(no_reasoning),
@@ -131,6 +133,9 @@ impl Habits {
                     value[field] = guard(&text).into();
                 }
             }
+            if let Some(id) = ids.of_result(message, guard) {
+                value["tool_call_id"] = id.into();
+            }
             if !message.tool_calls.is_empty() {
                 self.add_calls(&mut value, i, message, &mut ids, guard)?;
             }
@@ -139,12 +144,12 @@ impl Habits {
         Ok(shown)
     }
 
-    fn add_calls(
+    fn add_calls<'m>(
         &self,
         value: &mut Value,
         index: usize,
-        message: &Message,
-        ids: &mut CallIds,
+        message: &'m Message,
+        ids: &mut CallIds<'m>,
         guard: Guard<'_>,
     ) -> Result<()> {
         if self.has_single_calls && message.tool_calls.len() > 1 {
@@ -174,7 +179,7 @@ impl Habits {
         let calls = calls.into_iter().map(|(call, text, object)| {
             let arguments = if self.arguments == ArgumentsAs::Text { text.into() } else { object };
             let function = json!({"name": guard(&call.name), "arguments": arguments});
-            json!({"id": guard(&ids.of_call(call)), "type": "function", "function": function})
+            json!({"id": ids.of_call(call, guard), "type": "function", "function": function})
         });
         value["tool_calls"] = calls.collect();
         let has_reasoning = message.reasoning_content.as_ref().is_some_and(|reasoning| !reasoning.is_empty());
@@ -204,43 +209,59 @@ impl Habits {
     }
 }
 
-/// Gives calls and their results the ids that a template needs.
-struct CallIds {
+/// Gives calls and their results the ids that a template needs. ollama's have none.
+#[derive(Default)]
+struct CallIds<'m> {
     style: Ids,
-    /// Each call's id in the conversation, and for the template.
-    given: Vec<(String, String)>,
+    n_calls: usize,
+    /// The calls that have no result yet, each with its id for the template.
+    open: Vec<(&'m ToolCall, String)>,
 }
 
-impl CallIds {
-    fn of_call(&mut self, call: &ToolCall) -> String {
-        if self.style != Ids::Named {
-            return self.of_result(&call.id);
-        }
-        let id = format!("functions.{}:{}", call.name, self.given.len());
-        self.given.push((call.id.clone(), id.clone()));
+impl<'m> CallIds<'m> {
+    fn of_call(&mut self, call: &'m ToolCall, guard: Guard<'_>) -> String {
+        let id = match self.style {
+            Ids::Named => format!("functions.{}:{}", guard(&call.name), self.n_calls),
+            _ if call.id.is_empty() => short_id(&self.n_calls.to_string()),
+            _ => self.fitted(&call.id, guard),
+        };
+        self.n_calls += 1;
+        self.open.push((call, id.clone()));
         id
     }
 
-    fn of_result(&self, id: &str) -> String {
-        let is_short = id.len() == SHORT_ID && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    fn of_result(&mut self, result: &Message, guard: Guard<'_>) -> Option<String> {
+        let is_answered = |(call, _): &(&ToolCall, _)| match (&result.tool_call_id, &result.name) {
+            (Some(id), _) => call.id == *id,
+            (None, name) => result.role == Role::Tool && name.as_ref().is_none_or(|name| call.name == *name),
+        };
+        match self.open.iter().position(is_answered) {
+            Some(at) => Some(self.open.remove(at).1),
+            None => result.tool_call_id.as_ref().map(|id| self.fitted(id, guard)),
+        }
+    }
+
+    fn fitted(&self, id: &str, guard: Guard<'_>) -> String {
         match self.style {
-            Ids::Short if !is_short => short_id(id),
-            _ => self.given.iter().rfind(|given| given.0 == id).map_or(id, |given| &given.1).to_owned(),
+            Ids::Short if id.len() == SHORT_ID && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) => {
+                id.to_owned()
+            }
+            Ids::Short => short_id(id),
+            Ids::Any | Ids::Named => guard(id),
         }
     }
 }
 
 pub(super) const SHORT_ID: usize = 9;
 
-/// An id that every template accepts, and that differs for different `source`s.
-pub(super) fn short_id(source: impl Hash) -> String {
+/// An id that every template accepts. Ids get into prompts, so this is FNV-1a and not a hash that may change.
+pub(super) fn short_id(source: &str) -> String {
     const DIGITS: &[u8] = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
-    let mut hasher = DefaultHasher::new();
-    source.hash(&mut hasher);
+    let hash = source
+        .bytes()
+        .fold(0xcbf2_9ce4_8422_2325u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
     let base = DIGITS.len() as u64;
-    (0..SHORT_ID as u32)
-        .map(|place| char::from(DIGITS[(hasher.finish() / base.pow(place) % base) as usize]))
-        .collect()
+    (0..SHORT_ID as u32).map(|place| char::from(DIGITS[(hash / base.pow(place) % base) as usize])).collect()
 }
 
 fn text(message: &Value) -> &str {

@@ -1,7 +1,7 @@
 //! A conversation's messages, in OpenAI's shape.
 
-use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::{Map, Value};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde_json::{Map, Value, json};
 
 use crate::Result;
 use crate::generate::{Completion, ToolCall};
@@ -28,7 +28,7 @@ pub enum Role {
 ///
 /// In JSON it has OpenAI's shape, as in `{"role": "user", "content": "…"}`. The content may also be null, or a
 /// list of text parts, which are joined by line breaks.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
     /// Who wrote it.
@@ -36,16 +36,12 @@ pub struct Message {
     /// Its text.
     pub content: String,
     /// The name of the participant or the tool, which few templates show.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     /// What the assistant thought before it answered. The template decides whether the model sees it again.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_content: Option<String>,
     /// The assistant's calls.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's message answers.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
 }
 
@@ -130,9 +126,63 @@ fn read_call(mut call: Fields, unused: &mut Map<String, Value>) -> Result<ToolCa
     Ok(read)
 }
 
+/// A message in a binary format. Such formats may know fields only by their place, so there are always these two.
+#[derive(Serialize, Deserialize)]
+#[serde(rename = "Message")]
+struct Packed {
+    role: PackedRole,
+    content: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename = "Role", rename_all = "lowercase")]
+enum PackedRole {
+    System,
+    User,
+    Assistant,
+    Tool,
+    /// The content is the whole message in JSON.
+    Json,
+}
+
+impl Serialize for Message {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { role, content, name, reasoning_content, tool_calls, tool_call_id } = self;
+        let mut fields =
+            Map::from_iter([("role".to_owned(), json!(role)), ("content".to_owned(), json!(content))]);
+        let optional = [
+            ("name", json!(name)),
+            ("reasoning_content", json!(reasoning_content)),
+            ("tool_calls", json!(Some(tool_calls).filter(|calls| !calls.is_empty()))),
+            ("tool_call_id", json!(tool_call_id)),
+        ];
+        fields.extend(
+            optional
+                .into_iter()
+                .filter(|(_, value)| !value.is_null())
+                .map(|(name, value)| (name.to_owned(), value)),
+        );
+        if serializer.is_human_readable() {
+            return fields.serialize(serializer);
+        }
+        let packed = match PackedRole::deserialize(json!(role)) {
+            Ok(role) if fields.len() == 2 => Packed { role, content: content.clone() },
+            _ => Packed { role: PackedRole::Json, content: Value::from(fields).to_string() },
+        };
+        packed.serialize(serializer)
+    }
+}
+
 impl<'de> Deserialize<'de> for Message {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Fields::read_whole(deserializer, Self::read)
+        if deserializer.is_human_readable() {
+            return Fields::read_whole(deserializer, Self::read);
+        }
+        let message = match Packed::deserialize(deserializer)? {
+            Packed { role: PackedRole::Json, content } => serde_json::from_str(&content),
+            packed => serde_json::from_value(json!(packed)),
+        };
+        message.map_err(de::Error::custom)
     }
 }
 

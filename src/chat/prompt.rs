@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use minijinja::value::Serde;
 use minijinja::{Environment, Value};
 
-use super::controls::{Controls, Piece};
+use super::controls::{Controls, Disguise, Piece};
 use super::format::{Blocks, Format, Marker};
 use super::habits::{Guard, Habits};
 use super::{ChatTemplate, Conversation, failure, jinja};
@@ -14,6 +14,10 @@ use crate::{Error, Result, Token, TokenKind, TokenizeFlags};
 
 /// Marks the place where a message is to go on.
 const GO_ON: &str = "Zqgoonfromhere";
+
+/// The words by which templates find their way through a tool's definition.
+const SCHEMA_WORDS: &str = "type function name description parameters properties required items prefixItems enum const \
+    default nullable format anyOf oneOf allOf additionalProperties $ref $defs string number integer boolean array object null";
 
 /// A compiled template, with the variables that its owner has set.
 #[derive(Clone, Copy)]
@@ -97,9 +101,8 @@ impl ChatTemplate {
             let mut messages = conversation.messages.clone();
             messages[earlier.len()].content += GO_ON;
             let mut text = render(&messages, Some(false))?;
-            text.truncate(
-                text.rfind(&guard(GO_ON)).ok_or_else(|| failure("it does not show the last message"))?,
-            );
+            let end = text.rfind(GO_ON).or_else(|| text.rfind(&guard(GO_ON)));
+            text.truncate(end.ok_or_else(|| failure("it does not show the last message"))?);
             return Ok(text);
         }
         let header = render(earlier, Some(true))?;
@@ -122,7 +125,10 @@ impl ChatTemplate {
         };
         let (plain, given) = (self.text(conversation, &note)?, given.into_inner());
         let disguise = controls.disguise(given.iter().chain([&plain]).map(String::as_str))?;
-        let guarded = self.text(conversation, &|text| disguise.apply(text))?;
+        let guarded = match self.with_broken_names(conversation, controls, &disguise)? {
+            Some(marked) => marked,
+            None => self.text(conversation, &|text| disguise.apply(text))?,
+        };
 
         let holds_name = given.iter().any(|text| controls.tokens_in(text).next().is_some());
         if !holds_name && controls.tokens_in(&plain).eq(controls.tokens_in(&guarded)) {
@@ -136,6 +142,32 @@ impl ChatTemplate {
             }
         }
         Ok((tokens, plain))
+    }
+
+    /// A template may put a name's ends around a client's string, as in `<{{ key }}>`. If it does, this is a rendering
+    /// in which a mark in each string breaks that name.
+    fn with_broken_names(
+        &self,
+        conversation: &Conversation,
+        controls: &Controls,
+        disguise: &Disguise,
+    ) -> Result<Option<String>> {
+        let render = |unmarked: &str| {
+            self.text(conversation, &|text| match SCHEMA_WORDS.split(' ').any(|word| word == text)
+                || unmarked.contains(text)
+            {
+                true => disguise.apply(text),
+                false => disguise.apply_with_mark(text),
+            })
+        };
+        // A template may refuse a variable's value that it does not know, or a message that does not start as it expects.
+        let marked =
+            match render("").or_else(|_| render(&serde_json::json!(conversation.variables).to_string())) {
+                Err(_) if !conversation.involves_tools() => return Ok(None),
+                marked => marked?,
+            };
+        let n_names = |text: &str| controls.tokens_in(text).count();
+        Ok((n_names(&marked) != n_names(&disguise.remove_marks(&marked))).then_some(marked))
     }
 
     /// The tokens of the text between two control tokens.

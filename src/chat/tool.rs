@@ -49,6 +49,18 @@ impl Tool {
         Self { function }
     }
 
+    /// The same, with a description for each parameter even if it is empty.
+    pub(super) fn with_described_parameters(mut self) -> Self {
+        let properties = self
+            .function
+            .get_mut("parameters")
+            .and_then(|schema| schema.get_mut("properties")?.as_object_mut());
+        for property in properties.into_iter().flat_map(Map::values_mut).filter_map(Value::as_object_mut) {
+            property.entry("description").or_insert("".into());
+        }
+        self
+    }
+
     pub(super) fn read(mut tool: Fields, unused: &mut Map<String, Value>) -> Result<Self> {
         let function = tool.function()?;
         function.clone().require::<String>("name")?;

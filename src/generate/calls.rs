@@ -84,6 +84,7 @@ pub(crate) trait Splitter: Send {
     fn fork(&self, salt: (u64, u32)) -> Box<dyn Splitter>;
 }
 
+/// Only a request is cloned, and its splitter has read nothing.
 impl Clone for Box<dyn Splitter> {
     fn clone(&self) -> Self {
         self.fork(Default::default())

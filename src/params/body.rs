@@ -20,7 +20,7 @@ const ALIASES: [(&str, &[&str]); 8] = [
 ];
 
 /// The cuts that llama.cpp's web page and ollama send with every request, mirostat or not.
-const DEFAULT_CUTS: [(&str, f64); 5] =
+const DEFAULT_CUTS: [(&str, f32); 5] =
     [("top_k", 40.0), ("top_p", 0.95), ("top_p", 0.9), ("min_p", 0.05), ("repetition_penalty", 1.1)];
 
 /// llama.cpp's seed for a random one.
@@ -57,7 +57,12 @@ impl SamplingParams {
 
     pub(crate) fn take_from(body: &mut Fields, unused: &mut Map<String, Value>) -> Result<Self> {
         body.flatten("options")?;
-        let samplers = body.remove(&["samplers"])?;
+        // ollama's -2 is up to the end of the context.
+        let is_length = |name: &str| name == ALIASES[0].0 || ALIASES[0].1.contains(&name);
+        body.discard(|field| {
+            is_length(&field.name) && [Some(-1.0), Some(-2.0)].contains(&field.value.as_f64())
+        });
+        let mut samplers = body.remove(&["samplers"])?;
         let mut reader = Reader { ours: Vec::new(), unused };
         for &name in Self::FIELDS {
             let aliases = ALIASES.iter().find(|alias| alias.0 == name).map_or(&[][..], |alias| alias.1);
@@ -66,7 +71,8 @@ impl SamplingParams {
         }
         reader.translate_values()?;
         reader.logprobs(body)?;
-        reader.transformers(body)?;
+        reader.transformers(body, &mut samplers)?;
+        body.leave_flattened(reader.unused);
         let samplers = reader.samplers(samplers)?;
         let params = Self { samplers, ..reader.finish()? };
         params.check_ranges()?;
@@ -102,8 +108,6 @@ impl Reader<'_> {
     fn translate_values(&mut self) -> Result<()> {
         for field in &mut self.ours {
             field.value = match (field.name.as_str(), &field.value) {
-                // ollama's -2 is up to the end of the context.
-                ("max_tokens", value) if [Some(-1.0), Some(-2.0)].contains(&value.as_f64()) => Value::Null,
                 ("seed", value) if value.as_f64() == Some(RANDOM_SEED.into()) => Value::Null,
                 ("stop_token_ids", id @ Value::Number(_)) => json!([id]),
                 ("logit_bias", _) => biases(field)?,
@@ -134,7 +138,7 @@ impl Reader<'_> {
     }
 
     /// The fields that only `transformers` has.
-    fn transformers(&mut self, body: &mut Fields) -> Result<()> {
+    fn transformers(&mut self, body: &mut Fields, samplers: &mut Option<Field>) -> Result<()> {
         let do_sample = body.take::<bool>("do_sample")?;
         if (do_sample.is_some() || body.peek("transformers_version").is_some()) && self.get("order").is_none()
         {
@@ -144,6 +148,7 @@ impl Reader<'_> {
             self.give_back(|field| {
                 ["temperature", "top_k", "top_p", "min_p", "typical_p"].contains(&&*field.name)
             });
+            self.unused.extend(samplers.take().map(|list| (list.path, list.value)));
             self.set("temperature", "do_sample", 0);
         }
         if let Some(tokens) = body.take::<Vec<Token>>("suppress_tokens")? {
@@ -158,7 +163,7 @@ impl Reader<'_> {
     fn samplers(&mut self, list: Option<Field>) -> Result<Option<Vec<SamplerName>>> {
         if self.get("mirostat").is_some_and(|field| field.value.as_f64() != Some(0.0)) {
             self.give_back(|field| {
-                field.value.as_f64().is_some_and(|x| DEFAULT_CUTS.contains(&(&field.name, x)))
+                field.value.as_f64().is_some_and(|x| DEFAULT_CUTS.contains(&(&field.name, x as f32)))
             });
             self.unused.extend(list.map(|list| (list.path, list.value)));
             return Ok(None);

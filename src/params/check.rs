@@ -194,19 +194,12 @@ impl SamplingParams {
                 &rule,
             )?;
         }
-        if let Some(listed) = &self.samplers {
-            let temperature = changed("temperature", self.temperature, &[1.0]);
-            for (field, value) in self.skipped_by_mirostat().into_iter().chain([temperature]).flatten() {
-                let is_left_out =
-                    |name: &SamplerName| name.fields().contains(&field) && !listed.contains(name);
-                if let Some(name) = SamplerName::ALL.into_iter().find(is_left_out) {
-                    return Err(Error::invalid(
-                        field,
-                        value,
-                        format_args!("has no effect unless samplers lists {name}"),
-                    ));
-                }
-            }
+        if let Some((name, field, value)) = self.left_out_by(self.samplers.as_deref()) {
+            return Err(Error::invalid(
+                field,
+                value,
+                format_args!("has no effect unless samplers lists {name}"),
+            ));
         }
         if self.mirostat.is_some_and(|version| version > 0) {
             refuse(
@@ -215,6 +208,36 @@ impl SamplingParams {
             )?;
         }
         Ok(())
+    }
+
+    /// As [`or`](Self::or), but without the defaults that would have no effect: those of samplers that mirostat or a
+    /// list of `samplers` switches off. A default list that leaves out a sampler of these values is dropped too.
+    #[must_use]
+    pub fn with_defaults(self, mut defaults: Self) -> Self {
+        let has_mirostat = self.mirostat.or(defaults.mirostat).is_some_and(|version| version > 0);
+        if self.left_out_by(defaults.samplers.as_deref()).is_some() {
+            defaults.samplers = None;
+        }
+        let listed = self.samplers.clone().or(defaults.samplers.clone());
+        let is_off = |name: &SamplerName| {
+            has_mirostat && *name != SamplerName::Temperature
+                || listed.as_ref().is_some_and(|listed| !listed.contains(name))
+        };
+        SamplerName::ALL
+            .into_iter()
+            .filter(is_off)
+            .flat_map(SamplerName::fields)
+            .for_each(|field| defaults.clear(field));
+        self.or(defaults)
+    }
+
+    /// A sampler that is not neutral and not `listed`, with the field and the value that set it.
+    fn left_out_by(&self, listed: Option<&[SamplerName]>) -> Option<(SamplerName, &'static str, String)> {
+        let (listed, temperature) = (listed?, changed("temperature", self.temperature, &[1.0]));
+        self.skipped_by_mirostat().into_iter().chain([temperature]).flatten().find_map(|(field, value)| {
+            let is_left_out = |name: &SamplerName| name.fields().contains(&field) && !listed.contains(name);
+            Some((SamplerName::ALL.into_iter().find(is_left_out)?, field, value))
+        })
     }
 
     fn skipped_by_mirostat(&self) -> [Option<(&'static str, String)>; 12] {

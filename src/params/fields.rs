@@ -86,7 +86,9 @@ impl Fields {
             self.fields.extract_if(.., |field| names.contains(&field.name.as_str())).collect();
         let mut found = found.into_iter().filter(|field| !field.value.is_null());
         let Some(first) = found.next() else { return Ok(None) };
-        match found.find(|other| other.value != first.value) {
+        // 40 and 40.0 are equal, but two large integers may round to one double.
+        let is_equal = |a: &Value, b: &Value| a == b || a.is_f64() != b.is_f64() && a.as_f64() == b.as_f64();
+        match found.find(|other| !is_equal(&other.value, &first.value)) {
             Some(other) => {
                 Err(other.error(format_args!("`{}` already gives another value for it", first.path)))
             }
@@ -135,6 +137,18 @@ impl Fields {
         Ok(())
     }
 
+    /// Adds what is left of such an object to `unused`.
+    pub(super) fn leave_flattened(&mut self, unused: &mut Map<String, Value>) {
+        let inner =
+            self.fields.extract_if(.., |field| field.path.len() > self.prefix.len() + field.name.len());
+        unused.extend(inner.map(|field| (field.path, field.value)));
+    }
+
+    /// Removes the fields that say no more than their absence does.
+    pub(super) fn discard(&mut self, is_void: impl Fn(&Field) -> bool) {
+        self.fields.retain(|field| !is_void(field));
+    }
+
     pub(crate) fn into_map(self) -> Map<String, Value> {
         self.fields.into_iter().map(|field| (field.name, field.value)).collect()
     }
@@ -146,8 +160,7 @@ impl Fields {
 
     /// The same, but for those that say nothing, as when a client sends a response's message back.
     pub(crate) fn leave_unless_empty(mut self, unused: &mut Map<String, Value>) {
-        self.fields
-            .retain(|field| !field.value.is_null() && !field.value.as_array().is_some_and(Vec::is_empty));
+        self.discard(|field| field.value.is_null() || field.value.as_array().is_some_and(Vec::is_empty));
         self.leave(unused);
     }
 }

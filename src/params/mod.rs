@@ -65,6 +65,12 @@ macro_rules! sampling_params {
         impl SamplingParams {
             const FIELDS: &[&str] = &[$(stringify!($field)),*];
 
+            fn clear(&mut self, field: &str) {
+                $(if field == stringify!($field) {
+                    self.$field = None;
+                })*
+            }
+
             /// These values, and those of `defaults` where these are absent.
             #[must_use]
             pub fn or(self, defaults: Self) -> Self {

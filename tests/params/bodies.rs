@@ -25,6 +25,7 @@ fn each_name_for_a_length_is_read() {
         check(json!({name: -1}), json!({}), &[]);
     }
     check(json!({"max_tokens": 9, "n_predict": 9, "num_predict": null}), json!({"max_tokens": 9}), &[]);
+    check(json!({"max_tokens": 9, "n_predict": 9.0, "num_predict": -1}), json!({"max_tokens": 9}), &[]);
 }
 
 #[test]
@@ -52,7 +53,11 @@ fn a_generation_config_and_ollamas_options_are_read() {
     let ours = json!({"order": "transformers", "temperature": 0.6, "stop_token_ids": [2], "logit_bias": {"1": "-inf"}});
     check(config, ours, &["pad_token_id"]);
     let greedy = json!({"order": "transformers", "temperature": 0});
-    check(json!({"do_sample": false, "temperature": 0.6, "top_p": 0.9}), greedy, &["temperature", "top_p"]);
+    check(
+        json!({"do_sample": false, "temperature": 0.6, "samplers": ["top_k"]}),
+        greedy,
+        &["samplers", "temperature"],
+    );
 
     let body = json!({"model": "any", "options": {"num_predict": 5, "repeat_penalty": 1.1, "num_ctx": 8192}});
     check(body, json!({"max_tokens": 5, "repetition_penalty": 1.1}), &["model", "options.num_ctx"]);
@@ -60,8 +65,7 @@ fn a_generation_config_and_ollamas_options_are_read() {
 
 #[test]
 fn what_the_body_itself_switches_off_comes_back() {
-    let page =
-        json!({"mirostat": 2, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "typ_p": 1, "samplers": ["top_k"]});
+    let page = json!({"mirostat": 2, "top_k": 40, "top_p": f64::from(0.95f32), "min_p": 0.05, "typ_p": 1, "samplers": ["top_k"]});
     check(page, json!({"mirostat": 2, "typical_p": 1}), &["min_p", "samplers", "top_k", "top_p"]);
     check(json!({"samplers": ["top_k"], "top_k": 2, "top_p": 0.5}), json!({"top_k": 2}), &["top_p"]);
     check(json!({"n_probs": 0, "post_sampling_probs": true}), json!({}), &["post_sampling_probs"]);
@@ -93,6 +97,21 @@ fn samplers_run_in_the_order_of_their_list() {
     Order::LlamaCpp.layout(&Default::default()).covers(&usual.chain(None).unwrap()).unwrap();
     usual.samplers = Some(vec![SamplerName::TopK, SamplerName::Temperature]);
     assert!(usual.check().unwrap_err().to_string().contains("unless samplers lists penalties"));
+}
+
+#[test]
+fn defaults_leave_out_what_the_request_switches_off() {
+    let body = |json: Value| SamplingParams::from_body(&json.to_string()).unwrap().0;
+    let defaults = json!({"samplers": "kt", "top_k": 20, "temperature": 0.6});
+    for (request, expected) in [
+        (json!({}), defaults.clone()),
+        (json!({"samplers": "k"}), json!({"samplers": "k", "top_k": 20})),
+        (json!({"top_p": 0.5}), json!({"top_p": 0.5, "top_k": 20, "temperature": 0.6})),
+    ] {
+        assert_eq!(body(request).with_defaults(body(defaults.clone())), body(expected));
+    }
+    let mirostat = body(json!({"mirostat": 2})).with_defaults(body(defaults));
+    assert_eq!((mirostat.top_k, mirostat.temperature, mirostat.check().is_ok()), (None, Some(0.6), true));
 }
 
 #[test]

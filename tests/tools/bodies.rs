@@ -129,6 +129,16 @@ fn what_is_not_supported_is_refused_by_name() {
 }
 
 #[test]
+fn a_message_keeps_its_binary_form() {
+    assert_eq!(postcard::to_allocvec(&Message::user("Hi")).unwrap(), b"\x01\x02Hi");
+    let whole = RequestBody::from_json(include_str!("openai.jsonl").lines().nth(1).unwrap())
+        .unwrap()
+        .conversation
+        .messages;
+    assert_eq!(postcard::from_bytes::<Vec<Message>>(&postcard::to_allocvec(&whole).unwrap()).unwrap(), whole);
+}
+
+#[test]
 fn a_models_recommended_values_are_there_on_request() {
     let file = tempfile::NamedTempFile::new().unwrap();
     Tiny::new(Arch::Dense).write_edited(file.path(), |header| {

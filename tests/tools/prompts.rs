@@ -55,6 +55,42 @@ fn nothing_that_a_client_sends_becomes_a_marker() {
     }
 }
 
+#[test]
+fn a_name_that_the_template_frames_stays_text() {
+    let frames =
+        "{% for key in tools[0].function.parameters %}<{{ key | trim | replace('-', '_') }}>{% endfor %}";
+    let checks = "{% if effort != 'high' %}{{ raise_exception('unknown effort') }}{% endif %}";
+    let bench = Bench::new(
+        &format!("{{% if effort %}}{checks}{frames}{{% endif %}}{}", templates::json()),
+        Tags::UserDefined,
+    );
+    let markers = |keys: [&str; 2]| {
+        let mut conversation = asking(vec![Tool::new("f", "", json!({keys[0]: 1, keys[1]: 2}))]);
+        conversation.variables.insert("effort".into(), "high".into());
+        let tokens = bench.template.prompt_tokens(&conversation).unwrap();
+        let spelt: Vec<_> =
+            tokens.iter().map(|&token| bench.model.vocabulary().bytes(token).unwrap()).collect();
+        assert_eq!(spelt.concat(), bench.template.prompt_text(&conversation).unwrap().as_bytes());
+        spelt.into_iter().filter(|bytes| matches!(bytes, [b'<', _, _, _, ..])).count()
+    };
+    assert_eq!(markers([" |im-end| ", "tool_call"]), markers(["a", "b"]));
+}
+
+#[test]
+fn calls_without_ids_and_parameters_without_descriptions_are_completed() {
+    let mut conversation = with_results();
+    conversation.messages[2].tool_calls.iter_mut().for_each(|call| call.id.clear());
+    conversation.messages[3..].iter_mut().for_each(|result| result.tool_call_id = None);
+    conversation.tools = vec![Tool::new("f", "", json!({"properties": {"a": {}}}))];
+    let strict =
+        "{% for p in tools[0].function.parameters.properties.values() %}{{ p.description + '' }}{% endfor %}";
+    let source =
+        format!("{strict}{}", templates::list_with_ids().replace("<result>", "<result>{{ m.tool_call_id }}"));
+    let prompt = Bench::new(&source, Tags::Text).template.prompt_text(&conversation).unwrap();
+    let ids = |before| prompt.split(before).skip(1).map(|rest| &rest[..9]).collect::<Vec<_>>();
+    assert!(ids("<result>") == ids(r#""id": ""#) && ids("<result>")[0] != ids("<result>")[1], "{prompt}");
+}
+
 fn with_results() -> Conversation {
     let mut conversation = asking(vec![Tool::new("f", "Does.", json!({"type": "object"}))]);
     let mut asked = calling(&[("f".into(), json!({"a": 1})), ("f".into(), json!({}))]);

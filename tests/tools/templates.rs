@@ -116,6 +116,12 @@ pub fn channels() -> String {
         .to_owned()
 }
 
+/// Text and calls after the name of their recipient, as in functionary.
+pub fn by_recipient() -> String {
+    let calls = each_call("", r"{{ '>>>' ~ f.name ~ '\n' }}{{ f.arguments | tojson }}", "", "");
+    chatml(&format!(r"{{% if m.content %}}{{{{ '>>>all\n' ~ m.content }}}}{{% endif %}}{calls}"), ">>>")
+}
+
 /// No tools at all.
 pub fn plain() -> String {
     crate::common::CHATML.to_owned()
@@ -144,6 +150,7 @@ pub fn all() -> Vec<(&'static str, String)> {
         ("indented", indented()),
         ("named_ids", named_ids()),
         ("channels", channels()),
+        ("by_recipient", by_recipient()),
         ("plain", plain()),
     ]
 }

@@ -165,6 +165,54 @@ fn an_answers_grammar_applies_after_the_reasoning_and_beside_calls() {
 }
 
 #[test]
+fn an_answer_that_could_pass_for_a_marker_is_refused_unless_that_is_a_token() {
+    let mut conversation = asking(tools());
+    conversation.answer = Some(Grammar::regex("(?s:.+)").unwrap());
+    let bench = Bench::new(&templates::json(), Tags::Text);
+    assert!(
+        bench
+            .template
+            .turn(&conversation, &bench.grammars)
+            .unwrap_err()
+            .to_string()
+            .contains("could be taken for")
+    );
+
+    let bench = Bench::new(&templates::json(), Tags::UserDefined);
+    let (turn, invalid) = (bench.turn(&conversation), CALL.replace("search_all", "search"));
+    assert_eq!(bench.read(&turn, &invalid), None);
+    assert_eq!(bench.read(&turn, &format!("\n{invalid}")), parts("", &format!("\n{invalid}"), &[]));
+}
+
+#[test]
+fn a_name_is_told_from_the_text_around_it() {
+    let named = |names: [&str; 2]| asking(names.map(|name| Tool::new(name, "", json!({}))).into());
+    let output = "<|many|><|one|>functions.w:0<|args|>{}<|/one|><|/many|>";
+    assert_eq!(
+        read(&templates::named_ids(), &named(["w:0", "w"]), output),
+        parts("", "", &[("w", json!({}))])
+    );
+
+    let with_id = templates::always_thinking().replace("<tool_call>", "<call id='{{ c.id }}'>");
+    let output = r#"</think><call id='7a'>{"name": "w", "arguments": {}}</tool_call>"#;
+    assert_eq!(read(&with_id, &named(["v", "w"]), output), parts("", "", &[("w", json!({}))]));
+
+    let bench = Bench::new(&templates::by_recipient(), Tags::Text);
+    assert_eq!(bench.read(&bench.turn(&named(["w", "allot"])), "allot\nText"), None);
+    let error = bench.template.turn(&named(["w", "all"]), &bench.grammars).unwrap_err();
+    assert!(error.to_string().contains("tool (all)"), "{error}");
+}
+
+#[test]
+fn a_required_call_is_required_after_a_continued_text_too() {
+    let mut conversation = choosing(ToolChoice::Required);
+    conversation.continue_final_message = true;
+    conversation.messages.push(Message::assistant("Sure."));
+    assert_eq!(read(&templates::indented(), &conversation, "<|/text|>"), None);
+    assert!(read(&templates::json(), &conversation, &format!("\n{CALL}")).is_some());
+}
+
+#[test]
 fn the_prompt_tells_where_the_turn_starts() {
     let mut conversation = asking(tools());
     assert_eq!(
@@ -212,6 +260,7 @@ fn half_a_marker_is_never_given_out() {
         let calls: Vec<_> = deltas.iter().flat_map(|delta| delta.tool_calls.clone()).collect();
         let arguments: String = calls.iter().map(|call| call.arguments.as_str()).collect();
         let Parts { reasoning, text, .. } = Parts::join(deltas);
+
         assert!("Hm.\n".starts_with(&reasoning) && "Wait.\n".starts_with(&text), "{reasoning:?} {text:?}");
         assert!(r#"{"query": "é"}"#.starts_with(&arguments), "{arguments:?}");
         for (i, call) in calls.iter().enumerate() {
@@ -255,7 +304,20 @@ fn what_cannot_be_kept_is_a_typed_error() {
         (templates::json(), asking([tools(), tools()].concat()), "two tools"),
         (templates::json(), asking(vec![Tool::new("a\"b", "", json!({}))]), "letters, digits"),
         (templates::json(), choosing(ToolChoice::Named("delete".into())), "no such tool"),
-        (templates::unmarked(), with_answer, "no marker"),
+        (templates::unmarked(), with_answer, "could be taken for"),
+        (
+            templates::tagged(),
+            with(json!({"properties": {"a": {"pattern": "^x\n</parameter>$"}}})),
+            "any such string",
+        ),
+        (templates::tagged(), with(json!({"propertyNames": {"format": "uri"}})), "any such name"),
+        (
+            templates::tagged(),
+            with(
+                json!({"anyOf": [{"properties": {"a": {"const": "12"}}}, {"properties": {"a": {"type": "integer"}}}]}),
+            ),
+            "the string \"12\"",
+        ),
     ] {
         let error = turn(&source, &conversation).unwrap_err().to_string();
         assert!(error.contains(words), "{error}");

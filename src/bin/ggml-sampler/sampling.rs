@@ -149,10 +149,10 @@ impl Flags {
         let read = |path: &PathBuf| SamplingParams::from_json(&input::read(path)?).map_err(input::at(path));
         let layers = [request.cloned(), self.params.as_ref().map(read).transpose()?];
         let has_defaults = layers.iter().all(Option::is_none);
-        let mut params =
-            layers.into_iter().flatten().chain(recommended).fold(self.given()?, SamplingParams::or);
+        let mut params = layers.into_iter().flatten().fold(self.given()?, SamplingParams::or);
+        params = params.with_defaults(recommended.unwrap_or_default());
         if has_defaults {
-            params = params.clone().or(defaults(&params, has_vocabulary));
+            params = params.clone().with_defaults(defaults(&params, has_vocabulary));
         }
         params.seed = params.seed.filter(|_| self.seed != Some(-1));
         Ok(params)
@@ -213,13 +213,8 @@ impl Flags {
 /// llama.cpp's defaults, as far as they apply beside `flags`.
 fn defaults(flags: &SamplingParams, has_vocabulary: bool) -> SamplingParams {
     let mut params = SamplingParams::default();
-    let is_on = |name| flags.samplers.as_ref().is_none_or(|samplers| samplers.contains(&name));
-    params.temperature = is_on(SamplerName::Temperature).then_some(0.8);
-    if flags.mirostat.unwrap_or(0) == 0 {
-        params.top_k = is_on(SamplerName::TopK).then_some(40);
-        params.top_p = is_on(SamplerName::TopP).then_some(0.95);
-        params.min_p = is_on(SamplerName::MinP).then_some(0.05);
-    }
+    (params.temperature, params.top_k, params.top_p, params.min_p) =
+        (Some(0.8), Some(40), Some(0.95), Some(0.05));
     if flags.dry_multiplier.is_some() && has_vocabulary {
         params.dry_sequence_breakers = Some(["\n", ":", "\"", "*"].map(String::from).into());
     }

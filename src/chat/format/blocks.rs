@@ -45,6 +45,10 @@ pub(super) fn learn(probe: &mut Probe<'_>) -> Blocks {
     let Some((head, tail)) = blocks.past_reasoning(&output).split_once(TEXT) else { return blocks };
 
     blocks.text.open = Marker::new(head);
+    if blocks.text.open.text.ends_with(char::is_alphanumeric) {
+        // Without what ends it, the word could be the start of a tool's name.
+        blocks.text.open.text += &std::mem::take(&mut blocks.text.open.pad);
+    }
     let mut tags = probe.words.tags(tail).into_iter().map(|tag| Marker::new(&tail[tag]));
     blocks.end = tags.next().unwrap_or_default();
     if !blocks.text.open.text.is_empty()

@@ -75,7 +75,7 @@ fn frame(probe: &Probe<'_>, blocks: &Blocks, syntax: Syntax, written: &str) -> O
     let mut openings = Vec::from_iter(probe.opening(&one.texts[0], false));
     let with_text = cut(&Message { content: TEXT.into(), ..calling(&[simple()]) });
     if let Some(joint) = with_text.as_ref().and_then(|cut| after(&cut.texts[0], TEXT)) {
-        let joint = joint.trim_start().strip_prefix(&blocks.text.close.text).unwrap_or(joint);
+        let joint = after(joint, &blocks.text.close.text).unwrap_or(joint);
         openings.extend(probe.opening(joint, true));
     }
 
@@ -152,11 +152,11 @@ impl Probe<'_> {
 
     /// `text` as the start of calls, unless it would end the turn.
     pub(super) fn opening(&self, text: &str, follows_text: bool) -> Option<Opening> {
-        let (n_blanks, text) = (blanks(text).len(), text.trim_start());
+        let (blanks, text) = (blanks(text).to_owned(), text.trim_start());
         let tag = self.words.first_tag(text).filter(|tag| tag.start == 0);
-        let tag_len = tag.map_or(0, |tag| self.words.0.units(&text[tag]).len());
+        let tag_len = tag.map_or(0, |tag| self.pattern(&text[tag]).len());
         let pattern = self.pattern(text);
-        let opening = Opening { pattern, tag_len, n_blanks, may_follow_text: follows_text || tag_len > 0 };
+        let opening = Opening { pattern, tag_len, blanks, may_follow_text: follows_text || tag_len > 0 };
         (!self.holds_end_token(text)).then_some(opening)
     }
 }

@@ -76,8 +76,8 @@ pub(super) struct Opening {
     pub pattern: Pattern,
     /// How much of it is a tag, which commits the model to a call. Without one, only a tool's name does.
     pub tag_len: usize,
-    /// How much whitespace the template writes before it.
-    pub n_blanks: usize,
+    /// The whitespace that the template writes before it.
+    pub blanks: String,
     pub may_follow_text: bool,
 }
 

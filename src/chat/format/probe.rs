@@ -142,9 +142,14 @@ impl<'a> Probe<'a> {
             self.habits.example_call = Some(String::new());
         }
         self.habits.needs_reasoning = self.output(&Message::assistant(TEXT)).is_err();
-        let bare = serde_json::from_value(json!({"type": "function", "function": {"name": NAMES[0]}}));
-        let with_bare = Conversation { tools: Vec::from_iter(bare), ..self.question.clone() };
-        self.habits.needs_complete_tools = self.render(&with_bare, true).is_err();
+        let fails_on = |probe: &Self, function: Value| {
+            let tools = Vec::from_iter(serde_json::from_value(json!({"function": function})));
+            probe.render(&Conversation { tools, ..probe.question.clone() }, true).is_err()
+        };
+        self.habits.needs_complete_tools = fails_on(self, json!({"name": NAMES[0]}));
+        let parameters = json!({"type": "object", "properties": {KEYS[0]: {"type": "string"}}});
+        self.habits.needs_described_parameters =
+            fails_on(self, json!({"name": NAMES[0], "parameters": parameters}));
         Ok(())
     }
 

@@ -48,7 +48,11 @@ pub(super) fn write(
     let start = writer.stage(script.first);
     while let Some((id, rule)) = writer.todo.pop() {
         let stage = script.stage(id);
-        let options = if stage.content == Content::Free { writer.free(stage) } else { writer.fixed(stage) };
+        let options = match stage.content {
+            Content::Nothing => writer.empty(stage),
+            Content::Free => writer.free(stage),
+            Content::Answer => writer.answer(stage),
+        };
         writer.lark.define(rule, &options.join(" | "));
     }
     let answer = conversation.answer.clone().filter(|_| !conversation.must_call());
@@ -143,26 +147,28 @@ impl Writer<'_> {
         Some(format!("{} {next}", self.pattern(&exit.marker[n_taken..])))
     }
 
-    /// The options of a stage that has no free text.
-    fn fixed(&mut self, stage: &Stage) -> Vec<String> {
-        let mut options = Vec::new();
+    /// The options of a stage that holds nothing but whitespace.
+    fn empty(&mut self, stage: &Stage) -> Vec<String> {
+        let mut options = Vec::from_iter(stage.may_end.then(|| self.lark.literal(&[]).to_string()));
         for exit in &stage.exits {
-            let n_blanks = exit.n_blanks + stage.pad.len();
+            let n_blanks = exit.blanks.len() + stage.pad.len();
             let blank = self.lark.rule(r#"" " | "\n""#.to_owned());
             let blanks = if n_blanks > 0 { format!("{blank}{{0,{n_blanks}}} ") } else { String::new() };
             options.extend(self.rest_of(exit, 0).map(|rest| blanks + &rest));
         }
-        if stage.content == Content::Answer {
-            let pad = self.lark.literal(&self.format.markers.units(&stage.pad));
-            // A control token adds no text, so the reader need not tell it from the answer.
-            let close = self.format.markers.units(&self.format.blocks.text.close.text);
-            let is_hidden = matches!(close[..], [Unit::Token(token)] if self.vocabulary.kind(token) == Some(TokenKind::Control));
-            let close = self.lark.literal(if is_hidden { &close } else { &[] });
-            options.push(format!("{pad} @{} {close}?", Grammar::ANSWER));
-        } else if stage.may_end {
-            options.push(self.lark.literal(&[]).to_string());
-        }
         options
+    }
+
+    /// The options of a stage that holds the answer under its own grammar.
+    fn answer(&mut self, stage: &Stage) -> Vec<String> {
+        // A control token adds no text, so the reader need not tell it from the answer.
+        let close = self.format.markers.units(&self.format.blocks.text.close.text);
+        let is_hidden = matches!(close[..], [Unit::Token(token)] if self.vocabulary.kind(token) == Some(TokenKind::Control));
+        let answer =
+            format!("@{} {}?", Grammar::ANSWER, self.lark.literal(if is_hidden { &close } else { &[] }));
+        let pad = self.lark.literal(&self.format.markers.units(&stage.pad));
+        let options = stage.exits.iter().filter_map(|exit| self.rest_of(exit, 0)).chain([answer]);
+        options.map(|option| format!("{pad} {option}")).collect()
     }
 
     /// The options of a stage of free text. Its lexeme stops where a sign is complete, and no sooner.

@@ -12,7 +12,7 @@ use self::budget::Budgeted;
 pub use self::reader::TurnReader;
 pub(super) use self::reader::read_calls;
 use self::reader::{Callee, Plan};
-use self::script::{Content, Script, StageId, Target};
+use self::script::{Content, Script, StageId};
 use super::format::Format;
 use super::habits::short_id;
 use super::prompt::Start;
@@ -61,7 +61,16 @@ impl ChatTemplate {
         let format = self.format(conversation)?;
         let calls = format.calls.as_ref().ok().filter(|_| !conversation.tools.is_empty());
         let start = Start::of(conversation, &text, &format.blocks);
-        let script = Script::new(&format, calls, conversation, &start);
+        let mut script = Script::new(&format, calls, conversation, &start);
+        if let Some(answer) = conversation.answer.as_ref().filter(|_| !conversation.must_call()) {
+            let answer = grammars.checkout(answer)?;
+            script.keep_apart_from_answer(|text| {
+                let mut answer = answer.clone();
+                vocabulary
+                    .tokenize(text)
+                    .is_ok_and(|tokens| tokens.into_iter().all(|token| answer.advance(token).is_ok()))
+            })?;
+        }
         check(conversation, &script, &start)?;
         let (mut matcher, mut tools) = (None, Vec::new());
         if is_constrained {
@@ -76,8 +85,7 @@ impl ChatTemplate {
         }
 
         let close = closing_tokens(&format, vocabulary)?;
-        let plan =
-            Plan { format, script, tools, vocabulary: vocabulary.clone(), prompt_id: short_id(&turn.prompt) };
+        let plan = Plan { format, script, tools, vocabulary: vocabulary.clone(), prompt_id: short_id(&text) };
         let reader = TurnReader::new(Arc::new(plan), Default::default());
         turn.constraint = matcher.map(|matcher| match conversation.reasoning_budget {
             Some(budget) => {
@@ -95,14 +103,11 @@ impl ChatTemplate {
 
 /// Refuses what the script cannot keep apart.
 fn check(conversation: &Conversation, script: &Script, start: &Start) -> Result<()> {
-    let refuse = |rule| Err(Error::invalid("answer", "a grammar or response format", rule));
-    let answer = script.stage(StageId::Answer);
-    if *start == Start::Text && script.stage(StageId::Text).content == Content::Answer {
-        refuse("it covers a whole answer, so the last message cannot be continued")
-    } else if answer.content == Content::Answer
-        && answer.exits.iter().any(|exit| matches!(exit.to, Target::CallOf(_)))
-    {
-        refuse("this model's calls have no marker to tell them from it; set tool_choice to required or none")
+    if let Some(tool) = script.misleading_tool().and_then(|index| conversation.callable().nth(index)) {
+        Err(Error::invalid("tool", tool.name(), "this model writes that name before its text or reasoning"))
+    } else if *start == Start::Text && script.stage(StageId::Text).content == Content::Answer {
+        let rule = "it covers a whole answer, so the last message cannot be continued";
+        Err(Error::invalid("answer", "a grammar or response format", rule))
     } else if *start == Start::Text
         && conversation.must_call()
         && script.stage(StageId::Text).exits.is_empty()
@@ -158,6 +163,8 @@ impl Turn {
     }
 
     /// A reader for one sample, for such a host. `None` if all of the output is text.
+    ///
+    /// Give each sample's reader its own [`seed`](TurnReader::seed).
     pub fn reader(&self) -> Option<TurnReader> {
         self.reader.clone()
     }

@@ -4,6 +4,7 @@ use crate::chat::format::{Atom, Block, BodyPart, Calls, Format, Marker, Pattern,
 use crate::chat::prompt::Start;
 use crate::chat::{Conversation, ToolChoice};
 use crate::constraint::schema::{Unit, leading_text};
+use crate::{Error, Result};
 
 /// A stretch of a turn between two markers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -77,8 +78,8 @@ pub(super) struct Exit {
     pub sign_len: usize,
     /// Whether it may come after content, and not only in its place.
     pub may_follow_text: bool,
-    /// The most whitespace before it, where that is not free text.
-    pub n_blanks: usize,
+    /// The whitespace that the template writes before it.
+    pub blanks: String,
     pub to: Target,
 }
 
@@ -100,7 +101,7 @@ pub(super) const NAMED_PARTS: usize = 2;
 impl Exit {
     /// What commits the model: text, of which the last unit may be a token.
     pub(super) fn sign(&self) -> Vec<Unit> {
-        let mut sign: Vec<_> = self.marker[..self.sign_len].iter().map_while(|atom| atom.unit()).collect();
+        let mut sign: Vec<_> = self.marker.iter().take(self.sign_len).map_while(|atom| atom.unit()).collect();
         sign.truncate(
             sign.iter().position(|unit| matches!(unit, Unit::Token(_))).map_or(sign.len(), |at| at + 1),
         );
@@ -138,6 +139,49 @@ impl Script {
         Self { stages, first }
     }
 
+    /// Makes sure that no answer under a grammar is read as a marker. `starts` says whether one can start with a text.
+    pub(super) fn keep_apart_from_answer(&mut self, mut starts: impl FnMut(&str) -> bool) -> Result<()> {
+        for stage in self.stages.iter_mut().filter(|stage| stage.content == Content::Answer) {
+            stage.exits.retain(|exit| exit.to != Target::Banned);
+            for exit in stage.exits.clone() {
+                let sign = exit.sign();
+                let (text, token) = leading_text(&sign);
+                if matches!(exit.to, Target::CallOf(_))
+                    || !text.is_empty() && starts(&text) && token.is_empty()
+                {
+                    let rule = format!(
+                        "it could be taken for the {text:?} that starts this model's calls or reasoning"
+                    );
+                    let advice = "; for calls, set tool_choice to required or none";
+                    return Err(Error::invalid("answer", "a grammar or response format", rule + advice));
+                }
+                // Here whitespace is not skipped, but is part of a marker.
+                if exit.blanks.get(..1).is_some_and(|blank| !starts(blank)) {
+                    let blanks = exit.blanks.bytes().map(|byte| Atom::Unit(Unit::Byte(byte)));
+                    stage
+                        .exits
+                        .push(Exit { marker: blanks.chain(exit.marker.iter().copied()).collect(), ..exit });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A tool whose calls would start as something else does, by its index.
+    pub(super) fn misleading_tool(&self) -> Option<usize> {
+        self.stages.iter().find_map(|stage| {
+            let others = || stage.exits.iter().filter(|other| matches!(other.to, Target::Stage(_)));
+            stage.exits.iter().find_map(|exit| match exit.to {
+                Target::CallOf(tool)
+                    if others().any(|other| exit.marker.iter().zip(&other.marker).all(|(a, b)| a == b)) =>
+                {
+                    Some(tool)
+                }
+                _ => None,
+            })
+        })
+    }
+
     pub(super) fn stage(&self, id: StageId) -> &Stage {
         &self.stages[id as usize]
     }
@@ -153,9 +197,9 @@ fn call_exits(calls: &Calls, conversation: &Conversation) -> Vec<Exit> {
     let mut exits = Vec::<Exit>::new();
     for opening in &calls.openings {
         let mut add = |marker: Pattern, sign_len, to| {
-            let (may_follow_text, n_blanks) = (opening.may_follow_text, opening.n_blanks);
+            let (may_follow_text, blanks) = (opening.may_follow_text, opening.blanks.clone());
             let to = if is_banned { Target::Banned } else { to };
-            exits.push(Exit { marker, sign_len, may_follow_text, n_blanks, to });
+            exits.push(Exit { marker, sign_len, may_follow_text, blanks, to });
         };
         match &calls.body[..] {
             // Without a tag, JSON in an answer would be taken for a call.
@@ -188,7 +232,7 @@ impl Author<'_> {
     fn exit(&self, marker: &Marker, may_follow_text: bool, to: Target) -> Option<Exit> {
         let (units, sign_len) = self.format.spell(marker);
         let marker = units.into_iter().map(Atom::from).collect();
-        (sign_len > 0).then_some(Exit { marker, sign_len, may_follow_text, n_blanks: 0, to })
+        (sign_len > 0).then_some(Exit { marker, sign_len, may_follow_text, blanks: String::new(), to })
     }
 
     fn stage(&self, id: StageId) -> Stage {
@@ -198,7 +242,7 @@ impl Author<'_> {
             StageId::Start => {
                 let mut stage = self.answer();
                 let open = self.exit(&reasoning.open, false, Target::Stage(StageId::Reasoning));
-                stage.exits.extend(open.map(|open| Exit { n_blanks: 1, ..open }));
+                stage.exits.extend(open.map(|open| Exit { blanks: "\n".into(), ..open }));
                 stage
             }
             StageId::Reasoning => {
@@ -218,10 +262,12 @@ impl Author<'_> {
             StageId::Text => self.text(&blocks.text, StageId::AfterText),
             StageId::Preamble => self.text(&blocks.preamble.clone().unwrap_or_default(), StageId::Answer),
             StageId::AfterText => {
-                let exits = self.call_exits.iter().cloned().chain(self.exit(&blocks.end, false, Target::End));
+                let may_end = self.content != Content::Nothing;
+                let end = self.exit(&blocks.end, false, Target::End).filter(|_| may_end);
+                let exits = self.call_exits.iter().cloned().chain(end);
                 Stage {
                     exits: exits.collect(),
-                    may_end: true,
+                    may_end,
                     pad: blocks.text.close.pad.clone(),
                     ..Stage::default()
                 }

@@ -278,12 +278,15 @@ impl<'a> Expander<'_, 'a> {
         for &name in listed.filter(|name| seen.insert(*name)) {
             let parts =
                 all.iter().flat_map(|members| members.parts(Some(name), |pattern| pattern.matches(name)));
+            let is_only_tag =
+                !required.contains(&name) && all.iter().any(|members| members.tag == Some(name));
             let is_banned = allowed.as_ref().is_some_and(|sets| !sets.iter().any(|set| set.contains(name)));
             let ban = is_banned.then(|| self.document.child(Document::ROOT, &NOTHING, Meaning::Schema));
             named.push(Property {
                 name,
                 slot: self.slot(parts.chain(ban).collect()),
-                is_required: required.contains(&name),
+                is_required: required.contains(&name) || is_only_tag,
+                is_only_tag,
             });
         }
 

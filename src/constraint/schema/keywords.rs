@@ -60,6 +60,8 @@ pub(super) struct Members<'a> {
     pub patterned: Vec<(Rc<Pattern>, PartId)>,
     pub other: Option<PartId>,
     pub required: Vec<&'a str>,
+    /// The property that tells the options of a `oneOf` apart. It is generated, whether or not it is required.
+    pub tag: Option<&'a str>,
     /// What every name must satisfy.
     pub names: Option<PartId>,
     pub count: Count,
@@ -117,7 +119,7 @@ impl Patterns {
     /// Past this size of all together, which takes seconds to read, no more are.
     const MAX_BYTES: usize = 1 << 24;
 
-    fn get(&mut self, text: &str) -> Option<Rc<Pattern>> {
+    pub(super) fn get(&mut self, text: &str) -> Option<Rc<Pattern>> {
         let read = || {
             (self.n_bytes < Self::MAX_BYTES).then(|| Pattern::search(text, &mut self.n_bytes))?.map(Rc::new)
         };
@@ -212,7 +214,7 @@ impl<'a> Reader<'_, 'a> {
         }
         // OpenAPI's tag tells the options apart, but pydantic does not require one that has a default.
         let tag = schema.get("discriminator").and_then(|tag| tag.get("propertyName")?.as_str());
-        self.demands.members.required.extend(tag.filter(|_| schema.contains_key("oneOf") && !only_ref));
+        self.demands.members.tag = tag.filter(|_| schema.contains_key("oneOf") && !only_ref);
         if self.demands.faults.iter().any(|fault| fault.keyword == "patternProperties") {
             // Which properties are additional is no longer known.
             self.demands.members.other = None;

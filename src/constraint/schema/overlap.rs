@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::document::{Document, PartId};
 use super::report::Report;
-use super::shapes::{Array, BranchId, Object, Shapes, SlotId};
+use super::shapes::{Array, BranchId, Object, Property, Shapes, SlotId};
 use super::strings::Strings;
 use crate::constraint::GrammarError;
 
@@ -81,14 +81,21 @@ impl Prover<'_, '_> {
     }
 
     fn objects_differ(&mut self, a: &Object<'_>, b: &Object<'_>, depth: usize) -> bool {
-        let mut required =
-            a.required().map(|property| (property, b)).chain(b.required().map(|property| (property, a)));
+        // A tag that only one side generates does not keep a validator from matching the other's values to it.
+        let counts = |(property, other): &(&Property<'_>, &Object<'_>)| {
+            !property.is_only_tag || other.required().any(|theirs| theirs.name == property.name)
+        };
+        let required = || {
+            a.required()
+                .map(|property| (property, b))
+                .chain(b.required().map(|property| (property, a)))
+                .filter(counts)
+        };
         let count = a.count.and(b.count);
-        let n_names =
-            || a.required().chain(b.required()).map(|property| property.name).collect::<HashSet<_>>().len();
+        let n_names = || required().map(|(property, _)| property.name).collect::<HashSet<_>>().len();
         count.is_empty()
             || count.max.is_some_and(|max| self.affords(a.named.len() + b.named.len()) && n_names() > max)
-            || required.any(|(property, other)| {
+            || required().any(|(property, other)| {
                 self.affords(other.named.len() / 16)
                     && other
                         .slot(property.name)

@@ -67,6 +67,8 @@ pub(super) struct Property<'a> {
     pub name: &'a str,
     pub slot: SlotId,
     pub is_required: bool,
+    /// Whether it is required only as a union's tag, which a validator does not know of.
+    pub is_only_tag: bool,
 }
 
 impl Object<'_> {

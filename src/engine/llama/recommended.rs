@@ -9,7 +9,7 @@ use crate::{Error, Result, SamplingParams};
 impl Model {
     /// The sampling that the model's file recommends, in its `general.sampling.*` keys. Most files have none.
     ///
-    /// Nothing uses these values unasked. To put them under a request's own, use [`SamplingParams::or`].
+    /// Nothing uses these values unasked. To put them under a request's own, use [`SamplingParams::with_defaults`].
     ///
     /// # Errors
     /// [`Error::Model`] if a value is malformed or out of range.

@@ -43,7 +43,10 @@ fn property_names_hold_for_listed_and_other_names() {
 fn a_discriminator_tells_options_apart_whose_tags_have_defaults() {
     let option = |tag| json!({"type": "object", "properties": {"kind": {"const": tag, "default": tag}}});
     let union = json!({"oneOf": [option("cat"), option("dog")], "discriminator": {"propertyName": "kind"}});
-    check(union, &[r#"{"kind": "dog"}"#], &["{}"]);
+    check(union.clone(), &[r#"{"kind": "dog"}"#], &["{}"]);
+    // To a validator, `{}` may match the union too.
+    let outer = json!({"oneOf": [{"type": "object", "additionalProperties": false}, union]});
+    assert!(Grammar::json_schema(&outer).is_err());
 }
 
 #[test]

@@ -153,7 +153,7 @@ impl Args {
             }
             Question::Chat { conversation, template } if self.prompt.needs_turn() => {
                 let template = prompt::template(model, template.as_ref())?;
-                let turn = self.constraint.turn(grammar, conversation, &template, model)?;
+                let turn = self.constraint.turn(grammar, *conversation, &template, model)?;
                 if self.special && turn.reader().is_some() {
                     return Err(Error::Input("--special: reasoning and calls are split off by those tokens; see `tokens` under --json".into()));
                 }

@@ -60,7 +60,7 @@ fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
 /// What the model is asked.
 pub enum Question {
     Raw(String),
-    Chat { conversation: Conversation, template: Option<(PathBuf, String)> },
+    Chat { conversation: Box<Conversation>, template: Option<(PathBuf, String)> },
 }
 
 impl Flags {
@@ -98,15 +98,16 @@ impl Flags {
 
         let has_prompt = self.prompt.is_some() || self.file.is_some();
         if self.raw || raw.is_some() {
+            let mut no_chat = Conversation::new([]);
+            (no_chat.answer, no_chat.lenient_schemas) =
+                (conversation.answer.clone(), conversation.lenient_schemas);
             let for_template = self.system_prompt.is_some()
                 || self.chat_template_file.is_some()
                 || self.chat_template_kwargs.is_some();
-            if for_template
-                || self.reasoning_format.is_some()
-                || !conversation.messages.is_empty()
-                || !conversation.tools.is_empty()
-            {
-                return Err(Error::Input("a raw prompt has no messages, tools or template".into()));
+            if for_template || self.reasoning_format.is_some() || conversation != no_chat {
+                return Err(Error::Input(
+                    "a raw prompt has no messages, tools, template or settings for reasoning".into(),
+                ));
             }
             return raw.filter(|_| !has_prompt).map_or_else(|| self.text(), Ok).map(Question::Raw);
         }
@@ -122,7 +123,10 @@ impl Flags {
         conversation.variables.extend(self.chat_template_kwargs.clone().unwrap_or_default());
         conversation.separate_reasoning = self.reasoning_format.unwrap_or(conversation.separate_reasoning);
         let read = |path: &PathBuf| Ok::<_, Error>((path.clone(), input::read(path)?));
-        Ok(Question::Chat { conversation, template: self.chat_template_file.as_ref().map(read).transpose()? })
+        Ok(Question::Chat {
+            conversation: conversation.into(),
+            template: self.chat_template_file.as_ref().map(read).transpose()?,
+        })
     }
 
     fn text(&self) -> Result<String> {

@@ -67,8 +67,14 @@ impl CallsReader {
             None => false,
             Some(BodyPart::Between(patterns)) => any_of(input, patterns)?,
             Some(BodyPart::Name) => {
-                let tool =
-                    input.take_any(tools.iter().enumerate().map(|(i, tool)| (&tool.spelling[..], i)))?;
+                // One name may start another, and go on as the text after a name does.
+                let mut fitting = Vec::new();
+                for (i, tool) in tools.iter().enumerate() {
+                    if is_followed_by(input, &tool.spelling, calls.body.get(self.part + 1))? {
+                        fitting.push((&tool.spelling[..], i));
+                    }
+                }
+                let tool = input.take_any(fitting)?;
                 self.tool = self.tool.or(tool);
                 tool.is_some()
             }
@@ -108,6 +114,16 @@ impl CallsReader {
         let arguments = take_whole_characters(&mut self.json);
         let is_news = name.is_some() || !arguments.is_empty() || is_complete;
         is_news.then_some(ToolCallDelta { index: self.index, id: None, name, arguments, is_complete })
+    }
+}
+
+/// Whether `name` comes next, and then `part` if that is fixed text.
+fn is_followed_by(input: &Input, name: &[Unit], part: Option<&BodyPart>) -> Result<bool, Waiting> {
+    match (input.len_of(name, 0)?, part) {
+        (Some(end), Some(BodyPart::Between(patterns))) => patterns
+            .iter()
+            .try_fold(false, |found, pattern| Ok(found || input.len_of(pattern, end)?.is_some())),
+        (end, _) => Ok(end.is_some()),
     }
 }
 

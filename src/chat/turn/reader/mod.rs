@@ -12,7 +12,7 @@ pub(super) use self::calls::Callee;
 pub(in crate::chat) use self::calls::read_calls;
 use self::calls::{CallsReader, Progress};
 use self::input::{Input, Waiting};
-use super::script::{NAMED_PARTS, Script, StageId, Target};
+use super::script::{Content, NAMED_PARTS, Script, StageId, Target};
 use crate::chat::format::Format;
 use crate::chat::habits::short_id;
 use crate::constraint::schema::Unit;
@@ -71,6 +71,12 @@ impl TurnReader {
         Self { plan, salt, input, place, blanks, reasoning, text, calls }
     }
 
+    /// Makes the calls' ids differ from those of readers with other seeds.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        Self { salt: (seed, 0), ..self }
+    }
+
     /// Reads the next token, which the turn's constraint must have allowed.
     pub fn push(&mut self, token: Token) -> TurnDelta {
         let vocabulary = &self.plan.vocabulary;
@@ -85,11 +91,13 @@ impl TurnReader {
     /// Ends the turn, and gives up what was held back. After [`FinishReason::Length`], what may be half of a
     /// marker is dropped.
     pub fn finish(&mut self, reason: FinishReason) -> TurnDelta {
-        if reason == FinishReason::Length {
-            self.input.clear();
+        let mut delta = TurnDelta::default();
+        if reason != FinishReason::Length {
+            self.input.is_whole = true;
+            delta = self.read();
+        } else if self.input.get(0).is_ok() {
+            self.blanks.clear();
         }
-        self.input.is_whole = true;
-        let mut delta = self.read();
         if let Place::Stage { id, .. } = self.place {
             self.release_blanks(id);
         }
@@ -115,7 +123,7 @@ impl TurnReader {
             self.calls.extend(reader.report(&plan.tools, false));
         }
         for call in self.calls.iter_mut().filter(|call| call.name.is_some()) {
-            call.id = Some(short_id((&plan.prompt_id, self.salt, call.index)));
+            call.id = Some(short_id(&format!("{} {:?} {}", call.index, self.salt, plan.prompt_id)));
         }
         TurnDelta {
             reasoning: take_whole_characters(&mut self.reasoning),
@@ -161,7 +169,9 @@ impl TurnReader {
             };
         } else if let Some(byte) = self.input.take_byte()? {
             self.blanks.push(byte);
-            if !matches!(byte, b' ' | b'\t' | b'\r' | b'\n') {
+            if plan.script.stage(id).content == Content::Answer
+                || !matches!(byte, b' ' | b'\t' | b'\r' | b'\n')
+            {
                 self.release_blanks(id);
                 self.place = Place::Stage { id, padded: None, has_content: true };
             }

@@ -90,7 +90,12 @@ fn is_string(input: &mut Input, kinds: Kinds, tags: &Tags, notation: &Notation) 
         Unit::Byte(b'[') => Kinds::ARRAY,
         Unit::Byte(b'{') => Kinds::OBJECT,
         _ => {
-            let len = input.run(0, value::is_in_word)?;
+            // Only what may still be a number or a word is held back.
+            let fits = |byte| {
+                b"0123456789+-.eE".contains(&byte)
+                    || notation.words().any(|word| word.0.as_bytes().contains(&byte))
+            };
+            let len = input.run(0, fits)?;
             let is_all = input.len_of(&tags.value.close, len)?.is_some();
             if is_all { value::word_kind(&input.text(len), notation) } else { Kinds::empty() }
         }

@@ -82,7 +82,7 @@ impl ValueReader {
 }
 
 /// Whether `byte` can be part of a number, or of a word such as `true`.
-pub(super) fn is_in_word(byte: u8) -> bool {
+fn is_in_word(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.')
 }
 

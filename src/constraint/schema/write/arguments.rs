@@ -137,26 +137,50 @@ impl<'w> Writer<'w, '_> {
         close: &[Unit],
         dialect: Dialect<'_>,
     ) -> Result<Terminal> {
-        let close = as_text(close, dialect.vocabulary);
-        let mut listed = strings.listed.iter().flat_map(|listed| listed.iter());
-        if let Some(text) = listed.find(|text| close.as_ref().is_some_and(|close| text.contains(close))) {
-            return Err(
-                self.refusal(id, format!("the model's calls have no way to write the string {text:?}"))
-            );
+        if let Some(close) = as_text(close, dialect.vocabulary) {
+            self.refuse_if_lost(id, "string", strings, &regex_syntax::escape(&close))?;
         }
         Ok(self.verbatim.content(self.lark, strings))
     }
 
+    /// Refuses `strings` if one that they list, or all of them, hold a match for `unwritable`.
+    fn refuse_if_lost(
+        &mut self,
+        id: BranchId,
+        what: &str,
+        strings: &Strings,
+        unwritable: &str,
+    ) -> Result<()> {
+        let left = self.without(strings, unwritable);
+        let mut listed = strings.listed.iter().flat_map(|listed| listed.iter());
+        let lost = match listed.find(|text| strings.contains(text) && !left.contains(text)) {
+            Some(text) => format!("the {what} {text:?}"),
+            None if self.is_empty(id, &left)? => format!("any such {what}"),
+            None => return Ok(()),
+        };
+        Err(self.refusal(id, format!("the model's calls have no way to write {lost}")))
+    }
+
+    /// Those of `strings` that hold no match for `pattern`.
+    fn without(&mut self, strings: &Strings, pattern: &str) -> Strings {
+        strings
+            .clone()
+            .and(&Strings { unlike: Vec::from_iter(self.patterns.get(pattern)), ..Strings::default() })
+    }
+
+    fn is_empty(&mut self, id: BranchId, strings: &Strings) -> Result<bool> {
+        let mut work = 0;
+        let is_narrow =
+            strings.listed.is_some() || !strings.patterns.is_empty() || !strings.formats.is_empty();
+        let is_empty = is_narrow && strings.is_empty(&mut work) == Ok(true);
+        let part = self.shapes[id].parts.first().copied().unwrap_or(Document::ROOT);
+        self.report.spend(self.document, part, work).map(|()| is_empty)
+    }
+
     /// Any of `names`, without quotes.
     pub(super) fn bare_name(&mut self, id: BranchId, names: &Strings) -> Result<Rule> {
-        let is_bare = |name: &str| {
-            let ends = |c: char| c.is_control() || NAME_ENDS.contains(c);
-            !name.is_empty() && name.trim() == name && !name.contains(ends)
-        };
-        if let Some(name) = names.listed.iter().flat_map(|names| names.iter()).find(|name| !is_bare(name)) {
-            return Err(self.refusal(id, format!("the model's calls have no way to write the name {name:?}")));
-        }
         let ends: String = NAME_ENDS.chars().map(|c| format!(r"\x{:02x}", u32::from(c))).collect();
+        self.refuse_if_lost(id, "name", names, &format!(r"[\p{{Cc}}{ends}]|^$|^ | $"))?;
         let bare = self.lark.regex(&format!(r"[^\p{{Cc}}{ends} ]+( +[^\p{{Cc}}{ends} ]+)*"));
         let content = self.verbatim.content(self.lark, names);
         let name =
@@ -209,9 +233,13 @@ impl<'w> Writer<'w, '_> {
             return Ok(self.lark.rule(format!("{open} {value} {close}")));
         };
         let shapes = self.shapes;
+        let lookalikes = (tags.is_ambiguous() && kinds != Kinds::STRING).then(|| lookalikes(kinds, dialect));
         let (mut strings, mut scalars, mut values) = (Vec::new(), Vec::new(), Vec::new());
         for &id in shapes[slot].branches.iter().filter(|&&id| shapes.allows_any(id)) {
             if let Some(allowed) = &shapes[id].strings {
+                if let Some(others) = lookalikes.as_ref().filter(|_| shapes.kinds(slot) == Kinds::STRING) {
+                    self.refuse_if_lost(id, "string", allowed, &format!("^({others})$"))?;
+                }
                 strings.push(self.verbatim(id, allowed, &frame.close, dialect)?);
             }
             scalars.extend(self.scalars(id));
@@ -221,9 +249,9 @@ impl<'w> Writer<'w, '_> {
             [only] => Some(only),
             _ => self.lark.any_terminal(&strings.iter().map(Terminal::to_string).collect::<Vec<_>>()),
         };
-        if let Some(strings) = text.filter(|_| tags.is_ambiguous() && kinds != Kinds::STRING) {
+        if let (Some(strings), Some(others)) = (text, lookalikes) {
             // Numbers and words share the strings' lexeme, which would otherwise swallow what follows them.
-            let others = self.lookalikes(kinds, dialect);
+            let others = self.lark.regex(&others);
             scalars.push(format!("({strings} & ~{others})"));
             text = self.lark.any_terminal(&std::mem::take(&mut scalars));
         }
@@ -237,16 +265,14 @@ impl<'w> Writer<'w, '_> {
         }
         Ok(self.lark.any_rule(&options).expect("it can be filled"))
     }
+}
 
-    /// The texts that the reader takes for a value of `kinds`, and not for a string.
-    fn lookalikes(&mut self, kinds: Kinds, dialect: Dialect<'_>) -> Terminal {
-        let patterns =
-            [(JSON_NUMBER, Kinds::NUMBER), (r"\[(?s:.*)", Kinds::ARRAY), (r"\{(?s:.*)", Kinds::OBJECT)];
-        let patterns = patterns.into_iter().chain(dialect.syntax.notation.words());
-        let patterns: Vec<_> =
-            patterns.filter(|(_, kind)| kinds.contains(*kind)).map(|(text, _)| text).collect();
-        self.lark.regex(&patterns.join("|"))
-    }
+/// A pattern for the texts that the reader takes for a value of `kinds`, and not for a string.
+fn lookalikes(kinds: Kinds, dialect: Dialect<'_>) -> String {
+    let patterns =
+        [(JSON_NUMBER, Kinds::NUMBER), (r"\[[\s\S]*", Kinds::ARRAY), (r"\{[\s\S]*", Kinds::OBJECT)];
+    let patterns = patterns.into_iter().chain(dialect.syntax.notation.words());
+    patterns.filter(|(_, kind)| kinds.contains(*kind)).map(|(text, _)| text).collect::<Vec<_>>().join("|")
 }
 
 /// The set of one string.

@@ -10,6 +10,7 @@ use super::Spacing;
 use super::count::Count;
 use super::document::{Document, PartId};
 use super::escapes::Quote;
+use super::keywords::Patterns;
 use super::lark::{Lark, Rule, Terminal};
 use super::notation::{ArgumentKinds, Notation};
 use super::numbers::Numbers;
@@ -79,6 +80,7 @@ struct Writer<'w, 'a> {
     double_quoted: Speller,
     single_quoted: Speller,
     verbatim: Speller,
+    patterns: Patterns,
     numerals: HashMap<&'w Numbers, Option<Terminal>>,
     branches: HashMap<BranchId, Rule>,
     /// Branches that have a rule, but not yet its definition.
@@ -102,7 +104,7 @@ impl<'w, 'a> Writer<'w, 'a> {
         let [comma, colon] = separators.map(|separator| lark.rule(separator.to_string()));
         let [double_quoted, single_quoted, verbatim] =
             [Quote::Double, Quote::Single, Quote::None].map(Speller::new);
-        let (numerals, branches, todo) = Default::default();
+        let (patterns, numerals, branches, todo) = Default::default();
         Ok(Self {
             document,
             shapes,
@@ -112,6 +114,7 @@ impl<'w, 'a> Writer<'w, 'a> {
             double_quoted,
             single_quoted,
             verbatim,
+            patterns,
             numerals,
             branches,
             todo,
