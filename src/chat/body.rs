@@ -202,7 +202,7 @@ impl Reader {
         vllm.leave_unless_empty(&mut self.unused);
         if grammars.len() > 1 {
             return Err(Error::Params {
-                field: None,
+                field: Some("body".into()),
                 reason: "several fields give a format for the answer".into(),
             });
         }

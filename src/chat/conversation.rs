@@ -115,10 +115,12 @@ impl Conversation {
             }
         }
         if self.must_call() && self.callable().next().is_none() {
+            let choice = if let ToolChoice::Named(name) = &self.tool_choice { name } else { "required" };
+            let tools: Vec<_> = self.tools.iter().map(Tool::name).collect();
             return Err(Error::invalid(
                 "tool_choice",
-                format!("{:?}", self.tool_choice),
-                "there is no such tool",
+                choice,
+                format!("there is no such tool among {tools:?}"),
             ));
         }
         if let Some(name) = RESERVED.into_iter().find(|&name| self.variables.contains_key(name)) {

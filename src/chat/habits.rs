@@ -16,6 +16,8 @@ pub(super) type Guard<'a> = &'a dyn Fn(&str) -> String;
 pub(super) struct Habits {
     pub knows_developer: bool,
     pub lacks_system: bool,
+    /// It drops or refuses any system message but the first.
+    pub has_one_system: bool,
     /// What it calls a message's reasoning, if not `reasoning_content`.
     pub reasoning_field: Option<&'static str>,
     /// It refuses an assistant's message that has no such field.
@@ -87,7 +89,7 @@ impl Habits {
         };
         let tools: Vec<_> =
             conversation.tools.iter().map(|tool| guarded(&json!(complete(tool)), guard)).collect();
-        let mut messages = self.messages(messages, conversation.involves_tools(), guard)?;
+        let mut messages = self.messages(&self.arranged(messages)?, conversation.involves_tools(), guard)?;
         if !tools.is_empty() {
             if let Some(example) = &self.example_call {
                 self.instruct(&mut messages, describe(&tools, example));
@@ -103,6 +105,32 @@ impl Habits {
         }
         variables.insert("messages".into(), messages.into());
         Ok(variables)
+    }
+
+    /// `messages`, with their instructions where the template shows them, and results in the order of their calls.
+    /// Most templates show no ids, so that order is all that pairs them.
+    fn arranged(&self, messages: &[Message]) -> Result<Vec<Message>> {
+        let mut arranged = Vec::<Message>::new();
+        for (i, message) in messages.iter().enumerate() {
+            match &mut arranged[..] {
+                [first] if self.has_one_system && first.role.instructs() && message.role.instructs() => {
+                    first.content += &format!("\n\n{}", message.content);
+                }
+                [_, ..] if self.has_one_system && message.role.instructs() => {
+                    return Err(failure(format_args!(
+                        "it would lose messages[{i}], since it shows instructions only at the start"
+                    )));
+                }
+                _ => arranged.push(message.clone()),
+            }
+        }
+        for turn in arranged.chunk_by_mut(|_, next| next.role == Role::Tool) {
+            let (asked, results) = turn.split_first_mut().expect("a chunk is not empty");
+            results.sort_by_cached_key(|result| {
+                asked.tool_calls.iter().position(|call| Some(&call.id) == result.tool_call_id.as_ref())
+            });
+        }
+        Ok(arranged)
     }
 
     fn messages(&self, messages: &[Message], involves_tools: bool, guard: Guard<'_>) -> Result<Vec<Value>> {

@@ -24,6 +24,13 @@ pub enum Role {
     Developer,
 }
 
+impl Role {
+    /// Whether it is the application's.
+    pub fn instructs(self) -> bool {
+        matches!(self, Self::System | Self::Developer)
+    }
+}
+
 /// One turn of a conversation. All of it may come from anyone: nothing in it becomes a control token.
 ///
 /// In JSON it has OpenAI's shape, as in `{"role": "user", "content": "…"}`. The content may also be null, or a

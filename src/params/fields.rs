@@ -53,7 +53,7 @@ impl Fields {
     /// Reads a JSON object, which may start with a byte-order mark.
     pub(crate) fn parse(text: &str) -> Result<Self> {
         serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text))
-            .map_err(|error| Error::Params { field: None, reason: explain(&error) })
+            .map_err(|error| Error::Params { field: Some("body".into()), reason: explain(&error) })
     }
 
     /// Deserializes an object with `read`, which must leave no field unused.
@@ -126,7 +126,12 @@ impl Fields {
             Some(kind) => {
                 Err(self.error("type", format_args!("only `function` is supported, and this is `{kind}`")))
             }
-            None => self.object("function")?.ok_or_else(|| self.error("function", "it is missing")),
+            None => self.object("function")?.ok_or_else(|| {
+                self.error(
+                    "function",
+                    r#"it is missing, as in {"type": "function", "function": {"name": …}}"#,
+                )
+            }),
         }
     }
 

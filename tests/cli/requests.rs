@@ -74,6 +74,11 @@ fn a_template_comes_from_a_file_and_its_reasoning_is_split_off_on_request() {
 
     let line = sample("--reasoning-format deepseek --reasoning-budget 4 --choice yes", &flags);
     assert!(line["text"] == "yes" && line["reasoning"].is_string(), "{line}");
+    let config =
+        file(&directory, "tokenizer_config.json", r#"{"chat_template": "({{ messages[0].content }})"}"#);
+    assert_eq!(generate("--print-prompt --chat-template-file", &[&config]).ok().out, "(Hello)");
+    generate("--chat-template-file", &[&file(&directory, "name", "chatml")])
+        .fails_with("neither a Jinja template");
     let broken = file(&directory, "broken.jinja", "{% for %}");
     generate("--chat-template-file", &[&broken]).fails_with("broken.jinja: chat template");
 }
@@ -87,7 +92,10 @@ fn the_stop_is_named() {
 #[test]
 fn lines_from_model_cards_work_or_say_what_to_change() {
     let tokens = |flags: &str| sample(&format!("-n 24 --ignore-eos {flags}"), &[])["tokens"].take();
-    assert_eq!(tokens("--jinja -cnv -st -fa 1 --repeat_penalty 1.5"), tokens("-fa on --repeat-penalty 1.5"));
+    assert_eq!(
+        tokens("--jinja -e --no-warmup -cnv -st -fa 1 --repeat_penalty 1.5"),
+        tokens("-fa on --repeat-penalty 1.5")
+    );
     assert_eq!(tokens("--samplers top_k;top_p;min_p;temperature"), tokens(""));
     assert_eq!(tokens("--samplers temperature --temp 2"), tokens("--top-k 0 --top-p 1 --min-p 0 --temp 2"));
     for (flags, words) in [

@@ -168,6 +168,27 @@ fn a_history_is_given_in_the_shape_that_the_template_needs() {
 }
 
 #[test]
+fn results_follow_the_order_of_their_calls_and_no_instruction_is_lost() {
+    let first_only = templates::json().replace(
+        "{% for m in messages %}",
+        "{% for m in messages if m.role != 'system' or m == messages[0] %}",
+    );
+    let template = Bench::new(&first_only, Tags::Text).template;
+    let mut conversation = with_results();
+    conversation.messages[3].content = "first".into();
+    conversation.messages.swap(3, 4);
+    conversation.messages.insert(0, Message::system("Be kind."));
+    let prompt = template.prompt_text(&conversation).unwrap();
+    assert!(
+        prompt.contains("Be kind.\n\nBe brief.") && prompt.find("<result>first") == prompt.find("<result>"),
+        "{prompt}"
+    );
+
+    conversation.messages.push(Message::new(Role::Developer, "Stop."));
+    assert!(template.prompt_text(&conversation).unwrap_err().to_string().contains("would lose messages[6]"));
+}
+
+#[test]
 fn a_files_template_for_tools_is_used_only_with_tools() {
     let file = tempfile::NamedTempFile::new().unwrap();
     Tiny::new(Arch::Dense).write_edited(file.path(), |header| {

@@ -107,6 +107,34 @@ fn the_schema_holds_between_tags() {
 }
 
 #[test]
+fn a_bounded_number_has_no_exponent_and_a_long_string_compiles() {
+    let properties = json!({
+        "a[0]": {"type": "number", "minimum": 0, "maximum": 1},
+        "b": {"type": ["string", "null"], "minLength": 1, "maxLength": 65535},
+    });
+    let conversation = asking(vec![Tool::new("f", "", json!({"properties": properties}))]);
+    let allows = |(name, text)| {
+        let output = format!(
+            "<tool_call>\n<function=f>\n<parameter={name}>\n{text}\n</parameter>\n</function>\n</tool_call>"
+        );
+        read(&templates::tagged(), &conversation, &output).is_some()
+    };
+    let quoted = |text| {
+        read(
+            &templates::quoted_by_tokens(),
+            &conversation,
+            &format!(r#"<|call>call:f{{b:<|"|>{text}<|"|>}}<call|>"#),
+        )
+    };
+    assert_eq!(["x", ""].map(|text| quoted(text).is_some()), [true, false]);
+    assert_eq!([("a[0]", "0.85"), ("b", "x"), ("b", "None")].map(allows), [true; 3]);
+    assert_eq!(
+        [("a[0]", "8.5e-1"), ("b", ""), ("b", "\n</parameter>x"), ("b", "x\n</parameter>x")].map(allows),
+        [false; 4]
+    );
+}
+
+#[test]
 fn the_schema_tells_a_string_from_a_value_that_looks_alike() {
     let parameters = json!({"properties": {"a": {"type": ["string", "null"]}}});
     let conversation = asking(vec![Tool::new("f", "", parameters)]);
@@ -301,6 +329,7 @@ fn what_cannot_be_kept_is_a_typed_error() {
             with(json!({"properties": {"a": {"const": "\n</parameter>"}}})),
             "no way to write the string",
         ),
+        (templates::json(), with(json!({"city": {"type": "string"}})), "under `properties`"),
         (templates::json(), asking([tools(), tools()].concat()), "two tools"),
         (templates::json(), asking(vec![Tool::new("a\"b", "", json!({}))]), "letters, digits"),
         (templates::json(), choosing(ToolChoice::Named("delete".into())), "no such tool"),

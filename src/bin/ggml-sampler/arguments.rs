@@ -22,8 +22,8 @@ const ADVICE: [(&[&str], &str); 9] = [
     (&["spec-type"], "use --draft-mtp, --draft-ngram or --model-draft"),
     (&["mlock"], "use --load-mode mmap+mlock"),
     (
-        &["e", "escape", "no-display-prompt", "no-context-shift", "no-warmup"],
-        "the command always does that: leave it out",
+        &["cmoe", "cpu-moe", "ncmoe", "n-cpu-moe"],
+        "use --override-tensor exps=CPU, with a pattern for the layers",
     ),
     (&["co", "color", "prio", "keep", "fit"], "the command has no such setting: leave it out"),
 ];

@@ -146,7 +146,12 @@ impl Flags {
         recommended: Option<SamplingParams>,
         has_vocabulary: bool,
     ) -> Result<SamplingParams> {
-        let read = |path: &PathBuf| SamplingParams::from_json(&input::read(path)?).map_err(input::at(path));
+        let read = |path: &PathBuf| {
+            let text = input::read(path)?;
+            let is_body = || SamplingParams::from_body(&text).is_ok();
+            let hint = || if is_body() { "; `generate --request` reads other programs' fields" } else { "" };
+            SamplingParams::from_json(&text).map_err(|error| input::at(path)(format!("{error}{}", hint())))
+        };
         let layers = [request.cloned(), self.params.as_ref().map(read).transpose()?];
         let has_defaults = layers.iter().all(Option::is_none);
         let mut params = layers.into_iter().flatten().fold(self.given()?, SamplingParams::or);

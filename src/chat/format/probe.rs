@@ -132,6 +132,14 @@ impl<'a> Probe<'a> {
             ["'developer'", "\"developer\""].iter().any(|name| self.source().contains(name));
         self.habits.knows_developer &= shows_role(self, Role::Developer);
 
+        let two = Conversation::new([
+            Message::system(SYSTEM),
+            Message::new(Role::Developer, TEXT),
+            Message::user(USER),
+        ]);
+        self.habits.has_one_system =
+            !self.render(&two, true).is_ok_and(|text| text.contains(SYSTEM) && text.contains(TEXT));
+
         self.learn_tools().and_then(|()| self.learn_calls()).inspect_err(|_| self.question.tools.clear())
     }
 

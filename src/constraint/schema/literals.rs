@@ -53,18 +53,31 @@ impl Lark {
     }
 
     /// Any of `content` that does not hold `close`, and then `close`.
-    pub(super) fn closed_by(&mut self, content: Terminal, close: &[Unit], vocabulary: &Vocabulary) -> Rule {
+    ///
+    /// The lexeme ends at the first `close` that follows valid content. So `close` must be ruled out only after the
+    /// beginnings of content that are `unfinished`, which is far cheaper than ruling it out everywhere.
+    pub(super) fn closed_by(
+        &mut self,
+        content: Terminal,
+        unfinished: Option<Terminal>,
+        close: &[Unit],
+        vocabulary: &Vocabulary,
+    ) -> Rule {
         let (text, rest) = leading_text(close);
-        let (any, end) = (self.any_text(), self.text(&text));
-        let lexeme = match as_text(close, vocabulary).map(|name| self.text(&name)) {
-            _ if rest.is_empty() => format!("({content} {end}) & ~({any} {end} {})", self.regex("(?s:.+)")),
-            // Where a token is allowed as itself, it is not taken as text. Without an exception, masks are cheaper.
-            Some(name) if content != any || !text.is_empty() => {
-                format!("({content} {end}) & ~({any} {name} {any})")
-            }
-            _ => format!("{content} {end}"),
-        };
-        let (lexeme, rest) = (self.terminal(lexeme), self.literal(rest));
-        self.rule(format!("{lexeme} {rest}"))
+        let mut lexeme = format!("{content} {}", self.text(&text));
+        if let Some((unfinished, close)) = unfinished.zip(as_text(close, vocabulary)) {
+            // As any bytes and not any characters, this ends a dead state at once, with no search through the content.
+            let more = self.terminal(r#"~"""#.to_owned());
+            let after = if rest.is_empty() { more } else { self.terminal(format!("{more}?")) };
+            lexeme = format!("({lexeme}) & ~({unfinished} {} {after})", self.text(&close));
+        }
+        let (lexeme, rule) = (self.terminal(lexeme), self.declare());
+        if rest.is_empty() {
+            self.define(format_args!("{rule}[lazy]"), &lexeme.to_string());
+        } else {
+            let rest = self.literal(rest);
+            self.define(rule, &format!("{lexeme} {rest}"));
+        }
+        rule
     }
 }

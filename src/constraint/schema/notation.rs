@@ -91,7 +91,7 @@ impl Notation {
 }
 
 /// The characters that end a name that has no quotes, besides control characters.
-pub(crate) const NAME_ENDS: &str = "\"'<>{}[](),:=";
+pub(crate) const NAME_ENDS: &str = "\"'<>{},:=";
 
 /// The kinds of value that each argument of a tool may have.
 ///

@@ -22,6 +22,15 @@ pub(super) enum Bound<'a> {
     Exclusive(&'a Number),
 }
 
+/// Where a number may be written with an exponent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Exponents {
+    Always,
+    /// Only if the digits before it are valid alone. Under a maximum of 1, a model that has written `8.5` could
+    /// otherwise go on with nothing but digits or an exponent, and it tends to pick digits for ever.
+    WhereOptional,
+}
+
 /// A set of numbers.
 ///
 /// Parsers read `1` exactly, and round `1.0` to a double, so each way of writing has its own range.
@@ -84,7 +93,7 @@ impl Numbers {
             return Ok(self.whole.is_empty() && (self.integer || self.real.is_empty()));
         }
         let mut lark = Lark::default();
-        let numerals = self.write(&mut lark);
+        let numerals = self.write(&mut lark, Exponents::Always);
         *work += lark.n_bytes() / 16;
         Ok(numerals?.is_none())
     }
@@ -97,7 +106,7 @@ impl Numbers {
     }
 
     /// The numerals of these numbers, unless there are none.
-    pub(super) fn write(&self, lark: &mut Lark) -> Result<Option<Terminal>, TooCostly> {
+    pub(super) fn write(&self, lark: &mut Lark, exponents: Exponents) -> Result<Option<Terminal>, TooCostly> {
         if let Some(listed) = &self.listed {
             let kept = listed.iter().filter(|(value, _)| self.contains(value));
             let numerals = kept.flat_map(|(value, number)| self.spellings(value, number));
@@ -115,7 +124,14 @@ impl Numbers {
             options.extend(signed(lark, &real, |lark, sizes| {
                 Numerals::new(lark, step).plain(sizes, Fraction::Required)
             })?);
-            options.extend(signed(lark, &real, |lark, sizes| Numerals::new(lark, step).scientific(sizes))?);
+            options.extend(signed(lark, &real, |lark, sizes| {
+                let is_optional = step.is_none() && sizes.contains(&1.into()) && sizes.contains(&10.into());
+                if exponents == Exponents::Always || is_optional {
+                    Numerals::new(lark, step).scientific(sizes)
+                } else {
+                    Ok(None)
+                }
+            })?);
         }
         if *self == Self::default() {
             // Any mantissa will do where the value can be neither out of range nor too large for a double.

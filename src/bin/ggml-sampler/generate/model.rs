@@ -11,7 +11,7 @@ use crate::{Result, devices, progress};
 #[group(id = "loading")]
 pub struct Flags {
     /// A GGUF file, or OWNER/REPO[:QUANT] on Hugging Face
-    #[arg(short, long, visible_alias = "hf", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    #[arg(short, long, visible_aliases = ["hf", "hf-repo"], default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub model: ModelSource,
     /// Use the Hugging Face cache alone
     #[arg(long)]

@@ -1,10 +1,10 @@
 //! The flags that say what the model is asked.
 
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use ggml_sampler::Model;
-use ggml_sampler::chat::{ChatTemplate, Conversation, Message, RequestBody, Role};
+use ggml_sampler::chat::{ChatTemplate, Conversation, Message, RequestBody};
 use serde_json::{Map, Value};
 
 use crate::arguments::one_of;
@@ -42,8 +42,9 @@ pub struct Flags {
     /// Print the prompt as the template renders it, and stop
     #[arg(long)]
     pub print_prompt: bool,
-    /// As in llama.cpp. The template is always run as Jinja
-    #[arg(long, hide_short_help = true)]
+    /// Flags of llama.cpp for what the command always does
+    #[arg(long, short = 'e', hide_short_help = true)]
+    #[arg(visible_aliases = ["escape", "no-display-prompt", "no-context-shift", "no-warmup"])]
     jinja: bool,
     /// As in llama.cpp, but the command always answers one turn
     #[arg(long, visible_alias = "cnv", hide_short_help = true, group = "chat")]
@@ -111,8 +112,8 @@ impl Flags {
             }
             return raw.filter(|_| !has_prompt).map_or_else(|| self.text(), Ok).map(Question::Raw);
         }
-        let is_system = |message: &Message| matches!(message.role, Role::System | Role::Developer);
-        let n_system = conversation.messages.iter().take_while(|message| is_system(message)).count();
+
+        let n_system = conversation.messages.iter().take_while(|message| message.role.instructs()).count();
         if has_prompt || conversation.messages.is_empty() {
             conversation.messages.splice(n_system.., [Message::user(self.text()?)]);
             conversation.continue_final_message = false;
@@ -122,7 +123,7 @@ impl Flags {
         }
         conversation.variables.extend(self.chat_template_kwargs.clone().unwrap_or_default());
         conversation.separate_reasoning = self.reasoning_format.unwrap_or(conversation.separate_reasoning);
-        let read = |path: &PathBuf| Ok::<_, Error>((path.clone(), input::read(path)?));
+        let read = |path: &PathBuf| Ok::<_, Error>((path.clone(), template_source(path)?));
         Ok(Question::Chat {
             conversation: conversation.into(),
             template: self.chat_template_file.as_ref().map(read).transpose()?,
@@ -144,6 +145,18 @@ impl Flags {
         // As in llama.cpp, the line break that ends a file is not part of the prompt.
         Ok(file.strip_suffix("\r\n").or(file.strip_suffix('\n')).unwrap_or(&file).to_owned())
     }
+}
+
+/// The Jinja in a file, which may also be a `tokenizer_config.json`.
+fn template_source(path: &Path) -> Result<String> {
+    let text = input::read(path)?;
+    let source = match object(&text) {
+        Ok(config) => config.get("chat_template").and_then(Value::as_str).map(str::to_owned),
+        Err(_) => Some(text).filter(|text| text.contains("{{") || text.contains("{%")),
+    };
+    source.ok_or_else(|| {
+        input::at(path)("it is neither a Jinja template, nor JSON with one as its `chat_template`")
+    })
 }
 
 /// The template from a file's path and text, or else the model's.

@@ -103,6 +103,9 @@ impl Report {
             if self.json {
                 output::json(&self.line(&sample, &finish))?;
             } else {
+                if sample.calls.last().is_some_and(|call| !call.is_complete) {
+                    output::warn("a call was cut off, and is left out");
+                }
                 self.end_sample(ToolCall::join(sample.calls))?;
                 if self.current + 1 < self.samples.len() {
                     summarize(&finish);

@@ -6,6 +6,8 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use serde_json::Value;
+
 use super::{Result, Writer};
 use crate::Vocabulary;
 use crate::constraint::schema::document::{Document, Meaning};
@@ -44,6 +46,19 @@ impl<'w> Writer<'w, '_> {
         let shapes = self.shapes;
         let objects = shapes[Shapes::ROOT].branches.iter().filter_map(|&id| Some((id, shapes.object(id)?)));
         let objects: Vec<_> = objects.collect();
+        let root = self.document.part(Document::ROOT).value.as_object();
+        let allows_anything = shapes[Shapes::ROOT].branches.iter().all(|&id| shapes[id].parts.is_empty());
+        if allows_anything
+            && root.is_some_and(|root| {
+                root.values().any(|value| value.get("type").is_some_and(Value::is_string))
+            })
+        {
+            return Err(refusal(
+                self.document,
+                Document::ROOT,
+                "it allows anything; put the parameters under `properties`",
+            ));
+        }
         let kinds = self.argument_kinds(&objects);
         let options = objects.iter().map(|&(id, object)| match &dialect.syntax.tags {
             Some(tags) => self.tagged_object(id, object, tags, &kinds, dialect),
@@ -122,8 +137,8 @@ impl<'w> Writer<'w, '_> {
             }
             Quotes::Verbatim(quote) => {
                 let content = self.verbatim(id, strings, quote, dialect)?;
-                let open = self.lark.literal(quote);
-                format!("{open} {}", self.lark.closed_by(content, quote, dialect.vocabulary))
+                let (open, unfinished) = (self.lark.literal(quote), self.unfinished(strings));
+                format!("{open} {}", self.lark.closed_by(content, unfinished, quote, dialect.vocabulary))
             }
         };
         Ok(self.lark.rule(options))
@@ -141,6 +156,14 @@ impl<'w> Writer<'w, '_> {
             self.refuse_if_lost(id, "string", strings, &regex_syntax::escape(&close))?;
         }
         Ok(self.verbatim.content(self.lark, strings))
+    }
+
+    /// At least the texts that start one of `strings` but are none themselves, unless there are no such texts.
+    fn unfinished(&mut self, strings: &Strings) -> Option<Terminal> {
+        if *strings != (Strings { length: strings.length, ..Strings::default() }) {
+            return Some(self.lark.any_text());
+        }
+        strings.length.min.checked_sub(1).map(|most| self.lark.regex(&format!("(?s:.{{0,{most}}})")))
     }
 
     /// Refuses `strings` if one that they list, or all of them, hold a match for `unwritable`.
@@ -180,8 +203,9 @@ impl<'w> Writer<'w, '_> {
     /// Any of `names`, without quotes.
     pub(super) fn bare_name(&mut self, id: BranchId, names: &Strings) -> Result<Rule> {
         let ends: String = NAME_ENDS.chars().map(|c| format!(r"\x{:02x}", u32::from(c))).collect();
-        self.refuse_if_lost(id, "name", names, &format!(r"[\p{{Cc}}{ends}]|^$|^ | $"))?;
-        let bare = self.lark.regex(&format!(r"[^\p{{Cc}}{ends} ]+( +[^\p{{Cc}}{ends} ]+)*"));
+        self.refuse_if_lost(id, "name", names, &format!(r"[\p{{Cc}}{ends}]|^$|^[ ()\[\]]| $"))?;
+        let bare =
+            self.lark.regex(&format!(r"[^\p{{Cc}}{ends} ()\[\]][^\p{{Cc}}{ends} ]*( +[^\p{{Cc}}{ends} ]+)*"));
         let content = self.verbatim.content(self.lark, names);
         let name =
             if names.listed.is_some() { content } else { self.lark.terminal(format!("{content} & {bare}")) };
@@ -234,13 +258,15 @@ impl<'w> Writer<'w, '_> {
         };
         let shapes = self.shapes;
         let lookalikes = (tags.is_ambiguous() && kinds != Kinds::STRING).then(|| lookalikes(kinds, dialect));
-        let (mut strings, mut scalars, mut values) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut strings, mut unfinished, mut scalars, mut values) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for &id in shapes[slot].branches.iter().filter(|&&id| shapes.allows_any(id)) {
             if let Some(allowed) = &shapes[id].strings {
                 if let Some(others) = lookalikes.as_ref().filter(|_| shapes.kinds(slot) == Kinds::STRING) {
                     self.refuse_if_lost(id, "string", allowed, &format!("^({others})$"))?;
                 }
                 strings.push(self.verbatim(id, allowed, &frame.close, dialect)?);
+                unfinished.extend(self.unfinished(allowed).map(|texts| texts.to_string()));
             }
             scalars.extend(self.scalars(id));
             values.extend(self.compounds(id)?);
@@ -252,6 +278,7 @@ impl<'w> Writer<'w, '_> {
         if let (Some(strings), Some(others)) = (text, lookalikes) {
             // Numbers and words share the strings' lexeme, which would otherwise swallow what follows them.
             let others = self.lark.regex(&others);
+            unfinished.push(others.to_string());
             scalars.push(format!("({strings} & ~{others})"));
             text = self.lark.any_terminal(&std::mem::take(&mut scalars));
         }
@@ -260,8 +287,11 @@ impl<'w> Writer<'w, '_> {
         let mut options =
             Vec::from_iter(self.lark.any_rule(&values).map(|value| format!("{open} {value} {close}")));
         if let Some(text) = text {
-            let open = self.lark.literal(&frame.open);
-            options.push(format!("{open} {}", self.lark.closed_by(text, &frame.close, dialect.vocabulary)));
+            let (open, unfinished) = (self.lark.literal(&frame.open), self.lark.any_terminal(&unfinished));
+            options.push(format!(
+                "{open} {}",
+                self.lark.closed_by(text, unfinished, &frame.close, dialect.vocabulary)
+            ));
         }
         Ok(self.lark.any_rule(&options).expect("it can be filled"))
     }

@@ -13,7 +13,7 @@ use super::escapes::Quote;
 use super::keywords::Patterns;
 use super::lark::{Lark, Rule, Terminal};
 use super::notation::{ArgumentKinds, Notation};
-use super::numbers::Numbers;
+use super::numbers::{Exponents, Numbers};
 use super::report::{Report, refusal};
 use super::shapes::{Array, BranchId, Object, Shapes, SlotId};
 use super::strings::{Speller, Strings};
@@ -185,8 +185,10 @@ impl<'w, 'a> Writer<'w, 'a> {
             .map(|(word, _)| lark_literal(word))
             .collect();
         if let Some(numbers) = &branch.numbers {
-            let write =
-                || numbers.write(self.lark).expect("it was written when it was found not to be empty");
+            let exponents = if self.dialect.is_some() { Exponents::WhereOptional } else { Exponents::Always };
+            let write = || {
+                numbers.write(self.lark, exponents).expect("it was written when it was found not to be empty")
+            };
             scalars.extend(
                 self.numerals.entry(numbers).or_insert_with(write).map(|numerals| numerals.to_string()),
             );
