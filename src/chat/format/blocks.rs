@@ -89,7 +89,7 @@ fn reasoning_before(probe: &Probe<'_>, answer: &Message, word: &str) -> Option<B
         let header = probe.header().ok()?;
         let rest = &header[words.common_start(&header, &shared)..];
         let opened = if words.first_tag(rest).is_some() { &shared } else { &header };
-        open = Marker::new(&opened[words.tags(opened).pop()?.start..]);
+        open = Marker::new(&format!("{}{}", &opened[words.tags(opened).pop()?.start..], blanks(&output)));
     }
 
     // What stands there without reasoning too is the answer's own opening.

@@ -53,6 +53,11 @@ pub(super) fn write(
             Content::Free => writer.free(stage),
             Content::Answer => writer.answer(stage),
         };
+        if options.is_empty() {
+            return Err(Error::ToolFormat {
+                reason: "a marker that the turn needs holds an end token".into(),
+            });
+        }
         writer.lark.define(rule, &options.join(" | "));
     }
     let answer = conversation.answer.clone().filter(|_| !conversation.must_call());
@@ -141,7 +146,7 @@ impl Writer<'_> {
             _ if exit.marker.iter().any(is_end) => return None,
             Target::Stage(id) => self.stage(id),
             Target::Call => self.calls[&None],
-            Target::CallOf(tool) => self.calls[&Some(tool)],
+            Target::CallOf { tool, .. } => self.calls[&Some(tool)],
             Target::End => self.lark.literal(&[]),
         };
         Some(format!("{} {next}", self.pattern(&exit.marker[n_taken..])))

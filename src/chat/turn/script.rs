@@ -88,8 +88,13 @@ pub(super) enum Target {
     Stage(StageId),
     /// A call's body.
     Call,
-    /// The rest of a body whose name, of the tool at this index, was part of the marker.
-    CallOf(usize),
+    /// The rest of a body whose name was part of the marker.
+    CallOf {
+        /// Its index.
+        tool: usize,
+        /// Where its name starts in the marker.
+        at: usize,
+    },
     /// The marker must not be written.
     Banned,
     End,
@@ -146,7 +151,7 @@ impl Script {
             for exit in stage.exits.clone() {
                 let sign = exit.sign();
                 let (text, token) = leading_text(&sign);
-                if matches!(exit.to, Target::CallOf(_))
+                if matches!(exit.to, Target::CallOf { .. })
                     || !text.is_empty() && starts(&text) && token.is_empty()
                 {
                     let rule = format!(
@@ -172,8 +177,10 @@ impl Script {
         self.stages.iter().find_map(|stage| {
             let others = || stage.exits.iter().filter(|other| matches!(other.to, Target::Stage(_)));
             stage.exits.iter().find_map(|exit| match exit.to {
-                Target::CallOf(tool)
-                    if others().any(|other| exit.marker.iter().zip(&other.marker).all(|(a, b)| a == b)) =>
+                Target::CallOf { tool, at }
+                    if others().any(|other| {
+                        other.marker.len() > at && exit.marker.iter().zip(&other.marker).all(|(a, b)| a == b)
+                    }) =>
                 {
                     Some(tool)
                 }
@@ -209,7 +216,11 @@ fn call_exits(calls: &Calls, conversation: &Conversation) -> Vec<Exit> {
                         let name = name.bytes().map(|byte| Atom::Unit(Unit::Byte(byte)));
                         let marker: Pattern =
                             opening.pattern.iter().copied().chain(name).chain(joint.clone()).collect();
-                        add(marker.clone(), marker.len(), Target::CallOf(i));
+                        add(
+                            marker.clone(),
+                            marker.len(),
+                            Target::CallOf { tool: i, at: opening.pattern.len() },
+                        );
                     }
                 }
             }

@@ -164,7 +164,7 @@ impl TurnReader {
             self.place = match target {
                 Target::Stage(id) => Place::stage(id),
                 Target::Call => Place::Calls(CallsReader::default()),
-                Target::CallOf(tool) => Place::Calls(CallsReader::after(NAMED_PARTS, tool)),
+                Target::CallOf { tool, .. } => Place::Calls(CallsReader::after(NAMED_PARTS, tool)),
                 Target::Banned | Target::End => Place::End,
             };
         } else if let Some(byte) = self.input.take_byte()? {
