@@ -51,7 +51,7 @@ pub(super) enum Start {
     Answer {
         pad: String,
     },
-    /// In the text of the last message.
+    /// In text that the last message or the header has begun.
     Text,
 }
 
@@ -73,6 +73,9 @@ impl Start {
                 .ends_with(&marker.text)
                 .then(|| marker.pad.strip_prefix(blanks).unwrap_or_default().to_owned())
         };
+        if blocks.text_header.as_ref().is_some_and(|ending| prompt.ends_with(ending)) {
+            return Self::Text;
+        }
         let Some(block) = &blocks.reasoning else { return Self::Turn };
         let reasoning = pad_after(&block.open).map(|pad| Self::Reasoning { pad });
         let answer =

@@ -122,6 +122,18 @@ pub fn by_recipient() -> String {
     chatml(&format!(r"{{% if m.content %}}{{{{ '>>>all\n' ~ m.content }}}}{{% endif %}}{calls}"), ">>>")
 }
 
+/// Markers of several words, which share their tags, as in Kimi K3.
+pub fn sections() -> String {
+    let section = |name: &str, inside: &str| format!("<|open|>{name}<|sep|>{inside}<|close|>{name}<|sep|>");
+    let think = format!(
+        "{{% if thinking is not false %}}{}{{% endif %}}",
+        section("think", "{{ m.reasoning_content }}")
+    );
+    let calls = each_call("", &section("call", OBJECT), "", "");
+    let header = "<|open|>' ~ ('answer' if thinking is false else 'think') ~ '<|sep|>";
+    chatml(&format!("{think}{}{calls}", section("answer", "{{ m.content }}")), header)
+}
+
 /// No tools at all.
 pub fn plain() -> String {
     crate::common::CHATML.to_owned()
@@ -151,6 +163,7 @@ pub fn all() -> Vec<(&'static str, String)> {
         ("named_ids", named_ids()),
         ("channels", channels()),
         ("by_recipient", by_recipient()),
+        ("sections", sections()),
         ("plain", plain()),
     ]
 }

@@ -248,6 +248,13 @@ fn the_prompt_tells_where_the_turn_starts() {
         parts("Hm.", "Yes.", &[])
     );
 
+    let mut thoughtless = conversation.clone();
+    thoughtless.variables.insert("thinking".into(), false.into());
+    assert_eq!(
+        read(&templates::sections(), &thoughtless, "Yes.<|close|>answer<|sep|>"),
+        parts("", "Yes.", &[])
+    );
+
     conversation.continue_final_message = true;
     conversation.messages.push(Message::assistant("It is "));
     assert_eq!(read(&templates::always_thinking(), &conversation, " so."), parts("", " so.", &[]));

@@ -23,12 +23,14 @@ impl Blocks {
 
 pub(super) fn learn(probe: &mut Probe<'_>) -> Blocks {
     let output = probe.output(&Message::assistant(TEXT)).unwrap_or_default();
-    probe
-        .question
-        .variables
-        .extend(["enable_thinking", "thinking"].map(|name| (name.to_owned(), true.into())));
+    set_thinking(probe, false);
+    let without_reasoning = probe.header().unwrap_or_default();
+    set_thinking(probe, true);
     let (shown, header) = (shown_reasoning(probe), probe.header().unwrap_or_default());
     probe.question.variables.clear();
+    let text_header =
+        Some(without_reasoning[probe.words.common_start(&header, &without_reasoning)..].to_owned())
+            .filter(|rest| shown.as_ref().is_some_and(|block| rest.trim_end().ends_with(&block.open.text)));
     let header_looks_closed = shown.as_ref().is_some_and(|block| {
         header
             .trim_end()
@@ -41,7 +43,7 @@ pub(super) fn learn(probe: &mut Probe<'_>) -> Blocks {
         block.close.pad = closed.map_or(block.close.pad, |closed| blanks(closed).to_owned());
         Some(block)
     });
-    let mut blocks = Blocks { reasoning, header_looks_closed, ..Blocks::default() };
+    let mut blocks = Blocks { reasoning, header_looks_closed, text_header, ..Blocks::default() };
     let Some((head, tail)) = blocks.past_reasoning(&output).split_once(TEXT) else { return blocks };
 
     blocks.text.open = Marker::new(head);
@@ -49,15 +51,31 @@ pub(super) fn learn(probe: &mut Probe<'_>) -> Blocks {
         // Without what ends it, the word could be the start of a tool's name.
         blocks.text.open.text += &std::mem::take(&mut blocks.text.open.pad);
     }
-    let mut tags = probe.words.tags(tail).into_iter().map(|tag| Marker::new(&tail[tag]));
-    blocks.end = tags.next().unwrap_or_default();
-    if !blocks.text.open.text.is_empty()
-        && !probe.holds_end_token(&blocks.end.text)
-        && let Some(end) = tags.next()
-    {
-        blocks.text.close = std::mem::replace(&mut blocks.end, end);
-    }
+    (blocks.text.close, blocks.end) = text_ending(probe, tail, !blocks.text.open.text.is_empty());
     blocks
+}
+
+fn set_thinking(probe: &mut Probe<'_>, is_on: bool) {
+    probe
+        .question
+        .variables
+        .extend(["enable_thinking", "thinking"].map(|name| (name.to_owned(), is_on.into())));
+}
+
+/// What closes text, which only text that was opened has, and what ends the turn. Both are in `tail`.
+fn text_ending(probe: &Probe<'_>, tail: &str, was_opened: bool) -> (Marker, Marker) {
+    let tags = probe.words.tags(tail);
+    let mut close = 0;
+    if let ([first, _, ..], true) = (&tags[..], was_opened) {
+        // It may be several words, which then come before calls too.
+        let with_calls =
+            probe.output(&Message { content: TEXT.into(), ..calling(&[simple()]) }).unwrap_or_default();
+        let shared =
+            between(&with_calls, TEXT, NAMES[0]).map_or(0, |joint| probe.words.common_start(tail, joint));
+        close = probe.before_end_token(&tail[..first.end.max(shared)]).len();
+    }
+    let end = tags.into_iter().find(|tag| tag.start >= close).map_or("", |tag| &tail[tag]);
+    (Marker::new(tail[..close].trim()), Marker::new(end))
 }
 
 /// The markers that the template puts around a message's reasoning, under whichever name it looks for that.

@@ -39,6 +39,8 @@ pub(super) struct Blocks {
     pub reasoning: Option<Block>,
     /// Whether the header ends as reasoning does although none was written, so that this ending tells nothing.
     pub header_looks_closed: bool,
+    /// The end of a header that opens the text, where that could be taken for one that opens reasoning.
+    pub text_header: Option<String>,
     pub text: Block,
     /// Text that calls will follow, if it has markers of its own.
     pub preamble: Option<Block>,

@@ -105,7 +105,9 @@ impl ChatTemplate {
 fn check(conversation: &Conversation, script: &Script, start: &Start) -> Result<()> {
     if let Some(tool) = script.misleading_tool().and_then(|index| conversation.callable().nth(index)) {
         Err(Error::invalid("tool", tool.name(), "this model writes that name before its text or reasoning"))
-    } else if *start == Start::Text && script.stage(StageId::Text).content == Content::Answer {
+    } else if conversation.continued().is_some_and(|last| !last.content.is_empty())
+        && script.stage(StageId::Text).content == Content::Answer
+    {
         let rule = "it covers a whole answer, so the last message cannot be continued";
         Err(Error::invalid("answer", "a grammar or response format", rule))
     } else if *start == Start::Text
