@@ -72,7 +72,7 @@ pub(super) enum Ids {
 }
 
 impl Habits {
-    /// The template's variables for `conversation`, as far as `messages` go.
+    /// The template's variables for the tools of `conversation`, and for `messages`.
     pub(super) fn variables(
         &self,
         conversation: &Conversation,
@@ -80,9 +80,6 @@ impl Habits {
         guard: Guard<'_>,
     ) -> Result<Map<String, Value>> {
         let mut variables = Map::new();
-        variables
-            .extend(conversation.variables.iter().map(|(name, value)| (name.clone(), guarded(value, guard))));
-
         let complete = |tool: &Tool| {
             let tool = if self.needs_complete_tools { tool.completed() } else { tool.clone() };
             if self.needs_described_parameters { tool.with_described_parameters() } else { tool }
@@ -310,7 +307,7 @@ fn describe(tools: &[Value], example: &str) -> String {
 }
 
 /// `value` with `guard` applied to every string and every name in it.
-fn guarded(value: &Value, guard: Guard<'_>) -> Value {
+pub(super) fn guarded(value: &Value, guard: Guard<'_>) -> Value {
     match value {
         Value::String(text) => guard(text).into(),
         Value::Array(items) => items.iter().map(|item| guarded(item, guard)).collect(),

@@ -8,7 +8,7 @@ use minijinja::{Environment, Value};
 
 use super::controls::{Controls, Disguise, Piece};
 use super::format::{Blocks, Format, Marker};
-use super::habits::{Guard, Habits};
+use super::habits::{Guard, Habits, guarded};
 use super::{ChatTemplate, Conversation, failure, jinja};
 use crate::{Error, Result, Token, TokenKind, TokenizeFlags};
 
@@ -87,13 +87,26 @@ impl Start {
 impl ChatTemplate {
     /// The prompt's text, with `guard` applied to all that the conversation adds to it.
     pub(super) fn text(&self, conversation: &Conversation, guard: Guard<'_>) -> Result<String> {
+        self.text_with(conversation, guard, guard)
+    }
+
+    fn text_with(
+        &self,
+        conversation: &Conversation,
+        guard: Guard<'_>,
+        for_variables: Guard<'_>,
+    ) -> Result<String> {
         conversation.check()?;
         let renderer = self.renderer(conversation)?;
         let format = (!conversation.is_plain()).then(|| self.format(conversation)).transpose()?;
         let usual = Habits::default();
         let habits = format.as_ref().map_or(&usual, |format| &format.habits);
         let render = |messages, opens_turn| {
-            renderer.render(habits.variables(conversation, messages, guard)?, opens_turn)
+            let own = conversation
+                .variables
+                .iter()
+                .map(|(name, value)| (name.clone(), guarded(value, for_variables)));
+            renderer.render(own.chain(habits.variables(conversation, messages, guard)?).collect(), opens_turn)
         };
 
         let (Some(last), [earlier @ .., _]) = (conversation.continued(), &conversation.messages[..]) else {
@@ -155,20 +168,15 @@ impl ChatTemplate {
         controls: &Controls,
         disguise: &Disguise,
     ) -> Result<Option<String>> {
-        let render = |unmarked: &str| {
-            self.text(conversation, &|text| match SCHEMA_WORDS.split(' ').any(|word| word == text)
-                || unmarked.contains(text)
-            {
-                true => disguise.apply(text),
-                false => disguise.apply_with_mark(text),
-            })
-        };
+        let is_known = |text: &str| SCHEMA_WORDS.split(' ').any(|word| word == text);
+        let mark =
+            |text: &str| if is_known(text) { disguise.apply(text) } else { disguise.apply_with_mark(text) };
         // A template may refuse a variable's value that it does not know, or a message that does not start as it expects.
-        let marked =
-            match render("").or_else(|_| render(&serde_json::json!(conversation.variables).to_string())) {
-                Err(_) if !conversation.involves_tools() => return Ok(None),
-                marked => marked?,
-            };
+        let but_variables = |_| self.text_with(conversation, &mark, &|text| disguise.apply(text));
+        let marked = match self.text(conversation, &mark).or_else(but_variables) {
+            Err(_) if !conversation.involves_tools() => return Ok(None),
+            marked => marked?,
+        };
         let n_names = |text: &str| controls.tokens_in(text).count();
         Ok((n_names(&marked) != n_names(&disguise.remove_marks(&marked))).then_some(marked))
     }

@@ -66,7 +66,7 @@ fn a_name_that_the_template_frames_stays_text() {
     );
     let markers = |keys: [&str; 2]| {
         let mut conversation = asking(vec![Tool::new("f", "", json!({keys[0]: 1, keys[1]: 2}))]);
-        conversation.variables.insert("effort".into(), "high".into());
+        conversation.variables.extend([("effort".into(), "high".into()), ("keys".into(), json!(keys))]);
         let tokens = bench.template.prompt_tokens(&conversation).unwrap();
         let spelt: Vec<_> =
             tokens.iter().map(|&token| bench.model.vocabulary().bytes(token).unwrap()).collect();

@@ -60,7 +60,8 @@ impl<'a> Probe<'a> {
     }
 
     fn render(&self, conversation: &Conversation, opens_turn: bool) -> Result<String> {
-        let variables = self.habits.variables(conversation, &conversation.messages, &str::to_owned)?;
+        let mut variables = conversation.variables.clone();
+        variables.extend(self.habits.variables(conversation, &conversation.messages, &str::to_owned)?);
         self.renderer.render(variables, Some(opens_turn))
     }
 
