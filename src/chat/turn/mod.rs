@@ -137,6 +137,9 @@ fn closing_tokens(format: &Format, vocabulary: &Vocabulary) -> Result<Vec<Token>
 impl Turn {
     /// A request for this turn. If the turn has a constraint, the context's layout must cover
     /// [`Chain::constrained`].
+    ///
+    /// A later [`Request::constraint`] replaces the turn's. To keep both, join yours to
+    /// [`constraint`](Self::constraint) with [`Both`](crate::constraint::Both).
     pub fn request(&self, chain: Chain) -> Request {
         self.complete(Request::new(self.prompt.clone(), chain))
     }
