@@ -152,10 +152,8 @@ impl Reader {
             None => {}
         }
         conversation.separate_reasoning |= thinks == Some(true);
-        if effort.take_if(|effort| effort == "none").is_some() {
-            if thinks.replace(false) == Some(true) {
-                return Err(self.body.error("reasoning_effort", "`think` is on"));
-            }
+        if effort.take_if(|effort| effort == "none").is_some() && thinks.replace(false) == Some(true) {
+            return Err(self.body.error("reasoning_effort", "`think` is on"));
         }
         for (name, value) in
             [("enable_thinking", thinks.map(Value::from)), ("reasoning_effort", effort.map(Value::from))]
