@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::Token;
+use crate::{Readback, Token};
 
 /// What a token is to its sequence.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -18,12 +18,30 @@ pub enum Role {
     Draft,
 }
 
+/// What an output row is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Draw,
+    Score {
+        token: Token,
+        n_top: usize,
+    },
+    /// The read-back for a token that is bound to come, as if a mask allowed no other and nothing else applied.
+    Force {
+        token: Token,
+        readback: Readback,
+    },
+    /// [`Readback::weighing`] for the mask of the sequence's constraint.
+    Weigh,
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Entry {
     pub token: Token,
     pub seqs: SmallVec<[usize; 2]>,
     pub role: Role,
     pub output: Option<usize>,
+    pub purpose: Purpose,
     mask: Option<Range<usize>>,
 }
 
@@ -86,7 +104,14 @@ impl Batch {
     pub fn add(&mut self, token: Token, seqs: &[usize], role: Role, sample: bool) -> &mut Self {
         let output = sample.then_some(self.n_outputs);
         self.n_outputs += usize::from(sample);
-        self.entries.push(Entry { token, seqs: seqs.into(), role, output, mask: None });
+        self.entries.push(Entry {
+            token,
+            seqs: seqs.into(),
+            role,
+            output,
+            purpose: Purpose::Draw,
+            mask: None,
+        });
         self
     }
 
@@ -94,12 +119,48 @@ impl Batch {
     /// where 1 is allowed. A constraint on the sequence applies as well.
     pub fn mask(&mut self, allowed: &[u32]) -> &mut Self {
         match self.entries.iter_mut().rfind(|entry| entry.output.is_some()) {
-            Some(Entry { mask: mask @ None, .. }) => {
+            Some(Entry { mask: mask @ None, purpose: Purpose::Draw, .. }) => {
                 *mask = Some(self.masks.len()..self.masks.len() + allowed.len());
                 self.masks.extend_from_slice(allowed);
                 self
             }
-            _ => self.misused("a mask needs an output row that has none yet"),
+            _ => self.misused("a mask needs an output row that draws, and has none yet"),
+        }
+    }
+
+    /// Makes the last output row score `token` in place of a draw. Its [`Sample`](crate::Sample) has the token's
+    /// [`Raw`](crate::Ranking::Raw) log-probability and its rank, which no chain or constraint affects. The layout
+    /// needs [`scoring`](crate::Layout::scoring).
+    ///
+    /// ```
+    /// use ggml_sampler::{Batch, Chain, Context, ContextParams, Device, Layout, Logits, Ranking, decode_sample};
+    ///
+    /// let layout = Layout::default().scoring(0);
+    /// let mut ctx = Context::with_forward(Logits::new(&Device::cpu(), 3), layout, ContextParams::default())?;
+    /// ctx.load_logits(&[0.7, 0.1, 0.2].map(f32::ln))?;
+    /// let outputs = decode_sample(&mut ctx, Batch::new().prompt(0, &[0]).score(2), &Chain::new())?;
+    /// let sample = outputs[0].clone()?;
+    /// assert_eq!(sample.rank(), Some(2));
+    /// assert!((sample.logprob(Ranking::Raw).unwrap().exp() - 0.2).abs() < 1e-6);
+    /// # Ok::<(), ggml_sampler::Error>(())
+    /// ```
+    pub fn score(&mut self, token: Token) -> &mut Self {
+        self.score_with_top(token, 0)
+    }
+
+    /// As [`score`](Self::score), and also reads back the model's best `n_top` tokens.
+    pub fn score_with_top(&mut self, token: Token, n_top: usize) -> &mut Self {
+        self.purpose(Purpose::Score { token, n_top })
+    }
+
+    /// Says what the last output row is for.
+    pub(crate) fn purpose(&mut self, new: Purpose) -> &mut Self {
+        match self.entries.iter_mut().rfind(|entry| entry.output.is_some()) {
+            Some(Entry { mask: None, purpose: purpose @ Purpose::Draw, .. }) => {
+                *purpose = new;
+                self
+            }
+            _ => self.misused("a token to score needs an output row that has neither one yet, nor a mask"),
         }
     }
 

@@ -29,6 +29,8 @@ pub struct Chain {
     readback: Readback,
     /// Whether only the token must be exact, and what else is read back may be an estimate.
     pub(crate) allows_estimates: bool,
+    /// Whether this is a [`bare`](Self::bare) chain.
+    pub(crate) is_bare: bool,
     /// The first call that made no sense.
     misuse: Option<(&'static str, usize, &'static str)>,
 }
@@ -67,6 +69,7 @@ impl Chain {
             min_keep: self.min_keep.max(chain.min_keep),
             readback: self.readback.union(chain.readback),
             allows_estimates: self.allows_estimates && chain.allows_estimates,
+            is_bare: false,
             misuse: self.misuse.or(chain.misuse),
         }
     }
@@ -273,7 +276,7 @@ impl Chain {
             }
             truncation = truncation.or(stage.has(Traits::TRUNCATES).then_some(name));
         }
-        if !self.stages.last().is_some_and(|stage| stage.has(Traits::DRAWS)) {
+        if !self.is_bare && !self.stages.last().is_some_and(|stage| stage.has(Traits::DRAWS)) {
             return Err(Error::invalid(
                 "chain",
                 "no draw",
@@ -328,6 +331,19 @@ impl Chain {
         (row.seed, row.stream, row.min_keep, row.n_vocab) =
             (self.get_seed(), self.get_stream(), self.min_keep.max(1), n_vocab);
         row
+    }
+
+    /// A chain for asking about what the row's mask allows. It gives the best of those tokens, even one that the model
+    /// suppresses. Top-k stays, since a narrow layout cannot do without it.
+    pub(crate) fn bare(&self, readback: Readback) -> Self {
+        let kept = self.only(|traits| traits.intersects(Traits::CONSTRAINS | Traits::NARROWS));
+        Self { readback, is_bare: true, ..kept }
+    }
+
+    /// This chain with just the samplers whose traits are `wanted`.
+    pub(crate) fn only(&self, wanted: impl Fn(Traits) -> bool) -> Self {
+        let stages = self.stages.iter().filter(|stage| wanted(stage.sampler.traits()));
+        Self { stages: stages.cloned().collect(), ..*self }
     }
 
     pub(crate) fn stateful(&self) -> Option<&dyn Sampler> {

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 
 use smallvec::SmallVec;
 
-use crate::samplers::{Stage, Traits};
+use crate::samplers::{Bitmask, Stage, Traits};
 use crate::{Chain, Error, Readback, Result};
 
 /// Which samplers a graph has, in which order, and with which capacities. Everything else is data.
@@ -59,12 +59,48 @@ impl Layout {
         layout
     }
 
+    /// Adds room for rows that [score](crate::Batch::score) a token, each with up to `n_top` of the model's best.
+    /// `Layout::default().scoring(0)` is all that scoring alone needs.
+    #[must_use]
+    pub fn scoring(self, n_top: usize) -> Self {
+        Self { readback: self.readback.union(Readback::scoring(n_top)), ..self }
+    }
+
+    /// Adds room for requests that [heal](crate::generate::Request::heal): a bitmask, and the drawn token's
+    /// log-probabilities.
+    #[must_use]
+    pub fn healing(mut self) -> Self {
+        if !self.has_bitmask() {
+            self.stages.insert(0, Stage::new(Bitmask));
+        }
+        Self { readback: self.readback.union(Readback::weighing()), ..self }
+    }
+
     /// Checks that rows can use `chain` in this layout.
     ///
     /// # Errors
     /// [`Error::Layout`], which says what is missing.
     pub fn covers(&self, chain: &Chain) -> Result<()> {
         self.fit(chain).map(drop)
+    }
+
+    pub(crate) fn covers_scoring(&self, n_top: usize) -> Result<()> {
+        let missing =
+            || Error::Layout(format!("scoring needs a layout that was made with `scoring({n_top})`"));
+        self.reads_back(Readback::scoring(n_top)).then_some(()).ok_or_else(missing)
+    }
+
+    pub(crate) fn covers_healing(&self) -> Result<()> {
+        let missing = || Error::Layout("healing needs a layout that was made with `healing()`".to_owned());
+        (self.has_bitmask() && self.reads_back(Readback::weighing())).then_some(()).ok_or_else(missing)
+    }
+
+    pub(crate) fn has_bitmask(&self) -> bool {
+        self.stages.iter().any(|stage| stage.has(Traits::CONSTRAINS))
+    }
+
+    fn reads_back(&self, readback: Readback) -> bool {
+        self.readback.union(readback) == self.readback
     }
 
     /// Whether the two give the same graph.
@@ -91,7 +127,7 @@ impl Layout {
                 )));
             }
         }
-        if self.readback.union(chain.get_readback()) != self.readback {
+        if !self.reads_back(chain.get_readback()) {
             return Err(Error::Layout(format!(
                 "it has {:?}, and the chain asks for {:?}",
                 self.readback,

@@ -7,6 +7,7 @@
 //! | To | See |
 //! |---|---|
 //! | Stream text, serve many requests, or speculate | [`generate`] |
+//! | Get the probability of given text | [`generate::Scoring`], [`Batch::score`] |
 //! | Build a chain from a request's JSON | [`SamplingParams`] |
 //! | Chat, and let the model call tools | `chat` |
 //! | Keep output to a grammar | [`constraint`] |

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::{Error, Result};
 
@@ -36,13 +36,35 @@ struct Inner {
     tokens: Vec<(Vec<u8>, TokenKind)>,
     ends: Vec<Token>,
     tokenizer: Box<dyn Tokenizer>,
+    infill: Option<InfillMarkers>,
+    max_token_len: usize,
+    /// The text tokens in the order of their bytes, once anything has needed that.
+    sorted: OnceLock<Vec<Token>>,
+}
+
+/// The tokens that come before each part of a prompt for filling in the middle.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct InfillMarkers {
+    pub prefix: Token,
+    pub suffix: Token,
+    pub middle: Token,
 }
 
 impl Vocabulary {
     /// A vocabulary from each token's bytes and kind, in id order, and the model's tokenizer.
     pub fn new(tokens: Vec<(Vec<u8>, TokenKind)>, tokenizer: impl Tokenizer + 'static) -> Self {
+        Self::with_infill(tokens, tokenizer, None)
+    }
+
+    pub(crate) fn with_infill(
+        tokens: Vec<(Vec<u8>, TokenKind)>,
+        tokenizer: impl Tokenizer + 'static,
+        infill: Option<InfillMarkers>,
+    ) -> Self {
         let ends = (0..).zip(&tokens).filter(|(_, token)| token.1 == TokenKind::End).map(|(id, _)| id);
-        Self(Arc::new(Inner { ends: ends.collect(), tokens, tokenizer: Box::new(tokenizer) }))
+        let max_token_len = tokens.iter().map(|(bytes, _)| bytes.len()).max().unwrap_or(0);
+        let (tokenizer, sorted) = (Box::new(tokenizer), OnceLock::new());
+        Self(Arc::new(Inner { ends: ends.collect(), tokens, tokenizer, infill, max_token_len, sorted }))
     }
 
     /// A vocabulary that tokenizes by longest match, for models that have no tokenizer of their own.
@@ -114,6 +136,56 @@ impl Vocabulary {
     #[cfg(feature = "chat")]
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0) || self.0.tokens == other.0.tokens
+    }
+
+    #[cfg(feature = "llama")]
+    pub(crate) fn infill_markers(&self) -> Option<InfillMarkers> {
+        self.0.infill
+    }
+
+    pub(crate) fn marks_infill(&self, token: Token) -> bool {
+        self.0
+            .infill
+            .is_some_and(|InfillMarkers { prefix, suffix, middle }| [prefix, suffix, middle].contains(&token))
+    }
+
+    /// Where the prefix ends, if `prompt` asks for a middle.
+    pub(crate) fn end_of_prefix(&self, prompt: &[Token]) -> Option<usize> {
+        let markers = self.0.infill.filter(|markers| prompt.last() == Some(&markers.middle))?;
+        let end = prompt.iter().rposition(|&token| token == markers.suffix)?;
+        prompt[..end]
+            .contains(&markers.prefix)
+            .then_some(end)
+            .filter(|_| !prompt[end..].contains(&markers.prefix))
+    }
+
+    pub(crate) fn max_token_len(&self) -> usize {
+        self.0.max_token_len
+    }
+
+    /// The text tokens that start with `bytes`, in the order of their own.
+    pub(crate) fn starting_with(&self, bytes: &[u8]) -> &[Token] {
+        let sorted = self.0.sorted.get_or_init(|| {
+            let tokens = 0..self.n_tokens() as Token;
+            let mut tokens: Vec<_> = tokens.filter(|&token| !self.text_bytes(token).is_empty()).collect();
+            tokens.sort_by_key(|&token| self.text_bytes(token));
+            tokens
+        });
+        let sorted = &sorted[sorted.partition_point(|&token| self.text_bytes(token) < bytes)..];
+        &sorted[..sorted.partition_point(|&token| self.text_bytes(token).starts_with(bytes))]
+    }
+
+    /// Text tokens that spell `bytes`, each the longest that fits. That is far quicker than the model's tokenizer.
+    pub(crate) fn spell(&self, mut bytes: &[u8]) -> Option<Vec<Token>> {
+        let mut tokens = Vec::new();
+        while !bytes.is_empty() {
+            let starts =
+                (1..=bytes.len()).map_while(|len| Some((len, *self.starting_with(&bytes[..len]).first()?)));
+            let (len, token) = starts.filter(|&(len, token)| self.text_bytes(token).len() == len).last()?;
+            tokens.push(token);
+            bytes = &bytes[len..];
+        }
+        Some(tokens)
     }
 
     /// What `token` adds to the text: nothing, unless it is a text token.

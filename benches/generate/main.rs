@@ -9,16 +9,19 @@ mod common;
 mod derived;
 mod equality;
 mod grammar;
+mod healing;
 mod peer;
 mod plain;
-#[path = "../../tests/common/pool.rs"]
-mod pool;
+mod prefix;
 mod race;
 mod reproducible;
 mod required_calls;
+mod scoring;
 mod screen;
 mod screen_equality;
 mod speculation;
+#[path = "../../tests/common/stock.rs"]
+mod stock;
 mod tool_calls;
 mod workload;
 
@@ -26,12 +29,12 @@ use std::process::ExitCode;
 
 use common::Quant;
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Result<T = (), E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
 /// A name, whether it runs by default, and the work.
 type Section = (&'static str, bool, fn() -> Result);
 
-const SECTIONS: [Section; 12] = [
+const SECTIONS: [Section; 16] = [
     ("plain", true, plain::run),
     ("grammar", true, grammar::run),
     ("required-calls", true, required_calls::run),
@@ -39,6 +42,10 @@ const SECTIONS: [Section; 12] = [
     ("speculation-q8", true, || speculation::run(Quant::Q8_0)),
     ("speculation-q4", true, || speculation::run(Quant::Q4_0)),
     ("reproducible", true, reproducible::speed),
+    ("scoring", true, scoring::run),
+    ("prefix", true, prefix::run),
+    ("scoring-memory", false, scoring::footprint),
+    ("healing", false, healing::run),
     ("acceptance", false, acceptance::run),
     ("equality", false, equality::run),
     ("tool-calls", false, tool_calls::run),

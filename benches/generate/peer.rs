@@ -8,8 +8,8 @@ use ggml_sampler::{Model, Token};
 use ggml_sys as sys;
 
 use crate::Result;
-use crate::pool::Pool;
 use crate::race::Runner;
+use crate::stock::pool::Pool;
 use crate::workload::{N_CTX, Sampling, threads};
 
 struct Sequence {

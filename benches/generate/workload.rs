@@ -95,6 +95,32 @@ pub fn drafter(model: &Model, chain: &Chain, speculation: Speculation) -> Result
     Ok(ModelDrafter::new(Context::new(model, speculation.draft_layout(chain), params)?))
 }
 
+/// Texts of the project itself.
+#[derive(Debug, Clone, Copy)]
+pub enum Corpus {
+    /// Its manual.
+    Prose,
+    /// Its examples and scripts: Rust, Python and shell.
+    Code,
+}
+
+/// The files of a corpus, by name.
+pub fn corpus(kind: Corpus) -> Result<Vec<String>> {
+    let directories = match kind {
+        Corpus::Prose => &["docs"][..],
+        Corpus::Code => &["examples", "scripts"],
+    };
+    let mut paths = Vec::new();
+    for directory in directories {
+        for entry in Path::new(env!("CARGO_MANIFEST_DIR")).join(directory).read_dir()? {
+            paths.push(entry?.path());
+        }
+    }
+    paths.retain(|path| path.extension().is_some_and(|extension| extension != "svg"));
+    paths.sort();
+    Ok(paths.iter().map(std::fs::read_to_string).collect::<Result<_, _>>()?)
+}
+
 /// A user's message, and the start of the answer.
 pub type Prompt = (&'static str, &'static str);
 

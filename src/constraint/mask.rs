@@ -1,6 +1,7 @@
 //! Bits of a packed token mask.
 
 use super::ConstraintError;
+pub(super) use crate::program::inputs::allows as has;
 use crate::{Token, Vocabulary};
 
 pub(super) fn words(vocabulary: &Vocabulary) -> usize {
@@ -19,6 +20,13 @@ pub(super) fn check(mask: &[u32], vocabulary: &Vocabulary) -> Result<(), Constra
 pub(crate) fn set(mask: &mut [u32], token: Token, allowed: bool) {
     let word = &mut mask[token as usize / 32];
     *word = *word & !(1 << (token % 32)) | u32::from(allowed) << (token % 32);
+}
+
+/// The tokens that a mask allows, in order.
+pub(crate) fn allowed(mask: &[u32]) -> impl Iterator<Item = Token> {
+    let words = (0..).step_by(32).zip(mask).filter(|&(_, &word)| word != 0);
+    words
+        .flat_map(|(first, word)| (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| first + bit))
 }
 
 /// Allows every token of `vocabulary` but `banned`.

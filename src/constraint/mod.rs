@@ -13,6 +13,7 @@ mod cache;
 mod gbnf;
 #[cfg(feature = "grammar")]
 mod grammar;
+pub(crate) mod healing;
 #[cfg(feature = "grammar")]
 mod lark;
 pub(crate) mod mask;

@@ -4,11 +4,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Instant;
 
 use super::Context;
-use crate::batch::{Entry, Role};
-use crate::constraint::{ConstraintError, MaskState};
+use crate::batch::{Entry, Purpose, Role};
+use crate::constraint::{ConstraintError, MaskState, mask};
 use crate::engine::Step;
 use crate::samplers::{Row, require_tokens};
-use crate::{Batch, Chain, Error, Outputs, Result, RowError};
+use crate::{Batch, Chain, Error, Outputs, Readback, Result, RowError};
 
 /// Decodes a batch, and draws a token for each of its outputs inside the same graph.
 ///
@@ -39,7 +39,7 @@ pub(super) struct Scratch {
     positions: Vec<usize>,
     /// The sequences that the call has changed, with their length and prompt length before it.
     touched: Vec<(usize, usize, usize)>,
-    /// For each sequence that the call has changed, its outputs in this batch.
+    /// For each sequence that the call has changed, its draws in this batch.
     n_outputs: Vec<Option<usize>>,
     /// For each sequence, a group whose histories are known to be equal.
     groups: Vec<usize>,
@@ -219,8 +219,8 @@ impl Context {
         for &seq in &entry.seqs {
             self.histories[seq].push(entry.token);
             self.scratch.groups[seq] = group;
-            self.scratch.n_outputs[seq] =
-                self.scratch.n_outputs[seq].map(|n| n + usize::from(entry.output.is_some()));
+            self.scratch.n_outputs[seq] = self.scratch.n_outputs[seq]
+                .map(|n| n + usize::from(entry.output.is_some() && entry.purpose == Purpose::Draw));
             if entry.role == Role::Prompt {
                 self.sequences[seq].prompt_len = position + 1;
             }
@@ -242,16 +242,17 @@ impl Context {
         }
 
         let mut mask = given_mask;
-        if let Some(follower) = &mut sequence.constraint {
+        let masked_row = entry.output.filter(|_| matches!(entry.purpose, Purpose::Draw | Purpose::Weigh));
+        let follows = masked_row.is_some() || entry.role == Role::Output;
+        if let Some(follower) = sequence.constraint.as_mut().filter(|_| follows) {
             let (_span, start) = (tracing::trace_span!("constraint").entered(), Instant::now());
             scratch.mask.resize(n_words, 0);
-            let constrained =
-                follower.follow(history, sequence.prompt_len).and_then(|constraint| {
-                    match entry.output.map(|_| constraint.fill_mask(&mut scratch.mask)).transpose()? {
-                        Some(MaskState::Terminated) => Err(ConstraintError::Terminated),
-                        state => Ok(state == Some(MaskState::Constrained)),
-                    }
-                });
+            let constrained = follower.follow(history, sequence.prompt_len).and_then(|constraint| {
+                match masked_row.map(|_| constraint.fill_mask(&mut scratch.mask)).transpose()? {
+                    Some(MaskState::Terminated) => Err(ConstraintError::Terminated),
+                    state => Ok(state == Some(MaskState::Constrained)),
+                }
+            });
             stats.constraints += start.elapsed();
             match (constrained, entry.output) {
                 (Ok(true), _) => {
@@ -276,6 +277,16 @@ impl Context {
 
         let chain = sequence.chain.as_ref().unwrap_or(chain);
         let mut row = Row::new(history).with_prompt_len(sequence.prompt_len).with_mask(mask);
+        match entry.purpose {
+            Purpose::Draw => {}
+            Purpose::Score { token, n_top } => return engine.head().stage_score(token, n_top),
+            Purpose::Weigh => return engine.head().stage(&chain.bare(Readback::weighing()), row),
+            Purpose::Force { token, readback } => {
+                let mut only = vec![0; n_words];
+                mask::set(&mut only, token, true);
+                return engine.head().stage(&chain.bare(readback), row.with_mask(Some(&only)));
+            }
+        }
         if let Some(sampler) = chain.stateful().map(|sampler| sampler.name()) {
             if let Some(&seq) = entry.seqs.iter().find(|&&seq| scratch.n_outputs[seq] > Some(1)) {
                 return Err(Error::SeveralOutputs { sampler, seq });

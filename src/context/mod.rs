@@ -19,7 +19,6 @@ pub use stats::Stats;
 use crate::constraint::Constraint;
 use crate::engine::{Engine, OwnGraph};
 use crate::graph::DumpFormat;
-use crate::samplers::Traits;
 use crate::{Chain, ContextParams, Error, Form, Forward, Layout, Limits, Logits, Result, Token, Vocabulary};
 
 /// A model's memory and its sampling graph, reserved once.
@@ -172,7 +171,7 @@ impl Context {
         constraint: Option<Box<dyn Constraint>>,
     ) -> Result<Option<Box<dyn Constraint>>> {
         self.check_seq(seq)?;
-        if constraint.is_some() && !self.layout.stages.iter().any(|stage| stage.has(Traits::CONSTRAINS)) {
+        if constraint.is_some() && !self.layout.has_bitmask() {
             return Err(Error::Layout("it has no bitmask, which a constraint needs".to_owned()));
         }
         let old = std::mem::replace(&mut self.sequences[seq].constraint, constraint.map(Follower::new));

@@ -76,6 +76,13 @@ impl Context {
             let count = |entries: &[crate::batch::Entry], seq| {
                 entries.iter().filter(|entry| entry.seqs.contains(&seq)).count()
             };
+            if entry.purpose != crate::batch::Purpose::Draw {
+                return Err(Error::invalid(
+                    "output",
+                    seqs.len(),
+                    "must draw a token to go on from, not score one",
+                ));
+            }
             let seq = match entry.seqs[..] {
                 [seq] if count(&batch.entries()[i..], seq) == 1 => seq,
                 _ => {

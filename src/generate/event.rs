@@ -27,8 +27,11 @@ pub struct Event {
     /// New tokens, up to and including an end token or the token that completes a stop string.
     pub tokens: Vec<Token>,
     /// For each token, the draw that gave it, with whatever the chain reads back. A token that a
-    /// constraint forced has none.
+    /// constraint forced has none, unless the chain reads back log-probabilities.
     pub samples: Vec<Option<Sample>>,
+    /// In the first event of a sample that was [healed](super::Request::heal), the prompt that its tokens follow. The
+    /// first of them starts with the bytes that this lacks.
+    pub healed_prompt: Option<Vec<Token>>,
     /// The draft that this step verified, parents first.
     pub draft: Vec<DraftNode>,
     /// Set in the sample's last event.
@@ -38,7 +41,18 @@ pub struct Event {
 impl Event {
     pub(super) fn new(request: RequestId, index: usize) -> Self {
         let (text, reasoning, tool_calls, tokens, samples, draft) = Default::default();
-        Self { request, index, text, reasoning, tool_calls, tokens, samples, draft, finish: None }
+        Self {
+            request,
+            index,
+            text,
+            reasoning,
+            tool_calls,
+            tokens,
+            samples,
+            healed_prompt: None,
+            draft,
+            finish: None,
+        }
     }
 }
 
@@ -69,6 +83,8 @@ pub struct Completion {
     pub tokens: Vec<Token>,
     /// See [`Event::samples`].
     pub samples: Vec<Option<Sample>>,
+    /// See [`Event::healed_prompt`].
+    pub healed_prompt: Option<Vec<Token>>,
     /// How it ended.
     pub finish: Finish,
 }
@@ -89,7 +105,7 @@ pub struct Finish {
     pub stats: RequestStats,
 }
 
-/// Why a sample ended. Serializes as `stop`, `length` or `tool_calls`.
+/// Why a sample ended. Serializes as `stop`, `length`, `tool_calls` or `scored`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -100,6 +116,8 @@ pub enum FinishReason {
     Length,
     /// As [`Stop`](Self::Stop), after one or more calls that are all complete.
     ToolCalls,
+    /// Every token of a [`Scoring`](super::Scoring) has its score.
+    Scored,
 }
 
 /// What ended a sample. Serializes as the string, or as the token's id.

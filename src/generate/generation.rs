@@ -6,7 +6,7 @@ use std::iter::FusedIterator;
 use super::{Completion, Event, Generator, RequestId, ToolCall};
 use crate::Result;
 
-/// The events of one request, from [`Generator::generate`]. Dropping it cancels the request.
+/// The events of one request, from [`Generator::generate`] or [`Generator::stream_scores`]. Dropping it cancels the request.
 ///
 /// Other requests go on meanwhile, and the next [`Generator::step`] returns their events.
 #[derive(Debug)]
@@ -34,16 +34,19 @@ impl<'a> Generation<'a> {
             whole.tool_calls.extend(event.tool_calls);
             whole.tokens.extend(event.tokens);
             whole.samples.extend(event.samples);
+            whole.healed_prompt = whole.healed_prompt.take().or(event.healed_prompt);
             whole.finish = event.finish;
         }
-        let complete = |Event { text, reasoning, tool_calls, tokens, samples, finish, .. }| Completion {
-            text,
-            reasoning,
-            tool_calls: ToolCall::join(tool_calls),
-            tokens,
-            samples,
-            finish: finish.expect("a sample that did not fail has finished"),
-        };
+        let complete =
+            |Event { text, reasoning, tool_calls, tokens, samples, healed_prompt, finish, .. }| Completion {
+                text,
+                reasoning,
+                tool_calls: ToolCall::join(tool_calls),
+                tokens,
+                samples,
+                healed_prompt,
+                finish: finish.expect("a sample that did not fail has finished"),
+            };
         Ok(joined.into_iter().map(complete).collect())
     }
 }

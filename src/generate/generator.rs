@@ -4,11 +4,14 @@ use std::num::NonZeroUsize;
 use std::{fmt, mem};
 
 use super::job::Job;
-use super::pass::{Entry, Pass};
+use super::pass::Pass;
+use super::plan::plan;
 use super::queue::Queue;
 use super::slots::{self, Slots};
 use super::speculation::Speculator;
-use super::{Completion, Drafter, Event, Failure, Generation, Request, RequestId, Speculation};
+use super::{
+    Completion, Drafter, Event, Failure, Generation, Request, RequestId, Scores, Scoring, Speculation,
+};
 use crate::{Batch, Context, Error, Layout, Result};
 
 /// Serves many requests from one context, by continuous batching.
@@ -90,7 +93,7 @@ impl Generator {
     /// If it does not cover a request that has not finished, or [`Context::set_layout`] fails.
     pub fn set_layout(&mut self, layout: impl Into<Layout>) -> Result<()> {
         let layout = layout.into();
-        self.jobs().try_for_each(|job| layout.covers(&job.chain))?;
+        self.jobs().try_for_each(|job| job.check_layout(&layout))?;
         let Some(speculator) = &mut self.speculator else { return self.ctx.set_layout(layout) };
         speculator.set_layout(&layout)?;
         self.ctx.set_layout(layout).or_else(|error| speculator.set_layout(self.ctx.layout()).and(Err(error)))
@@ -100,9 +103,9 @@ impl Generator {
     ///
     /// # Errors
     /// If the prompt is empty or fills the context, a value is out of range, the layout does not
-    /// cover the chain, or the chain is stateful (mirostat, adaptive-p) and the generator speculates.
+    /// cover the chain or its healing, or the chain is stateful (mirostat, adaptive-p) and the generator speculates.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
-        request.check(&self.ctx)?;
+        let request = request.checked(&self.ctx)?;
         if self.speculator.is_some() && request.chain.is_stateful() {
             let rule = "mirostat and adaptive-p draw one token at a time, so they cannot verify a draft";
             return Err(Error::invalid("chain", "stateful", rule));
@@ -111,6 +114,16 @@ impl Generator {
         self.next_id += 1;
         self.queue.extend(Job::split(id, request, &self.ctx));
         Ok(id)
+    }
+
+    /// Queues tokens to score. Each choice is a sample, whose events have its next `tokens` and no text, and
+    /// their [scores](super::TokenScore::of) in `samples`.
+    ///
+    /// # Errors
+    /// If there is no token to score or none before it, a token is out of range, a choice and the prompt
+    /// together exceed the context, or the layout lacks [`scoring`](Layout::scoring).
+    pub fn submit_scoring(&mut self, scoring: Scoring) -> Result<RequestId> {
+        self.submit(scoring.into_request())
     }
 
     /// Ends a request at once. It gives no more events, and its cache stays for later prompts.
@@ -157,6 +170,22 @@ impl Generator {
         self.generate(request)?.complete()
     }
 
+    /// Submits tokens to score, and iterates over their events.
+    ///
+    /// # Errors
+    /// As for [`submit_scoring`](Self::submit_scoring).
+    pub fn stream_scores(&mut self, scoring: Scoring) -> Result<Generation<'_>> {
+        self.generate(scoring.into_request())
+    }
+
+    /// Scores a text, or each choice in order.
+    ///
+    /// # Errors
+    /// As for [`submit_scoring`](Self::submit_scoring), and the first error of any choice.
+    pub fn score(&mut self, scoring: Scoring) -> Result<Vec<Scores>> {
+        Ok(self.complete(scoring.into_request())?.into_iter().map(Scores::of).collect())
+    }
+
     /// A step that keeps other requests' reports for later.
     pub(super) fn step_for(&mut self, request: RequestId) -> impl Iterator<Item = Result<Event, Failure>> {
         let n_kept = self.reports.len();
@@ -166,9 +195,14 @@ impl Generator {
 
     fn advance(&mut self) {
         let _span = tracing::debug_span!("step", queued = self.queue.len()).entered();
+        for slot in self.slots.by_seniority() {
+            if self.slots.catch_up(&mut self.ctx, slot) || self.slots.job(slot).is_respelt() {
+                self.begin(slot, slot);
+            }
+        }
         self.admit();
-        let mut running: Vec<_> = self.slots.running().map(|(slot, _)| slot).collect();
-        running.sort_by_key(|&slot| self.slots.job(slot).seniority());
+        let running = self.slots.by_seniority();
+        running.iter().for_each(|&slot| self.slots.checkpoint(&mut self.ctx, slot));
         self.run(running);
     }
 
@@ -176,66 +210,33 @@ impl Generator {
         let limits = self.ctx.limits();
         let capacity = self.slots.len().min(limits.n_sampling_outputs_max).min(limits.n_batch);
         while self.slots.running().count() < capacity {
-            let leader_is_reading = self.slots.running().any(|(slot, _)| self.is_reading_for_siblings(slot));
-            let Some(job) = (!leader_is_reading).then(|| self.queue.pop()).flatten() else { break };
+            let Some(job) = self.queue.pop() else { break };
             let (slot, source) = self.slots.assign(&self.ctx, job);
-            let begun =
-                self.slots.begin(&mut self.ctx, slot, source).and_then(|()| match &mut self.speculator {
-                    Some(speculator) => speculator.begin(slot, self.slots.job(slot)),
-                    None => Ok(()),
-                });
-            let job = self.slots.job(slot);
-            tracing::debug!(request = %job.request(), slot, cached = job.stats.cached_tokens, "started");
-            if begun.is_err() || job.is_finished() {
-                self.settle(slot, begun);
-            }
+            self.begin(slot, source);
         }
     }
 
-    /// Whether the next job in the queue is waiting to copy this slot's prompt. The slot then stops
-    /// before the prompt's last token, which each sample needs for its own first row, and which a
-    /// recurrent memory could not take back.
-    fn is_reading_for_siblings(&self, slot: usize) -> bool {
+    /// Starts a slot's job from the cache of `source`.
+    fn begin(&mut self, slot: usize, source: usize) {
+        let begun = self.slots.begin(&mut self.ctx, slot, source).and_then(|()| match &mut self.speculator {
+            Some(speculator) => speculator.begin(slot, self.slots.job(slot)),
+            None => Ok(()),
+        });
         let job = self.slots.job(slot);
-        self.queue.peek().is_some_and(|next| next.request() == job.request())
-            && self.slots.n_decoded(&self.ctx, slot) + 1 < job.prompt().len()
-    }
-
-    /// Shares out one batch among `slots`, which come oldest first. Whoever lacks only its newest token
-    /// gets that. The room that is left goes to the shortest backlogs of output, and then to the prompts.
-    fn plan(&self, slots: &[usize]) -> Vec<Entry> {
-        let mut entries: Vec<_> = (slots.iter())
-            .map(|&slot| {
-                let job = self.slots.job(slot);
-                let end = if self.is_reading_for_siblings(slot) {
-                    job.prompt().len() - 1
-                } else {
-                    job.tokens().len()
-                };
-                Entry::new(slot, self.slots.n_decoded(&self.ctx, slot)..end)
-            })
-            .collect();
-        let in_prompt = |entry: &Entry| entry.tokens.start + 1 < self.slots.job(entry.slot).prompt().len();
-        entries.sort_by_key(|entry| if in_prompt(entry) { usize::MAX } else { entry.tokens.len() });
-
-        let n_current = entries.iter().filter(|entry| !in_prompt(entry) && entry.tokens.len() == 1).count();
-        let mut spare = self.ctx.limits().n_batch - n_current;
-        if entries.len() > 1 && !entries.iter().all(in_prompt) {
-            spare = spare.min(self.prompt_chunk);
+        tracing::debug!(request = %job.request(), slot, cached = job.stats.cached_tokens, "started");
+        if begun.is_err() || job.is_finished() {
+            self.settle(slot, begun);
         }
-        for entry in &mut entries[n_current..] {
-            entry.tokens.end = entry.tokens.end.min(entry.tokens.start + spare);
-            spare -= entry.tokens.len();
-        }
-        entries.retain(|entry| !entry.tokens.is_empty());
-        entries
     }
 
     /// Runs one pass for `slots`. It makes room if the cache is full, and pins any other error on
     /// the jobs that also cause it alone.
     fn run(&mut self, mut slots: Vec<usize>) {
         while !slots.is_empty() {
-            let entries = self.plan(&slots);
+            let entries = plan(&self.ctx, &self.slots, &slots, self.prompt_chunk);
+            if entries.is_empty() {
+                return;
+            }
             let speculator = self.speculator.as_mut().filter(|_| !self.queue.is_congested());
             let pass =
                 Pass { ctx: &mut self.ctx, slots: &mut self.slots, batch: &mut self.batch, speculator };

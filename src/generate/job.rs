@@ -4,46 +4,46 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::healing::Healer;
 use super::jump::Jumper;
-use super::text::{Piece, TextStream};
-use super::{
-    Event, Failure, Finish, FinishReason, Request, RequestId, RequestStats, Splitter, Stop, TurnDelta,
-};
+use super::output::{Output, Rules};
+use super::scoring::Given;
+use super::{Event, Failure, Finish, FinishReason, Request, RequestId, RequestStats, Stop};
+use crate::batch::Purpose;
 use crate::constraint::Constraint;
-use crate::{Chain, Context, Error, Result, Sample, Token, TokenKind, Vocabulary};
+use crate::{Chain, Context, Error, Layout, Result, RowError, Sample, Token, Vocabulary};
 
 /// Orders jobs oldest first: by request, and then by sample.
 pub(super) type Seniority = (RequestId, usize);
 
 /// What the samples of a request have in common.
 struct Shared {
-    prompt: Vec<Token>,
-    /// The most tokens of prompt and output together.
-    max_len: usize,
-    /// Stop strings count only after this many output tokens.
-    min_output: usize,
-    /// Sorted.
-    stop_tokens: Vec<Token>,
-    vocabulary: Option<Vocabulary>,
-    jump_forward: bool,
-    control_text: bool,
+    max_tokens: usize,
+    n_ctx: usize,
+    n_vocab: usize,
+    /// What jumps are tokenized with, unless there are none.
+    jump_vocabulary: Option<Vocabulary>,
+    given: Option<Given>,
     submitted: Instant,
 }
 
 pub(super) struct Job {
     shared: Arc<Shared>,
+    /// It has no samplers in a job that scores.
     pub(super) chain: Chain,
     /// The context gets a fork of it whenever the job takes a slot.
     pub(super) constraint: Option<Box<dyn Constraint>>,
+    prompt: Arc<[Token]>,
     /// Prompt and output, once the job has started. The context holds a proper prefix of them.
     tokens: Vec<Token>,
-    text: TextStream,
-    splitter: Option<Box<dyn Splitter>>,
+    /// How many of the last tokens were not drawn, and wait for their log-probabilities before they are reported.
+    n_waiting: usize,
+    healer: Option<Healer>,
+    /// Whether the prompt has changed since the job last began in its slot.
+    is_respelt: bool,
     jumper: Option<Jumper>,
-    reason: Option<FinishReason>,
-    stop: Option<Stop>,
-    /// Whether the last piece of a call completed it.
-    has_whole_calls: bool,
+    output: Output,
+    ending: Option<(FinishReason, Option<Stop>)>,
     /// What has not been reported yet.
     pub(super) event: Event,
     pub(super) stats: RequestStats,
@@ -53,38 +53,40 @@ impl Job {
     /// One job for each sample of a checked request.
     pub(super) fn split(
         id: RequestId,
-        request: Request,
+        mut request: Request,
         ctx: &Context,
     ) -> impl Iterator<Item = Self> + use<> {
-        let Request {
-            prompt, chain, max_tokens, stop_automaton, stop_tokens, n, constraint, splitter, ..
-        } = request;
-        let text = TextStream::new(stop_automaton);
+        let (limits, prompt) = (ctx.limits(), Arc::<[Token]>::from(mem::take(&mut request.prompt)));
+        let heals = request.heal && request.max_tokens > 0;
+        let healer = heals.then(|| Healer::new(ctx, &prompt, request.constraint.as_deref())).flatten();
+        let rules = Arc::new(Rules::new(&request, ctx.vocabulary()));
         let shared = Arc::new(Shared {
-            max_len: prompt.len().saturating_add(max_tokens).min(ctx.limits().n_ctx),
-            min_output: chain.samplers().map(|sampler| sampler.min_output()).max().unwrap_or(0),
-            prompt,
-            stop_tokens,
-            vocabulary: ctx.vocabulary().cloned(),
-            jump_forward: request.jump_forward,
-            control_text: request.control_text,
+            max_tokens: request.max_tokens,
+            n_ctx: limits.n_ctx,
+            n_vocab: limits.n_vocab,
+            jump_vocabulary: ctx.vocabulary().filter(|_| request.jump_forward).cloned(),
+            given: request.given.take(),
             submitted: Instant::now(),
         });
-        (0..n).map(move |index| Self {
-            shared: shared.clone(),
-            chain: chain.clone().stream(chain.get_stream() + index as u32),
-            constraint: constraint.as_ref().map(|constraint| constraint.fork()),
-            tokens: Vec::new(),
-            text: text.clone(),
-            splitter: splitter
-                .as_ref()
-                .map(|splitter| splitter.fork((chain.get_seed(), chain.get_stream() + index as u32))),
-            jumper: None,
-            reason: None,
-            stop: None,
-            has_whole_calls: false,
-            event: Event::new(id, index),
-            stats: RequestStats { prompt_tokens: shared.prompt.len(), ..RequestStats::default() },
+        (0..request.n).map(move |index| {
+            let chain = request.chain.clone().stream(request.chain.get_stream() + index as u32);
+            let mut job = Self {
+                shared: shared.clone(),
+                output: Output::new(rules.clone(), &request, &chain),
+                chain,
+                constraint: request.constraint.clone(),
+                prompt: prompt.clone(),
+                tokens: Vec::new(),
+                n_waiting: 0,
+                healer: healer.clone(),
+                is_respelt: false,
+                jumper: None,
+                ending: None,
+                event: Event::new(id, index),
+                stats: RequestStats { prompt_tokens: prompt.len(), ..RequestStats::default() },
+            };
+            job.respell();
+            job
         })
     }
 
@@ -97,7 +99,12 @@ impl Job {
     }
 
     pub(super) fn prompt(&self) -> &[Token] {
-        &self.shared.prompt
+        &self.prompt
+    }
+
+    /// The start of the prompt whose tokens have no rows, and so may come from a cache.
+    pub(super) fn reusable(&self) -> &[Token] {
+        &self.prompt[..self.weighing().map_or(self.prompt.len() - 1, Healer::first_row)]
     }
 
     pub(super) fn tokens(&self) -> &[Token] {
@@ -106,16 +113,35 @@ impl Job {
 
     /// The most tokens of prompt and output together.
     pub(super) fn max_len(&self) -> usize {
-        self.shared.max_len
+        let n_output = self.choice().map_or(self.shared.max_tokens, <[_]>::len);
+        self.prompt.len().saturating_add(n_output).min(self.shared.n_ctx)
     }
 
     /// How many more tokens it may generate.
     pub(super) fn room(&self) -> usize {
-        self.shared.max_len - self.tokens.len()
+        self.max_len() - self.tokens.len()
+    }
+
+    pub(super) fn n_waiting(&self) -> usize {
+        self.n_waiting
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        self.reason.is_some()
+        self.ending.is_some()
+    }
+
+    pub(super) fn is_scoring(&self) -> bool {
+        self.shared.given.is_some()
+    }
+
+    /// Whether it has yet to choose how the end of its prompt is spelt.
+    pub(super) fn is_weighing(&self) -> bool {
+        self.weighing().is_some()
+    }
+
+    /// Whether it must begin again before its next pass, because its prompt has changed.
+    pub(super) fn is_respelt(&self) -> bool {
+        self.is_respelt
     }
 
     /// Whether decoding its tokens again would bring back its whole state. A stateful sampler has
@@ -124,112 +150,139 @@ impl Job {
         !self.chain.is_stateful() || self.stats.output_tokens == self.stats.forced
     }
 
-    /// Takes the tokens that are forced from the outset. Does nothing for a job that is resuming.
-    pub(super) fn start(&mut self, n_cached: usize, n_vocab: usize) -> Result<()> {
+    pub(super) fn check_layout(&self, layout: &Layout) -> Result<()> {
+        match &self.shared.given {
+            Some(given) => layout.covers_scoring(given.n_top),
+            None if self.is_weighing() => layout.covers_healing().and(layout.covers(&self.chain)),
+            None => layout.covers(&self.chain),
+        }
+    }
+
+    /// The tokens that need a row. Its decoding ends with them.
+    pub(super) fn rows(&self) -> std::ops::Range<usize> {
+        let len = self.tokens.len();
+        let first = self.weighing().map_or(len - 1 - self.n_waiting, Healer::next_row);
+        first..len - usize::from(self.room() == 0)
+    }
+
+    /// What the row of token `i` is for.
+    pub(super) fn purpose(&self, i: usize) -> Purpose {
+        match (self.weighing(), self.tokens.get(i + 1), &self.shared.given) {
+            (Some(healer), ..) => healer.purpose(i),
+            (None, Some(&token), Some(given)) => Purpose::Score { token, n_top: given.n_top },
+            (None, Some(&token), None) => Purpose::Force { token, readback: self.chain.get_readback() },
+            (None, None, _) => Purpose::Draw,
+        }
+    }
+
+    /// Takes the tokens that are given or forced from the outset, unless the job is resuming.
+    pub(super) fn start(&mut self) -> Result<()> {
+        self.healer.iter_mut().for_each(Healer::restart);
+        self.is_respelt = false;
         if !self.tokens.is_empty() {
             return Ok(());
         }
-        self.tokens.clone_from(&self.shared.prompt);
-        self.stats.cached_tokens = n_cached;
-        if self.room() == 0 {
-            self.reason = Some(FinishReason::Length);
-        } else if let (Some(constraint), Some(vocabulary), true) =
-            (&self.constraint, &self.shared.vocabulary, self.shared.jump_forward)
+        self.tokens = [self.prompt(), self.choice().unwrap_or_default()].concat();
+        self.n_waiting = self.tokens.len() - self.prompt.len();
+        if self.room() == 0 && self.n_waiting == 0 {
+            self.ending = Some((FinishReason::Length, None));
+        } else if let (Some(constraint), Some(vocabulary), false) =
+            (&self.constraint, &self.shared.jump_vocabulary, self.is_weighing())
         {
+            let n_vocab = self.shared.n_vocab;
             self.jumper = Some(Jumper::new(constraint.as_ref(), self.prompt(), vocabulary.clone(), n_vocab)?);
         }
         self.jump()
     }
 
-    /// Takes a sampled token, and the tokens that are forced after it.
-    pub(super) fn take(&mut self, sample: Sample) -> Result<()> {
-        let token = sample.token;
-        self.push(token, Some(sample));
-        if let (Some(jumper), None) = (&mut self.jumper, self.reason) {
-            jumper.advance(token)?;
-        }
-        self.jump()
-    }
-
-    fn jump(&mut self) -> Result<()> {
-        let room = self.room();
-        let (Some(jumper), None) = (&mut self.jumper, self.reason) else { return Ok(()) };
-        for token in jumper.jump(room)? {
-            self.stats.forced += 1;
-            self.push(token, None);
-            if self.is_finished() {
-                break;
+    /// Takes the first of its [`rows`](Self::rows), and any tokens that are forced after a drawn one.
+    pub(super) fn take(&mut self, row: Result<Sample, RowError>) -> Result<()> {
+        if let Some(healer) = self.healer.as_mut().filter(|healer| healer.is_weighing()) {
+            if healer.take(row, &self.chain, self.shared.n_vocab)? {
+                self.respell();
             }
+        } else if self.n_waiting > 0 {
+            // A grammar may force a token that the model rules out.
+            let sample = if self.is_scoring() { Some(row?) } else { row.ok() };
+            self.release(sample);
+        } else {
+            let sample = row?;
+            let token = sample.token;
+            self.tokens.push(token);
+            self.report_token(token, Some(sample));
+            if let (Some(jumper), None) = (&mut self.jumper, &self.ending) {
+                jumper.advance(token)?;
+            }
+            self.jump()?;
         }
         Ok(())
     }
 
-    fn push(&mut self, token: Token, sample: Option<Sample>) {
+    fn choice(&self) -> Option<&[Token]> {
+        self.shared.given.as_ref().map(|given| &given.choices[self.event.index][..])
+    }
+
+    fn weighing(&self) -> Option<&Healer> {
+        self.healer.as_ref().filter(|healer| healer.is_weighing())
+    }
+
+    /// Goes on with the healer's next spelling of the prompt.
+    fn respell(&mut self) {
+        let Some(healer) = &self.healer else { return };
+        self.prompt = healer.prompt().clone();
+        self.constraint = Some(healer.constraint());
+        self.tokens.clear();
+        self.is_respelt = true;
+    }
+
+    fn jump(&mut self) -> Result<()> {
+        let room = self.room();
+        let (Some(jumper), None) = (&mut self.jumper, &self.ending) else { return Ok(()) };
+        let forced = jumper.jump(room)?;
+        self.n_waiting = forced.len();
+        self.tokens.extend(forced);
+        while self.n_waiting > 0 && !self.chain.get_readback().has_tops() {
+            self.release(None);
+        }
+        Ok(())
+    }
+
+    /// Reports the first token that is waiting.
+    fn release(&mut self, sample: Option<Sample>) {
+        let token = self.tokens[self.tokens.len() - self.n_waiting];
+        self.n_waiting -= 1;
+        self.stats.forced += usize::from(!self.is_scoring());
+        self.report_token(token, sample);
+    }
+
+    fn report_token(&mut self, token: Token, sample: Option<Sample>) {
+        let mut n_known = 0;
         if self.stats.output_tokens == 0 {
             self.stats.first_token = self.shared.submitted.elapsed();
+            n_known = self.healer.as_ref().map_or(0, Healer::n_known);
+            self.event.healed_prompt = self.healer.as_ref().map(|_| self.prompt.to_vec());
         }
         self.stats.output_tokens += 1;
-        self.tokens.push(token);
         self.event.tokens.push(token);
         self.event.samples.push(sample);
 
-        self.stop = self.add_output(token);
-        if self.stop.is_some() {
-            self.reason = Some(FinishReason::Stop);
-        } else if self.room() == 0 {
-            self.reason = Some(FinishReason::Length);
+        let stop = (!self.is_scoring()).then(|| self.output.push(token, n_known, &mut self.event)).flatten();
+        if stop.is_some() {
+            self.tokens.truncate(self.tokens.len() - mem::take(&mut self.n_waiting));
+            self.ending = Some((FinishReason::Stop, stop));
+        } else if self.room() == 0 && self.n_waiting == 0 {
+            self.ending =
+                Some((if self.is_scoring() { FinishReason::Scored } else { FinishReason::Length }, None));
         }
-    }
-
-    /// Adds what `token` says to the event, and returns the stop that it is or completes.
-    fn add_output(&mut self, token: Token) -> Option<Stop> {
-        let shared = self.shared.clone();
-        let piece = shared.vocabulary.as_ref().and_then(|v| v.kind(token).zip(v.bytes(token)));
-        if shared.stop_tokens.binary_search(&token).is_ok() || matches!(piece, Some((TokenKind::End, _))) {
-            return Some(Stop::Token(token));
-        }
-        let (kind, bytes) = piece?;
-        match self.splitter.as_mut().map(|splitter| splitter.push(token)) {
-            Some(parts) if kind == TokenKind::Text => self.add_parts(parts),
-            Some(parts) => self.add_parts(parts).or_else(|| self.add_text(Piece::Hidden(bytes))),
-            None if kind == TokenKind::Text || shared.control_text => self.add_text(Piece::Text(bytes)),
-            None => self.add_text(Piece::Hidden(bytes)),
-        }
-    }
-
-    fn add_parts(&mut self, TurnDelta { reasoning, text, tool_calls }: TurnDelta) -> Option<Stop> {
-        self.event.reasoning += &reasoning;
-        let stop = self.add_text(Piece::Text(text.as_bytes()));
-        if let (Some(last), None) = (tool_calls.last(), &stop) {
-            self.has_whole_calls = last.is_complete;
-            // What was held back for a stop string comes before the calls.
-            self.text.flush(&mut self.event.text);
-            self.event.tool_calls.extend(tool_calls);
-        }
-        stop
-    }
-
-    fn add_text(&mut self, piece: Piece<'_>) -> Option<Stop> {
-        let may_stop = self.stats.output_tokens > self.shared.min_output;
-        self.text.push(piece, may_stop, &mut self.event.text).map(Stop::Text)
     }
 
     /// What has happened since the last report, if anything has.
     pub(super) fn report(&mut self) -> Option<Event> {
-        if let Some(mut reason) = self.reason {
-            if let (Some(splitter), false) = (&mut self.splitter, matches!(self.stop, Some(Stop::Text(_)))) {
-                let held = splitter.finish(reason);
-                if let Some(stop) = self.add_parts(held) {
-                    (reason, self.stop) = (FinishReason::Stop, Some(stop));
-                }
-            }
-            if reason == FinishReason::Stop && self.has_whole_calls {
-                reason = FinishReason::ToolCalls;
-            }
-            self.text.flush(&mut self.event.text);
+        if let Some(ending) = self.ending.clone() {
+            let (reason, stop) = self.output.finish(ending, &mut self.event);
             let stats = RequestStats { elapsed: self.shared.submitted.elapsed(), ..self.stats.clone() };
             let (seed, stream) = (self.chain.get_seed(), self.chain.get_stream());
-            self.event.finish = Some(Finish { reason, stop: self.stop.take(), seed, stream, stats });
+            self.event.finish = Some(Finish { reason, stop, seed, stream, stats });
         } else if self.event.tokens.is_empty() {
             return None;
         }

@@ -1,5 +1,6 @@
 //! Jump-forward: the tokens that a constraint leaves no choice about.
 
+use crate::constraint::mask::allowed;
 use crate::constraint::{Constraint, MaskState};
 use crate::{Result, Token, Vocabulary};
 
@@ -65,10 +66,4 @@ impl Jumper {
         let fits = |id| self.vocabulary.bytes(id).is_some_and(|piece| piece.len() <= n_bytes);
         Ok(allowed(&self.mask).any(|id| id == token) && allowed(&self.mask).all(fits))
     }
-}
-
-fn allowed(mask: &[u32]) -> impl Iterator<Item = Token> {
-    let words = (0..).step_by(32).zip(mask).filter(|&(_, &word)| word != 0);
-    words
-        .flat_map(|(first, word)| (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| first + bit))
 }

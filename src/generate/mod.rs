@@ -1,4 +1,4 @@
-//! From prompts to text: requests, streaming, stops, jump-forward and speculation.
+//! From prompts to text: requests, streaming, stops, jump-forward, healing, speculation and scoring.
 //!
 //! A [`Generator`] owns a [`Context`](crate::Context) and serves many [`Request`]s at once, one
 //! forward pass per [`step`](Generator::step). For a single request, [`Generator::generate`] is an
@@ -31,11 +31,15 @@ mod calls;
 mod event;
 mod generation;
 mod generator;
+mod healing;
 mod job;
 mod jump;
+mod output;
 mod pass;
+mod plan;
 mod queue;
 mod request;
+mod scoring;
 mod slots;
 mod speculation;
 mod stops;
@@ -47,6 +51,7 @@ pub use event::{Completion, DepthStats, Event, Failure, Finish, FinishReason, Re
 pub use generation::Generation;
 pub use generator::Generator;
 pub use request::{Request, RequestId};
+pub use scoring::{Scores, Scoring, TokenScore};
 pub use speculation::{Draft, DraftNode, Drafter, ModelDrafter, NgramDrafter, Speculation};
 #[cfg(feature = "chat")]
 pub(crate) use text::take_whole_characters;

@@ -9,12 +9,12 @@ use super::DepthStats;
 use super::job::Job;
 use super::slots::{self, Slots};
 use super::speculation::{Speculator, Tree};
-use crate::{Batch, Context, Outputs, Result, Role, decode_sample};
+use crate::{Batch, Context, Outputs, Result, Role, RowError, Sample, decode_sample};
 
 /// One job's part of a batch.
 pub(super) struct Entry {
     pub(super) slot: usize,
-    /// Which of the job's tokens are decoded. A row is sampled if they include its last.
+    /// Which of the job's tokens are decoded.
     pub(super) tokens: Range<usize>,
     /// What may follow them.
     pub(super) tree: Tree,
@@ -26,8 +26,14 @@ impl Entry {
         Self { slot, tokens, tree: Tree::default(), first_row: 0 }
     }
 
+    /// The rows of its tokens, without those of its draft.
+    pub(super) fn n_rows(&self, job: &Job) -> usize {
+        self.tokens.end.saturating_sub(job.rows().start)
+    }
+
+    /// Whether the last of them draws a token.
     pub(super) fn samples(&self, job: &Job) -> bool {
-        self.tokens.end == job.tokens().len()
+        self.tokens.end == job.tokens().len() && !job.is_weighing()
     }
 }
 
@@ -52,13 +58,12 @@ impl Pass<'_> {
                 job.stats.forward_passes += 1;
                 job.stats.sampling_nodes = stats.sampling_nodes;
                 job.stats.bytes_read += stats.bytes_read - bytes_read;
-                let sampled = entry.samples(job);
-                let n_rows = if sampled { 1 + entry.tree.n_verified() } else { 0 };
+                let n_rows = entry.n_rows(job) + entry.tree.n_verified();
                 let (rows, reports) =
                     (entry.first_row..entry.first_row + n_rows, &self.ctx.engine.head().reports);
                 job.stats.whole_rows += reports.whole_rows.iter().filter(|row| rows.contains(row)).count();
                 job.stats.head_rows += reports.n_head_rows(rows, n_vocab);
-                (entry.slot, if sampled { self.verify(entry, &outputs) } else { Ok(()) })
+                (entry.slot, self.take(entry, &outputs))
             };
             entries.iter_mut().map(outcome).collect()
         });
@@ -75,7 +80,7 @@ impl Pass<'_> {
         entries.iter_mut().try_for_each(|entry| self.add(entry))?;
         let _span = tracing::debug_span!("target", tokens = self.batch.len(), rows = self.batch.n_outputs())
             .entered();
-        // Every sequence has a chain of its own, so any will do as the default.
+        // Every sequence that draws has a chain of its own, so any will do as the default.
         let outputs = decode_sample(self.ctx, self.batch, &self.slots.job(entries[0].slot).chain)?;
         if let Some(speculator) = &mut self.speculator {
             speculator.record_pass(self.batch, start.elapsed());
@@ -93,7 +98,11 @@ impl Pass<'_> {
         entry.first_row = self.batch.n_outputs();
         for i in entry.tokens.clone() {
             let role = if i < job.prompt().len() { Role::Prompt } else { Role::Output };
-            self.batch.add(job.tokens()[i], &all, role, i + 1 == job.tokens().len());
+            let has_row = job.rows().contains(&i);
+            self.batch.add(job.tokens()[i], &all, role, has_row);
+            if has_row {
+                self.batch.purpose(job.purpose(i));
+            }
         }
         for (token, branches) in entry.tree.tokens_with_branches() {
             let seqs: SmallVec<[_; 8]> = branches.map(|branch| seq + branch).collect();
@@ -102,19 +111,36 @@ impl Pass<'_> {
         Ok(())
     }
 
+    /// Gives a job its rows.
+    fn take(&mut self, entry: &mut Entry, outputs: &Outputs) -> Result<()> {
+        let job = self.slots.job_mut(entry.slot);
+        let samples = entry.samples(job);
+        let draw = entry.first_row + entry.n_rows(job) - usize::from(samples);
+        for row in &outputs[entry.first_row..draw] {
+            if !job.is_finished() {
+                job.take(row.clone())?;
+            }
+        }
+        if samples { self.verify(entry, &outputs[draw..]) } else { Ok(()) }
+    }
+
     /// Takes samples for as long as the draft foresaw them, and drops the rest of it from the cache.
-    fn verify(&mut self, entry: &mut Entry, outputs: &Outputs) -> Result<()> {
+    fn verify(&mut self, entry: &mut Entry, outputs: &[Result<Sample, RowError>]) -> Result<()> {
         let seq = self.slots.seq(entry.slot);
         let (job, tree) = (self.slots.job_mut(entry.slot), &mut entry.tree);
         let mut node = None;
         'path: while !job.is_finished() {
-            let sample = outputs[entry.first_row + node.map_or(0, |node| node + 1)].clone()?;
+            let sample = outputs[node.map_or(0, |node| node + 1)].clone()?;
             if let Some(speculator) = &mut self.speculator {
                 speculator.record_sample(tree, node, sample.token);
             }
             let n_known = job.tokens().len();
-            job.take(sample)?;
-            // Forced tokens are followed too, so a jump lands where it would have without a draft.
+            job.take(Ok(sample))?;
+            // Forced tokens that need rows get them in the next pass.
+            if job.n_waiting() > 0 {
+                break;
+            }
+            // Others are followed too, so a jump lands where it would have without a draft.
             for &token in &job.tokens()[n_known..] {
                 let Some(child) = tree.accept(node, token) else { break 'path };
                 node = Some(child);

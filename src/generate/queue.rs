@@ -63,7 +63,7 @@ impl Queue {
     }
 
     /// The job that starts next, if one may.
-    pub(super) fn peek(&self) -> Option<&Job> {
+    fn peek(&self) -> Option<&Job> {
         match &self.congestion {
             None => self.iter().next(),
             // A job that could not resume must not be the youngest when the cache overflows again.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Splitter;
+use super::scoring::Given;
 use super::stops::Stops;
 use crate::constraint::Constraint;
 use crate::error::TextLimit;
@@ -38,7 +39,10 @@ pub struct Request {
     pub(super) constraint: Option<Box<dyn Constraint>>,
     pub(super) jump_forward: bool,
     pub(super) control_text: bool,
+    pub(super) heal: bool,
     pub(super) splitter: Option<Box<dyn Splitter>>,
+    /// What the samples score, if they draw nothing.
+    pub(super) given: Option<Given>,
 }
 
 impl Request {
@@ -58,7 +62,9 @@ impl Request {
             constraint: None,
             jump_forward: true,
             control_text: false,
+            heal: false,
             splitter: None,
+            given: None,
         }
     }
 
@@ -122,9 +128,21 @@ impl Request {
 
     /// Whether text that the constraint forces is appended without sampling. On by default.
     ///
-    /// Forced tokens bypass the chain, bans included, and have no log-probabilities.
+    /// Forced tokens bypass the chain, bans included. If it reads back log-probabilities, each takes an output row:
+    /// it then has the model's own as [`Raw`](crate::Ranking::Raw), and 0 as [`Final`](crate::Ranking::Final).
     pub fn jump_forward(mut self, on: bool) -> Self {
         self.jump_forward = on;
+        self
+    }
+
+    /// Whether the prompt may end inside a token, as code at a cursor does. Off by default. The context's layout needs
+    /// [`healing`](crate::Layout::healing).
+    ///
+    /// The prompt's last tokens are taken back, and the output's first token starts with the bytes that the prompt
+    /// then lacks. Text, stop strings and the constraint all begin after those. The prompt's first token and its control
+    /// tokens always stay. In a prompt from `Model::infill_prompt`, it is the prefix that is healed.
+    pub fn heal(mut self, on: bool) -> Self {
+        self.heal = on;
         self
     }
 
@@ -143,7 +161,24 @@ impl Request {
     }
 
     /// Refuses a request that `ctx` could never serve.
-    pub(super) fn check(&self, ctx: &Context) -> Result<()> {
+    pub(super) fn checked(mut self, ctx: &Context) -> Result<Self> {
+        if self.heal {
+            ctx.vocabulary().ok_or(Error::invalid(
+                "heal",
+                true,
+                "a model without a vocabulary has no text to heal",
+            ))?;
+            ctx.layout().covers_healing()?;
+            self.chain = self.chain.constrained();
+        }
+        match &self.given {
+            Some(given) => given.check(&self.prompt, ctx)?,
+            None => self.check(ctx)?,
+        }
+        Ok(self)
+    }
+
+    fn check(&self, ctx: &Context) -> Result<()> {
         let limits = ctx.limits();
         if !(1..limits.n_ctx).contains(&self.prompt.len()) {
             let rule = format!("must hold a token, and leave room for one in a context of {}", limits.n_ctx);
@@ -186,6 +221,7 @@ impl fmt::Debug for Request {
             .field("stops", &self.stops)
             .field("n", &self.n)
             .field("constrained", &self.constraint.is_some())
+            .field("heal", &self.heal)
             .finish_non_exhaustive()
     }
 }

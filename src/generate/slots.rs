@@ -1,15 +1,31 @@
 //! Which job runs in which sequence, and what the idle sequences still hold.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use super::job::Job;
-use crate::{Context, Result, Token};
+use crate::{Checkpoint, Context, Error, Result, Token};
+
+/// A job waits for another request's prompt only if that saves it this many tokens, since waiting can cost a pass.
+const MIN_SAVED: usize = 16;
+/// A memory that cannot rewind this far gets a checkpoint while a prompt's spellings are weighed.
+const MIN_REWIND: usize = 128;
 
 #[derive(Default)]
 struct Slot {
     job: Option<Job>,
     /// When its last job left; 0 if its cache is empty.
     released: u64,
+    wait: Option<Wait>,
+    /// Where its job goes back to after each spelling of its prompt.
+    checkpoint: Option<Checkpoint>,
+}
+
+/// A job is waiting for an older one to decode the first `len` tokens, which their prompts have in common.
+#[derive(Clone, Copy)]
+struct Wait {
+    leader: usize,
+    len: usize,
 }
 
 /// A context's sequences, in groups of one for each branch of a draft. The first of a group holds the
@@ -23,8 +39,8 @@ pub(super) struct Slots {
 impl Slots {
     pub(super) fn new(ctx: &Context, branches: usize) -> Self {
         let used = |slot| ctx.history(slot * branches).is_ok_and(|history| !history.is_empty());
-        let slots =
-            (0..ctx.limits().n_seq_max / branches).map(|i| Slot { job: None, released: used(i).into() });
+        let slots = (0..ctx.limits().n_seq_max / branches)
+            .map(|i| Slot { released: used(i).into(), ..Slot::default() });
         Self { slots: slots.collect(), branches, clock: 1 }
     }
 
@@ -54,6 +70,34 @@ impl Slots {
         ctx.history(self.seq(slot)).map_or(0, <[_]>::len)
     }
 
+    /// The running slots, oldest job first.
+    pub(super) fn by_seniority(&self) -> Vec<usize> {
+        let mut running: Vec<_> = self.running().map(|(slot, _)| slot).collect();
+        running.sort_by_key(|&slot| self.job(slot).seniority());
+        running
+    }
+
+    /// The tokens that a slot's job can decode now.
+    ///
+    /// A job that others wait for stops where they part from it, so that all go on together. If the memory
+    /// can rewind, one stop serves them all.
+    pub(super) fn backlog(&self, ctx: &Context, slot: usize) -> Range<usize> {
+        let (job, start) = (self.job(slot), self.n_decoded(ctx, slot));
+        if self.slots[slot].wait.is_some() {
+            return start..start;
+        }
+        let waits = self.slots.iter().filter_map(|other| other.wait.filter(|wait| wait.leader == slot));
+        let lens = waits.map(|wait| wait.len);
+        let parting = if ctx.limits().max_rewind == usize::MAX { lens.max() } else { lens.min() };
+        let checkpoint = self.needs_checkpoint(ctx, slot).then(|| job.reusable().len());
+        start
+            ..parting
+                .into_iter()
+                .chain(checkpoint)
+                .filter(|&end| end > start)
+                .fold(job.rows().end, usize::min)
+    }
+
     /// Gives `job` an idle slot, of which there must be one. Returns it, and the slot whose cache is
     /// the best start: the same one, or one to copy from.
     pub(super) fn assign(&mut self, ctx: &Context, job: Job) -> (usize, usize) {
@@ -81,17 +125,73 @@ impl Slots {
         (slot, source)
     }
 
-    /// Readies the context for a job that was just assigned.
+    /// Readies the context for a job that was just assigned, whose prompt has changed, or that has caught up.
     pub(super) fn begin(&mut self, ctx: &mut Context, slot: usize, source: usize) -> Result<()> {
         let seq = self.seq(slot);
         if source != slot {
             ctx.fork(self.seq(source), seq)?;
         }
+        if let Some(checkpoint) = &self.slots[slot].checkpoint {
+            ctx.restore(seq, checkpoint).unwrap_or_else(|error| reread(slot, &error));
+        }
+        if !self.job(slot).is_weighing() {
+            self.slots[slot].checkpoint = None;
+        }
         let job = self.job_mut(slot);
-        let n_cached = ctx.begin(seq, job.prompt())?;
-        ctx.set_chain(seq, Some(job.chain.clone()))?;
-        ctx.set_constraint(seq, job.constraint.as_ref().map(|constraint| constraint.fork()))?;
-        job.start(n_cached, ctx.limits().n_vocab)
+        let n_cached = ctx.begin(seq, &job.prompt()[..=job.reusable().len()])?;
+        if job.stats.forward_passes == 0 {
+            job.stats.cached_tokens = n_cached;
+        }
+        if !job.is_scoring() {
+            ctx.set_chain(seq, Some(job.chain.clone()))?;
+            ctx.set_constraint(seq, job.constraint.clone())?;
+        }
+        job.start()?;
+        self.slots[slot].wait = self.best_wait(ctx, slot);
+        Ok(())
+    }
+
+    /// The older job that is about to decode most of this one's prompt, if that is worth waiting for.
+    fn best_wait(&self, ctx: &Context, slot: usize) -> Option<Wait> {
+        let (job, n_cached) = (self.job(slot), self.n_decoded(ctx, slot));
+        let older = self.running().filter(|(_, other)| other.seniority() < job.seniority());
+        let reading = older.filter(|&(leader, other)| self.n_decoded(ctx, leader) < other.reusable().len());
+        let offers = reading.filter_map(|(leader, other)| {
+            let len = common_prefix(other.reusable(), job.reusable());
+            let least = if other.request() == job.request() { 1 } else { MIN_SAVED };
+            (len >= n_cached + least && len > self.n_decoded(ctx, leader)).then_some(Wait { leader, len })
+        });
+        offers.max_by_key(|wait| (wait.len, Reverse(self.job(wait.leader).seniority())))
+    }
+
+    /// Ends a slot's wait if its leader has come far enough or has left, and takes what that has decoded. If so, the
+    /// job must begin again.
+    pub(super) fn catch_up(&mut self, ctx: &mut Context, slot: usize) -> bool {
+        let is_over = |wait: &Wait| {
+            self.slots[wait.leader].job.is_none() || self.n_decoded(ctx, wait.leader) >= wait.len
+        };
+        let Some(Wait { leader, .. }) = self.slots[slot].wait.filter(is_over) else { return false };
+        let offered = common_prefix(ctx.history(self.seq(leader)).unwrap_or(&[]), self.job(slot).reusable());
+        if offered > self.n_decoded(ctx, slot) {
+            ctx.fork(self.seq(leader), self.seq(slot)).unwrap_or_else(|error| reread(slot, &error));
+        }
+        true
+    }
+
+    /// Takes the checkpoint of a slot that needs one and has come to its place.
+    pub(super) fn checkpoint(&mut self, ctx: &mut Context, slot: usize) {
+        if self.needs_checkpoint(ctx, slot) && self.n_decoded(ctx, slot) == self.job(slot).reusable().len() {
+            self.slots[slot].checkpoint =
+                ctx.checkpoint(self.seq(slot)).inspect_err(|error| reread(slot, error)).ok();
+        }
+    }
+
+    fn needs_checkpoint(&self, ctx: &Context, slot: usize) -> bool {
+        let job = self.job(slot);
+        job.is_weighing()
+            && !job.reusable().is_empty()
+            && ctx.limits().max_rewind < MIN_REWIND
+            && self.slots[slot].checkpoint.is_none()
     }
 
     /// Takes a slot's job away, and leaves its cache for a later prompt.
@@ -102,8 +202,8 @@ impl Slots {
             self.clear(ctx, slot);
         }
         self.clock += 1;
-        self.slots[slot].released = self.clock;
-        self.slots[slot].job.take().expect("the slot is running")
+        let idle = Slot { released: self.clock, ..Slot::default() };
+        std::mem::replace(&mut self.slots[slot], idle).job.expect("the slot is running")
     }
 
     /// Empties the idle cache that was used longest ago. False if there is none.
@@ -121,6 +221,11 @@ impl Slots {
     fn idle(&self) -> impl Iterator<Item = usize> {
         (0..self.len()).filter(|&slot| self.slots[slot].job.is_none())
     }
+}
+
+/// A copy of a sequence only saves time. Without it, the job decodes those tokens itself.
+fn reread(slot: usize, error: &Error) {
+    tracing::debug!(slot, %error, "a prompt is decoded again");
 }
 
 /// Clears sequences that are known to exist.

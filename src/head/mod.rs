@@ -12,9 +12,10 @@ pub use subgraph::Subgraph;
 use crate::candidates::{Compiled, Edits, Values};
 use crate::graph::{Index, Tensor};
 use crate::lower::Reports;
+use crate::program::LIMIT;
 use crate::program::inputs::{Staging, Wants};
 use crate::program::noise::Key;
-use crate::samplers::{Row, Sampler, Stage, State, Traits};
+use crate::samplers::{Row, Sampler, Stage, State, Traits, require_tokens};
 use crate::{Chain, Device, Error, Form, HeadParams, Layout, Ranking, Readback, Result, RowError, Token};
 
 /// A layout's subgraph on one tensor of logits, with its inputs and results.
@@ -40,6 +41,7 @@ pub struct Head {
 
 /// What reading a row back needs.
 struct Staged {
+    scored: Option<Token>,
     key: Option<Key>,
     learner: Option<Learner>,
 }
@@ -116,28 +118,50 @@ impl Head {
     /// If the chain is invalid or the layout does not cover it, the row has a mask but the chain no
     /// sampler that [applies it](Traits::CONSTRAINS), or there are too many rows.
     pub fn stage(&mut self, chain: &Chain, row: Row<'_>) -> Result<()> {
-        let Compiled { program, params, .. } = &*self.subgraph.0;
-        let (index, n_rows_max) = (self.staging.rows().len(), params.n_rows_max);
-        if index == n_rows_max {
-            return Err(Error::invalid(
-                "outputs",
-                index + 1,
-                format_args!("n_sampling_outputs_max is {n_rows_max}"),
-            ));
-        }
-        chain.check(program.n_tokens)?;
+        self.check_room()?;
+        chain.check(self.staging.n_tokens)?;
         let places = self.layout.fit(chain)?;
         if row.mask().is_some() && !chain.has_bitmask() {
             return Err(Error::invalid("chain", "no bitmask", "a row with a mask or a constraint needs one"));
         }
+        self.add_row(chain, &places, row, None)
+    }
 
+    /// Makes the next row score `token` in place of a draw, as [`Batch::score_with_top`](crate::Batch::score_with_top)
+    /// does. The token that [`attach`](Self::attach) gives later nodes for this row means nothing.
+    ///
+    /// # Errors
+    /// If there is no such token, the layout lacks [`scoring(n_top)`](Layout::scoring), or there are too many rows.
+    pub fn stage_score(&mut self, token: Token, n_top: usize) -> Result<()> {
+        self.check_room()?;
+        require_tokens("token to score", [token], self.staging.n_tokens)?;
+        self.layout.covers_scoring(n_top)?;
+        self.add_row(&Chain::new().bare(Readback::scoring(n_top)), &[], Row::new(&[]), Some(token))
+    }
+
+    fn check_room(&self) -> Result<()> {
+        match self.subgraph.0.params.n_rows_max {
+            n if n > self.staging.rows().len() => Ok(()),
+            n => Err(Error::invalid("outputs", n + 1, format_args!("n_sampling_outputs_max is {n}"))),
+        }
+    }
+
+    /// `places` says where the chain's samplers are in the layout.
+    fn add_row(
+        &mut self,
+        chain: &Chain,
+        places: &[usize],
+        row: Row<'_>,
+        scored: Option<Token>,
+    ) -> Result<()> {
+        let program = &self.subgraph.0.program;
         let (row, readback) = (chain.bind(row, program.n_tokens), chain.get_readback());
         let stateful = chain.stages.iter().find(|stage| stage.has(Traits::STATEFUL));
         let mut wants = Wants::new(readback, stateful.is_some());
         wants.set(Wants::ESTIMATES, chain.allows_estimates && stateful.is_none());
         let common = [self.rows.len(), row.min_keep().min(row.n_vocab() + 1), wants.bits() as usize];
         let mut own = places.iter().zip(&chain.stages).peekable();
-        let suppress = self.suppress.iter().map(|stage| (stage, Some(stage)));
+        let suppress = self.suppress.iter().map(|stage| (stage, Some(stage).filter(|_| !chain.is_bare)));
         let stages = self.layout.stages.iter().enumerate();
         let stages = stages
             .map(|(place, slot)| (slot, own.next_if(|&(&own, _)| own == place).map(|(_, stage)| stage)));
@@ -147,11 +171,16 @@ impl Head {
                 values.sampler(slot.sampler.name(), fields, |values| {
                     stage.into_iter().for_each(|stage| stage.sampler.write(&row, values))
                 })
-            })
+            })?;
+            if program.readback.score {
+                staging.value(scored.unwrap_or(0) as f32);
+            }
+            Ok::<_, Error>(())
         })?;
 
         self.asked.push(readback);
         self.rows.push(Staged {
+            scored,
             key: chain.stages.iter().any(|stage| stage.has(Traits::RANDOM)).then(|| row.draw_key()),
             learner: stateful.map(|stage| Learner { sampler: stage.sampler.clone(), state: row.state() }),
         });
@@ -183,7 +212,8 @@ impl Head {
         for (slot, report) in tokens.chunks(program.report_width()).enumerate() {
             let (row, asked) = (&self.rows[slot], self.asked[slot]);
             let distribution = asked.get_distribution().then(|| distributions.next()).flatten();
-            if !(0.0..program.n_tokens as f32).contains(&report[0]) {
+            let score = row.scored.and(report.last_chunk().copied());
+            if !score.map_or((0.0..program.n_tokens as f32).contains(&report[0]), |[_, rank]| rank >= 1.0) {
                 outputs.0.push(Err(RowError::NoCandidates));
                 continue;
             }
@@ -195,13 +225,24 @@ impl Head {
                     };
                     details.rankings[ranking as usize] = asked.get_top(ranking).map(section);
                 }
+                if let Some([logprob, rank]) = score {
+                    details.rank = Some(rank as usize);
+                    // Stock ops have no infinities, and no live token is so far below the best.
+                    details.rankings[Ranking::Raw as usize].get_or_insert_default().0 =
+                        if logprob < -LIMIT * 10.0 { f32::NEG_INFINITY } else { logprob };
+                }
                 details
             });
             let state = row
                 .learner
                 .as_ref()
                 .map(|learner| learner.sampler.next_state(learner.state, report[1].into()));
-            outputs.0.push(Ok(Sample { token: report[0] as Token, seq: slot, state, details }));
+            outputs.0.push(Ok(Sample {
+                token: row.scored.unwrap_or(report[0] as Token),
+                seq: slot,
+                state,
+                details,
+            }));
         }
         Ok(outputs)
     }

@@ -20,7 +20,7 @@ pub struct TokenLogprob {
 /// One row's token, and whatever its chain's [`Readback`](crate::Readback) asked for.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Sample {
-    /// The token that was drawn.
+    /// The token that was drawn, or that the row [scored](crate::Batch::score).
     pub token: Token,
     /// The row's first sequence. For a [`Head`](crate::Head) on its own, the row's number.
     pub seq: usize,
@@ -32,12 +32,18 @@ pub struct Sample {
 pub(super) struct Details {
     pub rankings: [Option<(f32, Vec<TokenLogprob>)>; 3],
     pub distribution: Option<Vec<f32>>,
+    pub rank: Option<usize>,
 }
 
 impl Sample {
-    /// The drawn token's log-probability, if the ranking was asked for.
+    /// The token's log-probability, if the ranking was asked for. A scored token has that of [`Ranking::Raw`].
     pub fn logprob(&self, ranking: Ranking) -> Option<f32> {
         Some(self.details.as_ref()?.rankings[ranking as usize].as_ref()?.0)
+    }
+
+    /// For a scored token, one more than the number of tokens with a larger logit.
+    pub fn rank(&self) -> Option<usize> {
+        self.details.as_ref()?.rank
     }
 
     /// The ranking's best tokens, best first: as many as were asked for and can be drawn.

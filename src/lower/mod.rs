@@ -16,7 +16,7 @@ use crate::program::{HeadParams, Program};
 use crate::{Device, Error, Form, Readback, Result};
 
 /// The most buffers that a form's nodes use: the inputs, the masks, the noise table or the kernel's
-/// maxima, three result tables and the row indices.
+/// maxima, three result tables and the row indices. A shortlist's are no more.
 pub(crate) const N_LEAFS: usize = 7;
 
 /// A program in one form, with the device memory that its nodes read and write.

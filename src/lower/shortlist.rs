@@ -4,14 +4,16 @@
 //! The kernel runs after the read, not as a node: a node on the CPU would make every micro-batch of a
 //! prompt wait for the device.
 
+use std::ops::Range;
+
 use parking_lot::Mutex;
 
 use super::cpu::{self, Finisher, Reply, Report};
-use super::device::Packer;
+use super::device::{Packer, Scorer};
 use super::tables::Reports;
 use crate::graph::{Buffer, Index, Tensor};
-use crate::program::inputs::Staging;
-use crate::program::{HeadParams, Program, Request, Shortlist};
+use crate::program::inputs::{RowInputs, Staging};
+use crate::program::{HeadParams, Program, Request, SCORE_WIDTH, Shortlist};
 use crate::{Device, Readback, Result};
 
 pub(crate) struct ShortlistForm {
@@ -19,6 +21,7 @@ pub(crate) struct ShortlistForm {
     kept: Buffer,
     /// `None` if whole rows are short enough to send.
     packer: Option<Packer>,
+    scorer: Option<Scorer>,
     host: Mutex<Host>,
 }
 
@@ -37,12 +40,15 @@ impl ShortlistForm {
         Ok(Self {
             kept: Buffer::new(device, "kept", [program.n_tokens, params.n_rows_max])?,
             packer: packer.transpose()?,
+            scorer: program.readback.score.then(|| Scorer::new(device, params)).transpose()?,
             host: Mutex::new(Host { finisher, requests: Vec::new(), values: Vec::new() }),
         })
     }
 
     pub(super) fn n_bytes(&self) -> usize {
-        self.kept.n_bytes() + self.packer.as_ref().map_or(0, Packer::n_bytes)
+        self.kept.n_bytes()
+            + self.packer.as_ref().map_or(0, Packer::n_bytes)
+            + self.scorer.as_ref().map_or(0, Scorer::n_bytes)
     }
 
     /// Adds the nodes. `rows` gives each row of logits its row of inputs and results.
@@ -51,17 +57,20 @@ impl ShortlistForm {
         let logits = logits.truncate(n_tokens);
         graph.scope("keep", || graph.store_at(&self.kept, rows, logits));
         self.packer.iter().for_each(|packer| packer.pack(logits, rows));
+        self.scorer.iter().for_each(|scorer| scorer.attach(logits, rows));
     }
 
     /// Returns the bytes written.
     pub(super) fn upload(&self, program: &Program, staging: &Staging) -> Result<usize> {
-        let Some(packer) = &self.packer else { return Ok(0) };
+        let scorer = self.scorer.as_ref().filter(|_| staging.rows().any(|row| row.scored().is_some()));
+        let n_bytes = scorer.map_or(Ok(0), |scorer| scorer.upload(staging))?;
+        let Some(packer) = &self.packer else { return Ok(n_bytes) };
         let requests = &mut self.host.lock().requests;
         requests.resize_with(staging.rows().len(), Request::default);
         for (request, row) in requests.iter_mut().zip(staging.rows()) {
             cpu::plan(request, &packer.shortlist, &program.ops, row);
         }
-        packer.upload(requests)
+        Ok(n_bytes + packer.upload(requests)?)
     }
 
     pub(super) fn read(
@@ -72,15 +81,25 @@ impl ShortlistForm {
         reports: &mut Reports,
     ) -> Result<()> {
         let Host { finisher, requests, values } = &mut *self.host.lock();
-        let table = self.packer.as_ref().map_or(&self.kept, |packer| &packer.lists);
-        reports.bytes_read += Reports::fetch(table, 0, asked.len(), values)?;
-
         let Reports { tokens, logprobs, distributions, bytes_read, whole_rows, .. } = reports;
         whole_rows.clear();
         let (n_tokens, layout) = (program.n_tokens, program.readback);
         tokens.resize(asked.len() * program.report_width(), 0.0);
         logprobs.resize(asked.len() * layout.table_width(), 0.0);
-        for (index, (inputs, values)) in staging.rows().zip(values.chunks(table.shape()[0])).enumerate() {
+        if let Some(scorer) = &self.scorer {
+            let rows = span(staging, |row| row.scored().is_some());
+            *bytes_read += Reports::fetch(&scorer.scores, rows.start, rows.len(), values)?;
+            let reports = tokens.chunks_mut(program.report_width()).skip(rows.start);
+            for (report, score) in reports.zip(values.chunks(SCORE_WIDTH)) {
+                report[program.report_width() - SCORE_WIDTH..].copy_from_slice(score);
+            }
+        }
+
+        let table = self.packer.as_ref().map_or(&self.kept, |packer| &packer.lists);
+        let rows = span(staging, |row| row.draws());
+        *bytes_read += Reports::fetch(table, rows.start, rows.len(), values)?;
+        let lists = staging.rows().enumerate().skip(rows.start).zip(values.chunks(table.shape()[0]));
+        for ((index, inputs), values) in lists.filter(|((_, inputs), _)| inputs.draws()) {
             let reply =
                 self.packer.as_ref().zip(requests.get(index)).map(|(Packer { shortlist, .. }, request)| {
                     Reply { shortlist, request, packed: shortlist.unpack(values) }
@@ -107,4 +126,10 @@ impl ShortlistForm {
         }
         Ok(())
     }
+}
+
+/// From the first row that is `wanted` to the last, which takes one read.
+fn span(staging: &Staging, wanted: impl Fn(RowInputs<'_>) -> bool) -> Range<usize> {
+    let mut rows = staging.rows().enumerate().filter(|&(_, row)| wanted(row)).map(|(index, _)| index);
+    rows.next().map_or(0..0, |first| first..rows.last().unwrap_or(first) + 1)
 }

@@ -6,7 +6,7 @@ use crate::{Device, Readback, Result};
 
 /// The tables that a draw in the graph fills.
 pub(crate) struct Tables {
-    /// For each slot the token, or a negative number; and with feedback, a log-probability for it.
+    /// For each slot the token, or a negative number; with feedback, a log-probability for it; and any score.
     pub tokens: Buffer,
     /// For each slot, the sections of [`Readback::sections`].
     pub logprobs: Option<Buffer>,

@@ -39,6 +39,8 @@ bitflags::bitflags! {
         const FEEDBACK = 1 << 9;
         /// The rankings need not be exact: a screen may make them from just the logits that the draw took.
         const ESTIMATES = 1 << 10;
+        /// The score of the token that ends the header. A row that wants nothing else needs no draw.
+        const SCORE = 1 << 11;
     }
 }
 
@@ -47,6 +49,7 @@ impl Wants {
         let mut wants: Self = readback.sections().map(|(ranking, ..)| Self::ranking(ranking)).collect();
         wants.set(Self::DISTRIBUTION, readback.get_distribution());
         wants.set(Self::FEEDBACK, feedback);
+        wants.set(Self::SCORE, readback.score);
         wants
     }
 
@@ -105,6 +108,16 @@ impl<'a> RowInputs<'a> {
 
     pub(crate) fn wants(self) -> Wants {
         Wants::from_bits_retain(self[column::WANTS] as u32)
+    }
+
+    /// The token that the row scores, if it scores one.
+    pub(crate) fn scored(self) -> Option<Token> {
+        self.header.last().filter(|_| self.wants().contains(Wants::SCORE)).map(|&token| token as Token)
+    }
+
+    /// Whether anything that the row wants takes a draw.
+    pub(crate) fn draws(self) -> bool {
+        self.wants() != Wants::SCORE
     }
 
     pub(crate) fn is_empty(self, List(column): List) -> bool {

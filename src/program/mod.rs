@@ -15,6 +15,7 @@ mod sizes;
 pub use form::Form;
 use inputs::{Field, RowInputs};
 pub(crate) use op::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, LIMIT, MIROSTAT_TOKENS, Need, Op, neutral};
+pub(crate) use readback::SCORE_WIDTH;
 pub use readback::{Ranking, Readback};
 pub use screen::{Screen, Screening};
 pub(crate) use shortlist::{Groups, N_GROUPS, Packed, Request, Shortlist};
@@ -38,14 +39,15 @@ pub(crate) struct Program {
 }
 
 impl Program {
-    /// The values in a row's header.
+    /// The values in a row's header: the common ones, the samplers', and any token to score.
     pub(crate) fn header_width(&self) -> usize {
-        inputs::column::COUNT + self.fields.iter().flatten().map(|field| field.n_columns()).sum::<usize>()
+        let n_fields: usize = self.fields.iter().flatten().map(|field| field.n_columns()).sum();
+        inputs::column::COUNT + n_fields + usize::from(self.readback.score)
     }
 
-    /// The values that a draw reports: the token, and with feedback its log-probability.
+    /// The values that a draw reports: the token, with feedback its log-probability, and last any score.
     pub(crate) fn report_width(&self) -> usize {
-        1 + usize::from(self.feedback)
+        1 + usize::from(self.feedback) + if self.readback.score { SCORE_WIDTH } else { 0 }
     }
 
     /// Whether a draw can be random.

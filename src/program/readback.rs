@@ -27,7 +27,12 @@ impl Ranking {
 pub struct Readback {
     tops: [Option<usize>; 3],
     distribution: bool,
+    /// A given token's log-probability and rank. No chain asks for it, since such a row has none.
+    pub(crate) score: bool,
 }
+
+/// The values of a score: the log-probability, and the rank, which is 0 if no token is alive.
+pub(crate) const SCORE_WIDTH: usize = 2;
 
 impl Readback {
     /// The most tokens that [`top`](Self::top) can ask for.
@@ -57,7 +62,18 @@ impl Readback {
     /// Everything that either asks for.
     pub fn union(self, other: Self) -> Self {
         let tops = std::array::from_fn(|i| self.tops[i].max(other.tops[i]));
-        Self { tops, distribution: self.distribution || other.distribution }
+        Self { tops, distribution: self.distribution || other.distribution, score: self.score || other.score }
+    }
+
+    /// What a row that scores a token asks for, with the best `n_top` tokens.
+    pub(crate) fn scoring(n_top: usize) -> Self {
+        let score = Self { score: true, ..Self::default() };
+        if n_top == 0 { score } else { score.top(Ranking::Raw, n_top) }
+    }
+
+    /// What tells the probability of all that a mask allows: the drawn token's, before the mask and after it.
+    pub(crate) fn weighing() -> Self {
+        Self::default().top(Ranking::Raw, 0).top(Ranking::Final, 0)
     }
 
     pub(crate) fn check(&self) -> Result<()> {

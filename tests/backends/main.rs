@@ -9,6 +9,7 @@ mod compare;
 mod edges;
 mod forms;
 mod readback;
+mod scores;
 
 use compare::{Rows, Tally, chains, compare};
 use ggml_sampler::{

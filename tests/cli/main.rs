@@ -8,6 +8,7 @@ mod generate;
 mod predictor;
 mod requests;
 mod sample;
+mod score;
 mod tools;
 
 use std::io::Write;

@@ -3,7 +3,7 @@
 #![allow(dead_code, unsafe_code)]
 
 #[path = "pool.rs"]
-mod pool;
+pub mod pool;
 
 use std::ptr;
 
@@ -14,6 +14,8 @@ use pool::Pool;
 pub struct Stock {
     raw: *mut sys::llama_context,
     lengths: Vec<i32>,
+    /// Of the last batch.
+    n_outputs: usize,
     samplers: Vec<Option<Sampler>>,
     threads: Pool,
     model: Model,
@@ -44,7 +46,14 @@ impl Stock {
             raw
         };
         let samplers = (0..params.n_seq_max).map(|_| None).collect();
-        Self { raw, lengths: vec![0; params.n_seq_max as usize], samplers, threads, model: model.clone() }
+        Self {
+            raw,
+            lengths: vec![0; params.n_seq_max as usize],
+            n_outputs: 0,
+            samplers,
+            threads,
+            model: model.clone(),
+        }
     }
 
     /// Decodes `tokens` in `seq`, with an output after each of the last `n_outputs`.
@@ -59,6 +68,7 @@ impl Stock {
 
     fn run(&mut self, tokens: &[Token], seq_of: impl Fn(usize) -> usize, n_outputs: usize) {
         let n = tokens.len();
+        self.n_outputs = n_outputs.min(n);
         let mut ids: Vec<_> = tokens.iter().map(|&token| token as i32).collect();
         let mut positions = Vec::with_capacity(n);
         for seq in (0..n).map(&seq_of) {
@@ -99,11 +109,17 @@ impl Stock {
 
     /// The logits after each token of a [`step`](Self::step), back to back.
     pub fn all_logits(&mut self) -> &[f32] {
-        // SAFETY: the context owns a row for each sequence, until it decodes again.
+        self.rows(self.lengths.len())
+    }
+
+    /// The logits of the last batch's first `n` outputs, back to back.
+    pub fn rows(&mut self, n: usize) -> &[f32] {
+        assert!(n <= self.n_outputs);
+        // SAFETY: the context owns a row for each output, until it decodes again.
         unsafe {
             std::slice::from_raw_parts(
                 sys::llama_get_logits(self.raw),
-                self.lengths.len() * self.model.vocabulary().n_tokens(),
+                n * self.model.vocabulary().n_tokens(),
             )
         }
     }

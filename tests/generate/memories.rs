@@ -9,25 +9,29 @@ use crate::common::{Arch, Tiny};
 use crate::scripted::{Transcript, complete, mix};
 
 /// An F32 cache keeps rounding far below the gaps between these models' logits.
-fn params() -> ContextParams {
+pub fn params() -> ContextParams {
     let params = ContextParams::default().threads(1).n_ctx(256).flash_attention(false);
     params.cache_type_k(CacheType::F32).cache_type_v(CacheType::F32)
 }
 
-fn context(arch: Arch, chain: &Chain, params: ContextParams) -> Context {
-    ggml_sampler::graph::log_to_tracing();
-    Context::new(&Model::load(Tiny::new(arch).path()).unwrap(), chain, params).unwrap()
+pub fn context(arch: Arch, chain: &Chain, params: ContextParams) -> Context {
+    Context::new(&load(Tiny::new(arch)), chain, params).unwrap()
 }
 
-fn chain(seed: u64) -> Chain {
+pub fn load(tiny: Tiny) -> Model {
+    ggml_sampler::graph::log_to_tracing();
+    Model::load(tiny.path()).unwrap()
+}
+
+pub fn chain(seed: u64) -> Chain {
     Chain::new().min_tokens(usize::MAX, [0, 2]).temperature(0.8).dist(seed)
 }
 
-fn prompt(i: u64, len: u64) -> Vec<Token> {
+pub fn prompt(i: u64, len: u64) -> Vec<Token> {
     (0..len).map(|j| 3 + (mix(i, j) % 1000) as Token).collect()
 }
 
-fn alone(arch: Arch, request: Request) -> Vec<Token> {
+pub fn alone(arch: Arch, request: Request) -> Vec<Token> {
     complete(&mut Generator::new(context(arch, &chain(0), params())), request).tokens
 }
 

@@ -14,6 +14,7 @@ mod lfm2;
 mod models;
 mod reproducible;
 mod rows;
+mod scores;
 mod screen;
 #[cfg(all(feature = "hub", feature = "chat"))]
 mod shortlist;

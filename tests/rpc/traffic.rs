@@ -4,7 +4,8 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use ggml_sampler::Device;
+use ggml_sampler::generate::{Generator, Scoring};
+use ggml_sampler::{Context, ContextParams, Device, Form, Layout};
 
 use crate::common::{Arch, Tiny};
 use crate::relay::{Link, Relay, Traffic};
@@ -38,6 +39,33 @@ fn a_token_comes_back_instead_of_its_logits() {
     stock.decode(0, &[5], 1);
     stock.sample(&mut sampler);
     assert!(relay.take_traffic().to_client >= 4 * N_VOCAB as u64);
+}
+
+#[test]
+fn at_most_sixteen_bytes_come_back_for_a_scored_token() {
+    let server = Server::start();
+    let relay = Relay::start(server.address);
+    let path = Tiny::new(Arch::Dense).n_vocab(N_VOCAB).path();
+    let (local, remote) =
+        (load(&path, vec![Device::cpu()]), load(&path, Device::rpc(&relay.endpoint()).unwrap()));
+    let tokens: Vec<_> = (0..=500).map(|i| i * 97).collect();
+    let score = |model, layout: Layout, form| {
+        let params = ContextParams::default().n_ctx(512).n_sampling_outputs_max(128).threads(1).form(form);
+        let mut generator = Generator::new(Context::new(model, layout.scoring(0), params).unwrap());
+        relay.take_traffic();
+        let scores = generator.score(Scoring::text(&tokens[..])).unwrap().remove(0);
+        (scores.perplexity(), relay.take_traffic().to_client)
+    };
+    let (expected, _) = score(&local, Layout::default(), Form::Auto);
+    for (layout, form) in [(Layout::default(), Form::Auto), (Layout::from(&crate::usual(0)), Form::Shortlist)]
+    {
+        let (perplexity, n_bytes) = score(&remote, layout, form);
+        println!("{form}: {n_bytes} bytes for 500 tokens");
+        assert!(
+            (perplexity / expected).ln().abs() < 1e-3 && n_bytes <= 16 * 500,
+            "{perplexity}, {n_bytes} bytes"
+        );
+    }
 }
 
 #[test]

@@ -6,11 +6,14 @@ mod devices;
 mod generate;
 mod graph;
 mod input;
+mod model;
 mod output;
 mod progress;
+mod prompt;
 mod rpc_server;
 mod sample;
 mod sampling;
+mod score;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -48,6 +51,9 @@ enum Command {
     /// Generate text from a model
     #[command(allow_negative_numbers = true, after_help = arguments::HELP)]
     Generate(Box<generate::Args>),
+    /// Give the probability of a text, or of each choice after a prompt
+    #[command(allow_negative_numbers = true, after_help = score::HELP)]
+    Score(Box<score::Args>),
     /// Sample from given logits, without a model: one JSON object per line in, and one out
     #[command(after_help = sample::HELP)]
     Sample(sample::Args),
@@ -69,6 +75,7 @@ fn main() -> ExitCode {
     log(cli.verbose);
     let result = match cli.command {
         Command::Generate(args) => generate::run(*args),
+        Command::Score(args) => score::run(*args),
         Command::Sample(args) => sample::run(&args),
         Command::Graph(args) => graph::run(&args),
         Command::Devices(args) => devices::run(&args),

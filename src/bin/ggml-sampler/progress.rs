@@ -14,11 +14,17 @@ pub fn bar(stage: Stage, name: &str) -> ProgressBar {
         Stage::Convert => "converting {msg} {wide_bar} {percent}% {eta}",
         _ => "waiting for another process that is fetching {msg}",
     };
+    styled(template, 0).with_message(output::printable(name))
+}
+
+/// Likewise, for so many tokens.
+pub fn scoring(n_tokens: usize) -> ProgressBar {
+    styled("scoring {wide_bar} {pos}/{len} tokens {eta}", n_tokens as u64)
+}
+
+fn styled(template: &str, len: u64) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the templates are valid");
-    ProgressBar::new(0)
-        .with_style(style)
-        .with_message(output::printable(name))
-        .with_finish(ProgressFinish::AndClear)
+    ProgressBar::new(len).with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
 /// The model's GGUF, fetched and converted if need be.

@@ -139,6 +139,36 @@ impl Model {
         Ok(spelt)
     }
 
+    /// The prompt that asks for the text between `prefix` and `suffix`, with the model's own markers for filling in
+    /// the middle. Both are ordinary text, so they may come from anyone.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] if the model has no such markers, and as for [`tokenize`](Self::tokenize).
+    pub fn infill_prompt(&self, prefix: &str, suffix: &str) -> Result<Vec<Token>> {
+        let vocabulary = self.vocabulary();
+        let markers = vocabulary.infill_markers().ok_or(Error::Unsupported(
+            "the model has no markers for filling in the middle; it takes a code model that was trained for that",
+        ))?;
+        let mut prompt = Vec::from_iter(self.bos_token().filter(|&token| self.0.vocab.adds(token)));
+        let prefix = self.tokenize_with(prefix, TokenizeFlags::empty())?;
+        for (marker, tokens) in [(markers.prefix, prefix), (markers.suffix, vocabulary.tokenize(suffix)?)] {
+            prompt.push(marker);
+            for token in tokens {
+                // A file may declare its markers to be text.
+                let name = vocabulary.bytes(token).filter(|_| vocabulary.marks_infill(token));
+                let Some(name) = name else {
+                    prompt.push(token);
+                    continue;
+                };
+                for byte in name {
+                    prompt.extend(vocabulary.tokenize([*byte])?);
+                }
+            }
+        }
+        prompt.push(markers.middle);
+        Ok(prompt)
+    }
+
     /// Each token's bytes and kind.
     pub fn vocabulary(&self) -> &Vocabulary {
         &self.0.vocabulary

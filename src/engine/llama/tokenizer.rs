@@ -8,6 +8,7 @@ use ggml_sys as sys;
 use smallvec::{SmallVec, smallvec};
 
 use super::model::Weights;
+use crate::vocabulary::InfillMarkers;
 use crate::{Error, Result, Token, TokenKind, Tokenizer, Vocabulary};
 
 bitflags::bitflags! {
@@ -105,7 +106,15 @@ impl Vocab {
         };
         let guard =
             ["\u{2}", "\n"].into_iter().find(|guard| spelling(guard) == format!(" {guard}").as_bytes());
-        Vocabulary::new(tokens, Continuation { vocab: self.clone(), guard, byte_tokens })
+        let tokenizer = Continuation { vocab: self.clone(), guard, byte_tokens };
+        Vocabulary::with_infill(tokens, tokenizer, self.infill_markers())
+    }
+
+    fn infill_markers(&self) -> Option<InfillMarkers> {
+        let markers = [sys::llama_vocab_fim_pre, sys::llama_vocab_fim_suf, sys::llama_vocab_fim_mid];
+        // SAFETY: the vocabulary is valid.
+        let [prefix, suffix, middle] = markers.map(|marker| self.token(unsafe { marker(self.raw()) }));
+        Some(InfillMarkers { prefix: prefix?, suffix: suffix?, middle: middle? })
     }
 
     pub(super) fn suppressed(&self) -> Vec<Token> {

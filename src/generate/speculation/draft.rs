@@ -46,7 +46,8 @@ pub trait Drafter: Send {
         Ok(())
     }
 
-    /// A sample starts in `slot`. Until it ends, its history only grows.
+    /// A sample starts in `slot`. Until it ends, its history only grows. It may end and start again, as when it has
+    /// waited for a common prefix.
     ///
     /// # Errors
     /// An error ends that sample.

@@ -6,6 +6,7 @@ use super::acceptance::Acceptance;
 use super::draft::Budget;
 use super::pacer::{Pacer, Step};
 use super::{Draft, Drafter, Speculation, Tree};
+use crate::batch::Purpose;
 use crate::generate::job::Job;
 use crate::generate::pass::Entry;
 use crate::generate::slots::Slots;
@@ -16,8 +17,8 @@ pub(in crate::generate) struct Speculator {
     speculation: Speculation,
     acceptance: Acceptance,
     pacer: Pacer,
-    /// For each slot, how long its history was when the drafter last saw it.
-    n_seen: Vec<usize>,
+    /// For each slot that the drafter has begun, how long its history was when the drafter last saw it.
+    n_seen: Vec<Option<usize>>,
 }
 
 impl Speculator {
@@ -38,15 +39,21 @@ impl Speculator {
         let n_slots = limits.n_seq_max / speculation.branches;
         drafter.attach(target, &speculation, n_slots)?;
         let (acceptance, pacer) = Default::default();
-        Ok(Self { drafter, speculation, acceptance, pacer, n_seen: vec![0; n_slots] })
+        Ok(Self { drafter, speculation, acceptance, pacer, n_seen: vec![None; n_slots] })
     }
 
     pub fn set_layout(&mut self, layout: &Layout) -> Result<()> {
         self.drafter.set_layout(layout)
     }
 
+    /// A job may begin again in its slot, until it has drawn a token there. One that scores is never drafted for.
     pub fn begin(&mut self, slot: usize, job: &Job) -> Result<()> {
-        self.n_seen[slot] = 0;
+        if job.is_scoring() {
+            return Ok(());
+        }
+        if self.n_seen[slot].replace(0).is_some() {
+            self.drafter.end(slot);
+        }
         self.drafter.begin(slot, job.prompt(), &job.chain, job.constraint.as_deref())
     }
 
@@ -55,6 +62,9 @@ impl Speculator {
     }
 
     pub fn end(&mut self, slot: usize, job: &Job) {
+        if self.n_seen[slot].take().is_none() {
+            return;
+        }
         if job.is_finished() {
             let (prompt, output) = job.tokens().split_at(job.prompt().len());
             self.drafter.learn(prompt, output);
@@ -71,10 +81,11 @@ impl Speculator {
         if n_rows == 0 || max_tokens == 0 || (!fixed && width > n_rows) {
             return Ok(());
         }
-        let n_new = |entry: &Entry| entry.tokens.end.saturating_sub(self.n_seen[entry.slot]);
+        let n_new = |entry: &Entry| entry.tokens.end.saturating_sub(self.n_seen[entry.slot].unwrap_or(0));
         let missed = entries.iter().map(n_new).filter(|&n| n > max_tokens + 1).sum();
         let step = Step { width, missed, trust: self.acceptance.chance(0.9) };
-        let spare = (limits.n_sampling_outputs_max - n_rows).min(limits.n_batch - width);
+        let n_taken: usize = entries.iter().map(|entry| entry.n_rows(slots.job(entry.slot))).sum();
+        let spare = (limits.n_sampling_outputs_max - n_taken).min(limits.n_batch - width);
         let max_nodes = max_tokens.min(spare.div_ceil(n_rows));
         let min_chances =
             if fixed { Some(vec![0.0; max_nodes]) } else { self.pacer.begin_step(step, max_nodes) };
@@ -90,7 +101,7 @@ impl Speculator {
                 Budget { nodes, depth: job.room() - 1, branches, n_vocab: limits.n_vocab, min_chances };
             if budget.nodes > 0 && budget.depth > 0 {
                 let history = job.tokens();
-                self.n_seen[slot] = history.len();
+                self.n_seen[slot] = Some(history.len());
                 drafts.push(Draft {
                     slot,
                     history,
@@ -114,9 +125,9 @@ impl Speculator {
         Ok(())
     }
 
-    /// Learns the cost of a width. Tokens without a row cost less, so such batches do not count.
+    /// Learns the cost of a width. Tokens that draw nothing cost otherwise, so such batches do not count.
     pub fn record_pass(&mut self, batch: &Batch, time: Duration) {
-        if batch.len() == batch.n_outputs() {
+        if batch.entries().iter().all(|entry| entry.output.is_some() && entry.purpose == Purpose::Draw) {
             self.pacer.record_pass(batch.len(), time.as_secs_f64());
         }
     }

@@ -1,11 +1,12 @@
 //! A program on one row: its ops, the draw, and what the row wants back.
 
-use super::source::Source;
+use super::block::DEAD;
+use super::source::{Known, Scanned, Source};
 use super::{Survivors, Workspace};
 use crate::program::inputs::{RowInputs, Wants};
 use crate::program::noise::Key;
-use crate::program::{self, Op};
-use crate::{Ranking, Readback};
+use crate::program::{self, Op, SCORE_WIDTH};
+use crate::{Ranking, Readback, Token};
 
 /// One row's share of the result tables.
 pub(crate) struct Report<'a> {
@@ -43,6 +44,18 @@ pub(super) fn apply(ops: &[Op], inputs: RowInputs<'_>, row: &mut Survivors<'_>) 
         }
     }
     key
+}
+
+/// A token's log-probability and rank among the model's own logits.
+pub(super) fn score(
+    (logits, maxima): Scanned<'_>,
+    token: Token,
+    workspace: &mut Workspace,
+) -> [f32; SCORE_WIDTH] {
+    let mut survivors = workspace.row(Known::Whole { logits, maxima });
+    let logit = survivors.row.get(token).map_or(DEAD, |(_, logit)| logit);
+    let rank = survivors.row.count(logit.next_up()) + usize::from(survivors.row.best().is_some());
+    [survivors.logprob(token), rank as f32]
 }
 
 /// Applies `ops` to a source's row, draws, and fills the report. The token is -1 if there is none.

@@ -1,6 +1,7 @@
 //! The end of every chain: the draw, and what is read back.
 
 use super::rows::{Rows, if_gone};
+use super::score::score;
 use super::sieve::TAG;
 use super::{DeviceNodes, gumbel};
 use crate::Ranking;
@@ -48,15 +49,16 @@ impl<'g> DeviceNodes<'g> {
         }
         let logprobs = row.logprobs();
         let feedback = || observed.map_or_else(|| logprobs.gather(drawn), |observed| observed.of(id));
-        graph.store_rows(
-            &tables.tokens,
-            slots,
-            if program.feedback { token.concat(feedback()) } else { token },
-        );
+        let mut report = if program.feedback { token.concat(feedback()) } else { token };
+        let mut raw = Rows::new(raw, n_tokens);
+        if program.readback.score {
+            let end = program.header_width();
+            report = report.concat(score(&mut raw, header.view(end - 1..end)));
+        }
+        graph.store_rows(&tables.tokens, slots, report);
 
         let sections = program.readback.sections().map(|(ranking, n, _)| match ranking {
             Ranking::Raw => {
-                let mut raw = Rows::new(raw, n_tokens);
                 let (scores, logprobs) = (raw.settled(), raw.logprobs());
                 section(&mut raw, scores, logprobs, id.clamp_to_index(n_tokens), n)
             }

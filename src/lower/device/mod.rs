@@ -7,12 +7,14 @@ mod masks;
 mod ops;
 mod reduce;
 mod rows;
+mod score;
 mod shortlist;
 mod sieve;
 
 use draw::Observed;
 use feed::Feed;
 pub(crate) use rows::Rows;
+pub(super) use score::Scorer;
 pub(super) use shortlist::Packer;
 
 use super::tables::Tables;

@@ -1,26 +1,28 @@
 //! `generate`: text from a model.
 
 mod constraint;
-mod model;
-mod prompt;
+mod question;
 mod report;
 mod speculation;
 
 use ggml_sampler::generate::Request;
-use ggml_sampler::{Model, SamplingParams, TokenizeFlags};
+use ggml_sampler::{Layout, Model, SamplingParams, TokenizeFlags};
 
-use self::prompt::Question;
+use self::question::Question;
 use self::report::Report;
 use crate::arguments::unescape;
-use crate::{Error, Result, output, sampling};
+use crate::{Error, Result, model, output, sampling};
 
 /// The widest top-k that is worth narrowing to.
 const MAX_NARROW: i64 = 1024;
+/// Rows of a pass beyond those that draw: for a jump with log-probabilities, and for healing.
+const N_FORCED_ROWS: usize = 16;
+const N_HEALED_ROWS: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    prompt: prompt::Flags,
+    question: question::Flags,
     /// The most tokens to generate; -1 is until the end or a full context [default: -1]
     #[arg(short, long, visible_aliases = ["predict", "max-tokens"], value_name = "N")]
     #[arg(value_parser = clap::value_parser!(i64).range(-1..))]
@@ -37,7 +39,7 @@ pub struct Args {
     /// Draw N samples, which share the prompt's cache [default: 1]
     #[arg(long, visible_alias = "np", value_name = "N")]
     parallel: Option<usize>,
-    /// Leave \n, \r, \t, \\ and escaped quotes as they are in -p, -sys, -r and DRY's breakers
+    /// Leave \n, \r, \t, \\ and escaped quotes as they are in -p, -sys, --suffix, -r and DRY's breakers
     #[arg(long)]
     no_escape: bool,
     /// Print the names of control tokens
@@ -62,21 +64,25 @@ pub struct Args {
 pub fn run(mut args: Args) -> Result<()> {
     args.expand_escapes();
     // Whatever can be refused without a model is, before one is downloaded.
-    let body = args.prompt.body(args.constraint.json_schema_lenient)?;
+    let body = args.question.body(args.constraint.json_schema_lenient)?;
     let asked = body.as_ref().map(|body| body.params.clone());
     let early_params = (!args.model_sampling).then(|| args.params(asked.as_ref(), None)).transpose()?;
     let grammar = args.constraint.source(body.as_ref().and_then(|body| body.conversation.answer.clone()))?;
-    let question = args.prompt.question(body)?;
+    let question = args.question.question(body)?;
     let devices = args.model.devices.for_model()?;
     args.model.n_rs_seq = args.model.n_rs_seq.or(args.speculation.n_rs_seq());
 
     let model = args.model.load(devices.as_deref(), args.speculation.uses_own_layer())?;
-    if args.prompt.print_prompt {
+    if args.question.print_prompt {
         return Ok(output::text(&match question {
             Question::Raw(text) => text,
-            Question::Chat { conversation, template } => {
-                prompt::template(&model, template.as_ref())?.prompt_text(&conversation)?
+            Question::Middle { prefix, suffix } => {
+                let tokens = model.infill_prompt(&prefix, &suffix)?;
+                let pieces: Vec<_> =
+                    tokens.iter().filter_map(|&token| model.vocabulary().bytes(token)).collect();
+                String::from_utf8_lossy(&pieces.concat()).into_owned()
             }
+            Question::Chat(chat) => chat.template(&model)?.prompt_text(&chat.conversation)?,
         })?);
     }
     let draft = args.speculation.load(&args.model, devices.as_deref())?;
@@ -85,15 +91,25 @@ pub fn run(mut args: Args) -> Result<()> {
         narrow(&mut params);
     }
     let (request, n_prompt, is_constrained) = args.request(&model, question, grammar, &params)?;
-    let request = request.jump_forward(!args.constraint.no_jump_forward).control_text(args.special);
+    let request = request
+        .jump_forward(!args.constraint.no_jump_forward)
+        .control_text(args.special)
+        .heal(args.question.heal);
     let chain = params.chain(Some(model.vocabulary()))?;
     let chain = if is_constrained { chain.constrained() } else { chain };
+    let layout = if args.question.heal { Layout::from(&chain).healing() } else { Layout::from(&chain) };
+    // Each forced token takes a row for its log-probability, and so does each token of a prompt's spelling.
+    let n_given = match is_constrained && params.logprobs.is_some() && !args.constraint.no_jump_forward {
+        true => N_FORCED_ROWS,
+        false => N_HEALED_ROWS * usize::from(args.question.heal),
+    };
 
     let n_samples = params.n.unwrap_or(1);
     let n_output = params.max_tokens.unwrap_or(1024);
     let screen = args.model.screen(n_output.saturating_mul(n_samples), is_constrained);
     let context = args.model.context(&model, n_prompt, n_output, n_samples).screen(screen);
-    let mut generator = args.speculation.generator(&model, draft.as_ref(), &chain, context, n_samples)?;
+    let mut generator =
+        args.speculation.generator(&model, draft.as_ref(), &layout, context, n_samples, n_given)?;
 
     let mut report = Report::new(&params, args.json);
     for event in generator.generate(request)? {
@@ -117,8 +133,8 @@ impl Args {
         if !self.no_escape {
             let lists = self.stop.iter_mut().chain(&mut self.sampling.dry_sequence_breaker).flatten();
             lists
-                .chain(&mut self.prompt.prompt)
-                .chain(&mut self.prompt.system_prompt)
+                .chain(self.question.prompt.texts_mut())
+                .chain(&mut self.question.suffix)
                 .for_each(|text| *text = unescape(text));
         }
     }
@@ -151,17 +167,16 @@ impl Args {
             Question::Raw(text) => {
                 model.tokenize_with(&text, TokenizeFlags::ADD_SPECIAL | TokenizeFlags::PARSE_SPECIAL)?
             }
-            Question::Chat { conversation, template } if self.prompt.needs_turn() => {
-                let template = prompt::template(model, template.as_ref())?;
-                let turn = self.constraint.turn(grammar, *conversation, &template, model)?;
+            Question::Middle { prefix, suffix } => model.infill_prompt(&prefix, &suffix)?,
+            Question::Chat(chat) if self.question.needs_turn() => {
+                let template = chat.template(model)?;
+                let turn = self.constraint.turn(grammar, chat.conversation, &template, model)?;
                 if self.special && turn.reader().is_some() {
                     return Err(Error::Input("--special: reasoning and calls are split off by those tokens; see `tokens` under --json".into()));
                 }
                 return Ok((turn.request_with(params)?, turn.prompt().len(), turn.constraint().is_some()));
             }
-            Question::Chat { conversation, template } => {
-                prompt::template(model, template.as_ref())?.prompt_tokens(&conversation)?
-            }
+            Question::Chat(chat) => chat.template(model)?.prompt_tokens(&chat.conversation)?,
         };
         let (n_prompt, constraint) = (prompt.len(), self.constraint.constraint(grammar, model)?);
         let (request, is_constrained) =

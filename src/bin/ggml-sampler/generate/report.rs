@@ -17,6 +17,7 @@ struct Pending {
     calls: Vec<ToolCallDelta>,
     tokens: Vec<Token>,
     draws: Vec<Option<Sample>>,
+    healed_prompt: Option<Vec<Token>>,
     finish: Option<Finish>,
 }
 
@@ -50,6 +51,8 @@ struct Line<'a> {
     stop: Option<Stop>,
     seed: u64,
     stats: Stats,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    healed_prompt: Option<&'a [Token]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     logprobs: Option<Vec<Option<Logprobs>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -93,6 +96,7 @@ impl Report {
         sample.calls.extend(event.tool_calls);
         sample.tokens.extend(event.tokens);
         sample.draws.extend(event.samples);
+        sample.healed_prompt = sample.healed_prompt.take().or(event.healed_prompt);
         sample.finish = event.finish;
         while self.current < self.samples.len() {
             if !self.json {
@@ -175,6 +179,7 @@ impl Report {
                 cached_tokens: stats.cached_tokens,
                 first_token_seconds: stats.first_token.as_secs_f64(),
             },
+            healed_prompt: sample.healed_prompt.as_deref(),
             logprobs: self.logprobs.then(|| draws().map(|draw| draw.map(Logprobs::of)).collect()),
             pdfs: self.pdfs.then(|| draws().map(|draw| draw?.distribution()).collect()),
         }

@@ -2,11 +2,10 @@
 
 use ggml_sampler::generate::{Generator, ModelDrafter, NgramDrafter, Speculation};
 use ggml_sampler::hub::ModelSource;
-use ggml_sampler::{Chain, Context, ContextParams, Device, Model};
+use ggml_sampler::{Context, ContextParams, Device, Layout, Model};
 
-use super::model;
-use crate::Result;
 use crate::arguments::set;
+use crate::{Result, model};
 
 /// The most sequences that llama.cpp has, and the most outputs in a batch.
 const MAX_SEQUENCES: usize = 256;
@@ -87,14 +86,15 @@ impl Flags {
             .transpose()
     }
 
-    /// A generator that runs as many of `n_samples` at once as fit.
+    /// A generator that runs as many of `n_samples` at once as fit, with some rows to spare if those fit too.
     pub fn generator(
         &self,
         target: &Model,
         draft: Option<&Model>,
-        chain: &Chain,
+        layout: &Layout,
         params: ContextParams,
         n_samples: usize,
+        n_spare_rows: usize,
     ) -> Result<Generator> {
         let speculation = Speculation::default().fixed(self.draft_fixed);
         let speculation =
@@ -106,9 +106,11 @@ impl Flags {
             .max(1);
         let draft = draft.or(self.draft_mtp.then_some(target));
         let target_params = speculation.target_params(params.clone(), n_slots).poll(draft.is_none());
+        let n_rows = speculation.get_max_tokens().saturating_add(1).saturating_mul(n_slots);
+        let n_rows = n_rows.max(n_rows.saturating_add(n_spare_rows).min(MAX_OUTPUTS));
         let target_params =
-            set(target_params, self.n_sampling_outputs_max, ContextParams::n_sampling_outputs_max);
-        let mut ctx = Context::new(target, chain, target_params)?;
+            target_params.n_sampling_outputs_max(self.n_sampling_outputs_max.unwrap_or(n_rows));
+        let mut ctx = Context::new(target, layout, target_params)?;
         Ok(if let Some(draft) = draft {
             // A draft's rounding cannot change the text.
             let params = params.reproducible(false);
@@ -116,7 +118,7 @@ impl Flags {
                 ModelDrafter::mtp(draft, &mut ctx, speculation, params)?
             } else {
                 let params = speculation.draft_params(params, n_slots);
-                ModelDrafter::new(Context::new(draft, speculation.draft_layout(chain), params)?)
+                ModelDrafter::new(Context::new(draft, speculation.draft_layout(layout), params)?)
             };
             let drafter = set(drafter, self.draft_p_min, ModelDrafter::p_min);
             Generator::speculative(ctx, set(drafter, self.draft_p_split, ModelDrafter::p_split), speculation)?

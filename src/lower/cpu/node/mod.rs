@@ -22,9 +22,9 @@ use super::{BLOCK, Workspace, scan};
 use crate::error::panic_message;
 use crate::graph::{Argument, Buffer, CustomOp, Index, Tensor};
 use crate::lower::tables::Tables;
-use crate::program::inputs::{LIST_BLOCK, RowInputs, Staging, column};
+use crate::program::inputs::{LIST_BLOCK, RowInputs, Staging, Wants, column};
 use crate::program::{HeadParams, Op, Program};
-use crate::{Device, Error, Ranking, Readback, Result};
+use crate::{Device, Error, Readback, Result};
 
 /// What the nodes of one head share. It outlives every graph that points to them.
 pub(crate) struct KernelForm {
@@ -336,7 +336,8 @@ impl Spec {
                 return survivors.logits(out);
             };
             let raw = &matrix(argument::RAW).row(row)[..self.n_tokens];
-            let raw_maxima = if readback.get_top(Ranking::Raw).is_some() && !std::ptr::eq(raw, logits) {
+            let reads_raw = inputs.wants().intersects(Wants::RAW | Wants::SCORE);
+            let raw_maxima = if reads_raw && !std::ptr::eq(raw, logits) {
                 scan(raw, spare);
                 spare
             } else {
@@ -344,8 +345,13 @@ impl Spec {
             };
             let mut report = self.report(node, row, readback);
             let mut plain = Plain { input: (logits, maxima), raw: (raw, raw_maxima) };
-            let Ok(()) = kernel::draw(&self.ops, inputs, &mut plain, workspace, &mut report);
-            out[0] = report.token[0];
+            if let Some((token, score)) = inputs.scored().zip(report.token.last_chunk_mut()) {
+                *score = kernel::score(plain.raw, token, workspace);
+            }
+            if inputs.draws() {
+                let Ok(()) = kernel::draw(&self.ops, inputs, &mut plain, workspace, &mut report);
+                out[0] = report.token[0];
+            }
         }
     }
 }

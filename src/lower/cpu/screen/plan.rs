@@ -38,7 +38,7 @@ impl Plan {
     pub(crate) fn new(ops: &[Op], row: RowInputs<'_>, n_few: usize) -> Option<Self> {
         let wants = if row.wants().contains(Wants::ESTIMATES) { Wants::empty() } else { row.wants() };
         let (n_tokens, mut mask) = (row.n_tokens, Vec::new());
-        if wants.contains(Wants::RAW) {
+        if wants.intersects(Wants::RAW | Wants::SCORE) {
             return None;
         }
         program::leading_mask(ops, row, &mut mask);

@@ -62,7 +62,7 @@ pub struct Flags {
     /// Compute only the logits that can win, on the CPU. `auto` does where that pays, and `on` fails for a model or
     /// a form that rules it out [default: auto]
     #[arg(long, value_name = "MODE", value_parser = one_of(SCREENS))]
-    screen: Option<Screen>,
+    pub screen: Option<Screen>,
     /// Make the text for a --seed the same with any --parallel, batch size, threads or drafts. It needs the CPU alone:
     /// with a GPU, add --device none
     #[arg(long)]
@@ -121,6 +121,9 @@ const SCREENS: &[(&str, Screen)] = &[("auto", Screen::Auto), ("on", Screen::On),
 
 /// With fewer tokens to generate, a screen cannot win back its set-up.
 const MIN_SCREENED_OUTPUT: usize = 64;
+
+/// The output rows of a pass that scores tokens. llama.cpp takes 20 bytes for each logit, and more rows gain little.
+pub const N_SCORED_ROWS: usize = 128;
 
 const SPLIT_MODES: &[(&str, SplitMode)] = &[
     ("none", SplitMode::None),
@@ -189,6 +192,11 @@ impl Flags {
             Screen::Auto if n_tokens < MIN_SCREENED_OUTPUT && !is_constrained => Screen::Off,
             screen => screen,
         }
+    }
+
+    /// The most sequences that can each have a token in one forward pass, as far as the flags tell.
+    pub fn batch_limit(&self) -> usize {
+        self.batch_size.into_iter().chain(self.ubatch_size).min().unwrap_or(usize::MAX).max(1)
     }
 
     /// The context's options. Without `-c` it grows to what the samples need, each as far as the model

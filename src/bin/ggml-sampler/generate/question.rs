@@ -1,0 +1,105 @@
+//! What `generate` asks the model: the prompt's flags, over a request's body.
+
+use std::path::PathBuf;
+
+use ggml_sampler::chat::{Conversation, RequestBody};
+use serde_json::{Map, Value};
+
+use crate::arguments::one_of;
+use crate::prompt::{self, Chat};
+use crate::{Error, Result, input, output};
+
+#[derive(clap::Args)]
+#[group(id = "question")]
+pub struct Flags {
+    #[command(flatten)]
+    pub prompt: prompt::Flags,
+    /// Fill in the middle between the prompt and this text, with the model's own markers and no chat template
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "chat")]
+    pub suffix: Option<String>,
+    /// Go on from the prompt's last byte, even if that is inside a token
+    #[arg(long)]
+    pub heal: bool,
+    /// A chat-completions body, with messages, tools, a response format and sampling fields. Flags override it
+    #[arg(long, value_name = "FILE", group = "constrained")]
+    request: Option<PathBuf>,
+    /// Whether reasoning is kept out of the text, as it always is with tools or a response format [default: none]
+    #[arg(long, value_name = "FORMAT", group = "chat")]
+    #[arg(value_parser = one_of(&[("none", false), ("auto", true), ("deepseek", true)]))]
+    reasoning_format: Option<bool>,
+    /// Print the prompt as the template renders it, and stop
+    #[arg(long)]
+    pub print_prompt: bool,
+    /// Flags of llama.cpp for what the command always does
+    #[arg(long, short = 'e', hide_short_help = true)]
+    #[arg(visible_aliases = ["escape", "no-display-prompt", "no-context-shift", "no-warmup"])]
+    jinja: bool,
+    /// As in llama.cpp, but the command always answers one turn
+    #[arg(long, visible_alias = "cnv", hide_short_help = true, group = "chat")]
+    conversation: bool,
+    /// As in llama.cpp. The command always answers one turn
+    #[arg(long, visible_alias = "st", hide_short_help = true)]
+    single_turn: bool,
+}
+
+/// What the model is asked.
+pub enum Question {
+    Raw(String),
+    Middle { prefix: String, suffix: String },
+    Chat(Box<Chat>),
+}
+
+impl Flags {
+    pub fn body(&self, is_lenient: bool) -> Result<Option<RequestBody>> {
+        let Some(path) = &self.request else { return Ok(None) };
+        let read = if is_lenient { RequestBody::from_json_lenient } else { RequestBody::from_json };
+        read(&input::read(path)?).map(Some).map_err(input::at(path))
+    }
+
+    /// Whether the output goes through the template's format, and not only the prompt.
+    pub fn needs_turn(&self) -> bool {
+        self.request.is_some() || self.reasoning_format == Some(true)
+    }
+
+    /// The flags over the body.
+    pub fn question(&self, body: Option<RequestBody>) -> Result<Question> {
+        if self.conversation && !self.single_turn {
+            output::warn(
+                "-cnv: the command answers one turn, as with -st; give earlier turns with --request",
+            );
+        }
+        let (mut conversation, mut unused) =
+            body.map_or((Conversation::new([]), Map::new()), |body| (body.conversation, body.unused));
+        // The body of a plain completion has a prompt in place of messages, and may have a suffix.
+        let mut take = |name, is_used: bool| {
+            let text = unused.get(name).and_then(Value::as_str).filter(|_| is_used).map(str::to_owned);
+            text.inspect(|_| unused.retain(|other, _| other != name))
+        };
+        let raw = take("prompt", conversation.messages.is_empty());
+        let suffix =
+            self.suffix.clone().or(take("suffix", raw.is_some()).filter(|suffix| !suffix.is_empty()));
+        if !unused.is_empty() {
+            let names: Vec<_> = unused.keys().map(String::as_str).collect();
+            output::warn(&format!("these fields of the request are not used: {}", names.join(", ")));
+        }
+
+        if !self.prompt.raw && raw.is_none() && suffix.is_none() {
+            conversation.separate_reasoning =
+                self.reasoning_format.unwrap_or(conversation.separate_reasoning);
+            return Ok(Question::Chat(self.prompt.chat(conversation)?.into()));
+        }
+        let mut no_chat = Conversation::new([]);
+        (no_chat.answer, no_chat.lenient_schemas) =
+            (conversation.answer.clone(), conversation.lenient_schemas);
+        if self.prompt.is_for_template() || self.reasoning_format.is_some() || conversation != no_chat {
+            return Err(Error::Input(
+                "a raw prompt has no messages, tools, template or settings for reasoning".into(),
+            ));
+        }
+        let text = raw.filter(|_| !self.prompt.is_given()).map_or_else(|| self.prompt.text(), Ok)?;
+        Ok(match suffix {
+            Some(suffix) => Question::Middle { prefix: text, suffix },
+            None => Question::Raw(text),
+        })
+    }
+}

@@ -1,0 +1,118 @@
+//! The flags that give a prompt.
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use ggml_sampler::Model;
+use ggml_sampler::chat::{ChatTemplate, Conversation, Message};
+use serde_json::{Map, Value};
+
+use crate::{Error, Result, input};
+
+#[derive(clap::Args)]
+#[group(id = "asking")]
+#[command(group = clap::ArgGroup::new("chat").multiple(true).conflicts_with("raw"))]
+pub struct Flags {
+    /// The prompt [default: standard input]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The prompt, from a file
+    #[arg(short, long, conflicts_with = "prompt")]
+    file: Option<PathBuf>,
+    /// A system message before it
+    #[arg(long, visible_alias = "sys", value_name = "TEXT", allow_hyphen_values = true, group = "chat")]
+    system_prompt: Option<String>,
+    /// Continue the prompt as it is, without the chat template
+    #[arg(long, visible_alias = "no-cnv", alias = "no-conversation")]
+    pub raw: bool,
+    /// A Jinja template, in place of the model's
+    #[arg(long, value_name = "FILE", group = "chat")]
+    chat_template_file: Option<PathBuf>,
+    /// Variables for the template, as in {"enable_thinking": false}
+    #[arg(long, value_name = "JSON", value_parser = object, group = "chat")]
+    chat_template_kwargs: Option<Map<String, Value>>,
+}
+
+fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str(text)
+}
+
+/// A conversation, and the path and text of a template that replaces the model's.
+pub struct Chat {
+    pub conversation: Conversation,
+    template: Option<(PathBuf, String)>,
+}
+
+impl Flags {
+    /// The texts in which escapes are expanded.
+    pub fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {
+        self.prompt.iter_mut().chain(&mut self.system_prompt)
+    }
+
+    pub fn is_given(&self) -> bool {
+        self.prompt.is_some() || self.file.is_some()
+    }
+
+    /// Whether any flag is given that only a chat template can use.
+    pub fn is_for_template(&self) -> bool {
+        self.system_prompt.is_some()
+            || self.chat_template_file.is_some()
+            || self.chat_template_kwargs.is_some()
+    }
+
+    /// The flags over `conversation`.
+    pub fn chat(&self, mut conversation: Conversation) -> Result<Chat> {
+        let n_system = conversation.messages.iter().take_while(|message| message.role.instructs()).count();
+        if self.is_given() || conversation.messages.is_empty() {
+            conversation.messages.splice(n_system.., [Message::user(self.text()?)]);
+            conversation.continue_final_message = false;
+        }
+        if let Some(system) = &self.system_prompt {
+            conversation.messages.splice(..n_system, [Message::system(system)]);
+        }
+        conversation.variables.extend(self.chat_template_kwargs.clone().unwrap_or_default());
+        let read = |path: &PathBuf| Ok::<_, Error>((path.clone(), template_source(path)?));
+        Ok(Chat { conversation, template: self.chat_template_file.as_ref().map(read).transpose()? })
+    }
+
+    pub fn text(&self) -> Result<String> {
+        let file = match (&self.prompt, &self.file) {
+            (Some(prompt), _) => return Ok(prompt.clone()),
+            (None, Some(path)) => input::read(path)?,
+            (None, None) if io::stdin().is_terminal() => String::new(),
+            (None, None) => input::read("-".as_ref())?,
+        };
+        if file.is_empty() {
+            return Err(Error::Input(
+                "there is no prompt: give one with -p, with -f, or on standard input".into(),
+            ));
+        }
+        // As in llama.cpp, the line break that ends a file is not part of the prompt.
+        Ok(file.strip_suffix("\r\n").or(file.strip_suffix('\n')).unwrap_or(&file).to_owned())
+    }
+}
+
+/// The Jinja in a file, which may also be a `tokenizer_config.json`.
+fn template_source(path: &Path) -> Result<String> {
+    let text = input::read(path)?;
+    let source = match object(&text) {
+        Ok(config) => config.get("chat_template").and_then(Value::as_str).map(str::to_owned),
+        Err(_) => Some(text).filter(|text| text.contains("{{") || text.contains("{%")),
+    };
+    source.ok_or_else(|| {
+        input::at(path)("it is neither a Jinja template, nor JSON with one as its `chat_template`")
+    })
+}
+
+impl Chat {
+    pub fn template(&self, model: &Model) -> Result<ChatTemplate> {
+        match &self.template {
+            Some((path, source)) => ChatTemplate::new(model, source).map_err(input::at(path)),
+            None if model.chat_template().is_none() => Err(Error::Input(
+                "the model has no chat template; use --raw to continue the prompt, or --chat-template-file"
+                    .into(),
+            )),
+            None => Ok(ChatTemplate::of(model)?),
+        }
+    }
+}

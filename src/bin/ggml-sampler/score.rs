@@ -1,0 +1,178 @@
+//! `score`: the probability of a text, or of each choice after a prompt.
+
+use ggml_sampler::chat::Conversation;
+use ggml_sampler::generate::{Generator, Scores, Scoring, TokenScore};
+use ggml_sampler::{Context, Layout, Model, Screen, Token, TokenizeFlags};
+use serde::Serialize;
+
+use crate::arguments::unescape;
+use crate::prompt::{self, Chat};
+use crate::{Error, Result, model, output, progress};
+
+/// The most choices that run at once.
+const MAX_SEQUENCES: usize = 64;
+
+pub const HELP: &str = "Without --choice the prompt itself is scored, as raw text.";
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    prompt: prompt::Flags,
+    /// Score this text as what follows the prompt, with no end token; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    choice: Vec<String>,
+    /// Leave \n, \r, \t, \\ and escaped quotes as they are in -p, -sys and --choice
+    #[arg(long)]
+    no_escape: bool,
+    /// Print one JSON object for the text, or for each choice, with every token's log-probability
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: model::Flags,
+    /// The most tokens that one pass scores [default: 128]
+    #[arg(long, value_name = "N", help_heading = "Model")]
+    n_sampling_outputs_max: Option<usize>,
+}
+
+enum Source {
+    Text(String),
+    Chat(Box<Chat>),
+}
+
+#[derive(Serialize)]
+struct TextLine<'a> {
+    tokens: &'a [Token],
+    logprobs: Vec<Option<f32>>,
+    perplexity: f64,
+}
+
+#[derive(Serialize)]
+struct ChoiceLine<'a> {
+    text: &'a str,
+    tokens: &'a [Token],
+    logprobs: Vec<f32>,
+    logprob: f64,
+}
+
+pub fn run(mut args: Args) -> Result<()> {
+    if !args.no_escape {
+        args.prompt.texts_mut().chain(&mut args.choice).for_each(|text| *text = unescape(text));
+    }
+    // Whatever can be refused without a model is, before one is downloaded.
+    let source = args.source()?;
+    let model = args.model.load(args.model.devices.for_model()?.as_deref(), false)?;
+    let prompt = match source {
+        Source::Text(text) if args.prompt.raw => {
+            model.tokenize_with(&text, TokenizeFlags::ADD_SPECIAL | TokenizeFlags::PARSE_SPECIAL)?
+        }
+        Source::Text(text) => model.tokenize(&text)?,
+        Source::Chat(chat) => chat.template(&model)?.prompt_tokens(&chat.conversation)?,
+    };
+    if args.choice.is_empty() {
+        args.score_text(&model, &prompt)
+    } else {
+        args.score_choices(&model, &prompt)
+    }
+}
+
+impl Args {
+    fn source(&self) -> Result<Source> {
+        let refuse = |reason: &str| Err(Error::Input(reason.into()));
+        if self.model.screen == Some(Screen::On) {
+            return refuse("--screen on: a score needs every logit");
+        } else if self.choice.iter().any(String::is_empty) {
+            return refuse("--choice: an empty text has no tokens to score");
+        } else if self.choice.is_empty() && self.prompt.is_for_template() {
+            return refuse(
+                "without --choice the text is scored as it is, with no template or system message",
+            );
+        } else if !self.choice.is_empty() && !self.prompt.raw {
+            return Ok(Source::Chat(self.prompt.chat(Conversation::new([]))?.into()));
+        }
+        let text = self.prompt.text()?;
+        if text.ends_with(' ') && !self.choice.is_empty() {
+            output::warn(
+                "the prompt ends with a space, which most tokenizers put at the start of the next word; move it to the choices",
+            );
+        }
+        Ok(Source::Text(text))
+    }
+
+    fn score_text(&self, model: &Model, tokens: &[Token]) -> Result<()> {
+        let (first, rest) = tokens.split_at(tokens.len().min(1));
+        if rest.is_empty() {
+            return Err(Error::Input("the text needs two tokens, since the first has no probability".into()));
+        }
+        let scores = self.score(model, first, &[rest])?.remove(0);
+        if self.json {
+            let logprobs =
+                [None].into_iter().chain(scores.tokens.iter().map(|score| Some(score.logprob))).collect();
+            return Ok(output::json(&TextLine { tokens, logprobs, perplexity: scores.perplexity() })?);
+        }
+        let (perplexity, logprob) = (scores.perplexity(), scores.logprob());
+        Ok(output::text(&format!(
+            "perplexity {perplexity:.4}, log-probability {logprob:.4}, over {} tokens\n",
+            rest.len()
+        ))?)
+    }
+
+    fn score_choices(&self, model: &Model, prompt: &[Token]) -> Result<()> {
+        let choices = self
+            .choice
+            .iter()
+            .map(|text| model.vocabulary().tokenize(text))
+            .collect::<Result<Vec<_>, _>>()?;
+        let all = self.score(model, prompt, &Vec::from_iter(choices.iter().map(Vec::as_slice)))?;
+        let best = all.iter().map(Scores::logprob).fold(f64::MIN, f64::max);
+        let total: f64 = all.iter().map(|scores| (scores.logprob() - best).exp()).sum();
+        if !self.json {
+            output::text("   logprob   share  tokens  choice\n")?;
+        }
+        for ((text, tokens), scores) in self.choice.iter().zip(&choices).zip(&all) {
+            let logprob = scores.logprob();
+            if self.json {
+                let logprobs = scores.tokens.iter().map(|score| score.logprob).collect();
+                output::json(&ChoiceLine { text, tokens, logprobs, logprob })?;
+            } else {
+                let share = 100.0 * (logprob - best).exp() / total;
+                output::text(&format!("{logprob:10.4}  {share:5.1}%  {:6}  {text:?}\n", tokens.len()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Scores each choice, and shows how far that has come.
+    fn score(&self, model: &Model, prompt: &[Token], choices: &[&[Token]]) -> Result<Vec<Scores>> {
+        let (longest, n_tokens) =
+            choices.iter().fold((0, 0), |(max, sum), tokens| (tokens.len().max(max), sum + tokens.len()));
+        let n_seq = self.model.batch_limit().min(MAX_SEQUENCES).min(choices.len());
+        let n_rows = self.n_sampling_outputs_max.unwrap_or(model::N_SCORED_ROWS.min(n_tokens));
+        let params = self
+            .model
+            .context(model, prompt.len(), longest, n_seq)
+            .n_seq_max(n_seq)
+            .n_sampling_outputs_max(n_rows);
+        let ctx = Context::new(model, Layout::default().scoring(0), params)?;
+        if let (len, n_ctx) = (prompt.len() + longest, ctx.limits().n_ctx)
+            && len > n_ctx
+        {
+            let trained = model.n_ctx_train();
+            return Err(Error::Input(format!(
+                "there are {len} tokens, and the context holds {n_ctx}; shorten the text, or raise -c (the model was trained for {trained})"
+            )));
+        }
+
+        let (mut generator, mut all) = (Generator::new(ctx), vec![Scores::default(); choices.len()]);
+        let bar = progress::scoring(prompt.len() + n_tokens);
+        generator.submit_scoring(Scoring::choices(prompt, choices.iter().copied()))?;
+        while !generator.is_idle() {
+            for event in generator.step() {
+                let event = event.map_err(|failure| failure.error)?;
+                all[event.index].tokens.extend(event.samples.iter().flatten().filter_map(TokenScore::of));
+            }
+            let n_read = generator.context().history(0)?.len().min(prompt.len());
+            bar.set_position((n_read + all.iter().map(|scores| scores.tokens.len()).sum::<usize>()) as u64);
+        }
+        Ok(all)
+    }
+}

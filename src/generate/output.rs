@@ -1,0 +1,130 @@
+//! What a sample's tokens say: text, reasoning and calls, up to a stop.
+
+use std::sync::Arc;
+
+use super::text::{Piece, TextStream};
+use super::{Event, FinishReason, Request, Splitter, Stop, TurnDelta};
+use crate::{Chain, Token, TokenKind, Vocabulary};
+
+/// What the samples of a request have in common.
+pub(super) struct Rules {
+    vocabulary: Option<Vocabulary>,
+    /// Sorted.
+    stop_tokens: Vec<Token>,
+    /// Stop strings count only after this many tokens.
+    min_output: usize,
+    control_text: bool,
+}
+
+impl Rules {
+    pub(super) fn new(request: &Request, vocabulary: Option<&Vocabulary>) -> Self {
+        Self {
+            vocabulary: vocabulary.cloned(),
+            stop_tokens: request.stop_tokens.clone(),
+            min_output: request.chain.samplers().map(|sampler| sampler.min_output()).max().unwrap_or(0),
+            control_text: request.control_text,
+        }
+    }
+}
+
+pub(super) struct Output {
+    rules: Arc<Rules>,
+    text: TextStream,
+    splitter: Option<Box<dyn Splitter>>,
+    n_tokens: usize,
+    /// Whether the last piece of a call completed it.
+    has_whole_calls: bool,
+}
+
+impl Output {
+    /// The output of the sample of `request` that draws with `chain`.
+    pub(super) fn new(rules: Arc<Rules>, request: &Request, chain: &Chain) -> Self {
+        let salt = (chain.get_seed(), chain.get_stream());
+        Self {
+            rules,
+            text: TextStream::new(request.stop_automaton.clone()),
+            splitter: request.splitter.as_ref().map(|splitter| splitter.fork(salt)),
+            n_tokens: 0,
+            has_whole_calls: false,
+        }
+    }
+
+    /// Adds what `token` says to `event`, and returns the stop that it is or completes. Its first `n_known` bytes are
+    /// the end of a healed prompt.
+    pub(super) fn push(&mut self, token: Token, n_known: usize, event: &mut Event) -> Option<Stop> {
+        self.n_tokens += 1;
+        let rules = self.rules.clone();
+        let piece =
+            rules.vocabulary.as_ref().and_then(|v| Some((v, v.kind(token)?, &v.bytes(token)?[n_known..])));
+        if n_known > 0 && matches!(piece, Some((.., []))) {
+            return None;
+        }
+        if rules.stop_tokens.binary_search(&token).is_ok() || matches!(piece, Some((_, TokenKind::End, _))) {
+            return Some(Stop::Token(token));
+        }
+        let (vocabulary, kind, bytes) = piece?;
+        if n_known > 0
+            && self.splitter.is_some()
+            && let Some(tokens) = vocabulary.spell(bytes)
+        {
+            return tokens.into_iter().find_map(|token| self.split(token, event).flatten());
+        }
+        match (self.split(token, event), kind) {
+            (Some(stop), TokenKind::Text) => stop,
+            (Some(stop), _) => stop.or_else(|| self.add_text(Piece::Hidden(bytes), event)),
+            (None, _) if kind == TokenKind::Text || rules.control_text => {
+                self.add_text(Piece::Text(bytes), event)
+            }
+            (None, _) => self.add_text(Piece::Hidden(bytes), event),
+        }
+    }
+
+    /// Adds what was held back to `event`, and returns how the sample has ended after all.
+    pub(super) fn finish(
+        &mut self,
+        (mut reason, mut stop): (FinishReason, Option<Stop>),
+        event: &mut Event,
+    ) -> (FinishReason, Option<Stop>) {
+        if let (Some(splitter), false) = (&mut self.splitter, matches!(stop, Some(Stop::Text(_)))) {
+            let held = splitter.finish(reason);
+            if let Some(late) = self.add_parts(held, event) {
+                (reason, stop) = (FinishReason::Stop, Some(late));
+            }
+        }
+        self.text.flush(&mut event.text);
+        (
+            if reason == FinishReason::Stop && self.has_whole_calls {
+                FinishReason::ToolCalls
+            } else {
+                reason
+            },
+            stop,
+        )
+    }
+
+    /// Passes a token through the splitter, if there is one.
+    fn split(&mut self, token: Token, event: &mut Event) -> Option<Option<Stop>> {
+        let parts = self.splitter.as_mut()?.push(token);
+        Some(self.add_parts(parts, event))
+    }
+
+    fn add_parts(
+        &mut self,
+        TurnDelta { reasoning, text, tool_calls }: TurnDelta,
+        event: &mut Event,
+    ) -> Option<Stop> {
+        event.reasoning += &reasoning;
+        let stop = self.add_text(Piece::Text(text.as_bytes()), event);
+        if let (Some(last), None) = (tool_calls.last(), &stop) {
+            self.has_whole_calls = last.is_complete;
+            // What was held back for a stop string comes before the calls.
+            self.text.flush(&mut event.text);
+            event.tool_calls.extend(tool_calls);
+        }
+        stop
+    }
+
+    fn add_text(&mut self, piece: Piece<'_>, event: &mut Event) -> Option<Stop> {
+        self.text.push(piece, self.n_tokens > self.rules.min_output, &mut event.text).map(Stop::Text)
+    }
+}
