@@ -31,7 +31,7 @@ pub(crate) enum Purpose {
         token: Token,
         readback: Readback,
     },
-    /// [`Readback::weighing`] for the mask of the sequence's constraint.
+    /// [`Readback::weighing`] for what the sequence's constraint and its chain's bans and biases leave.
     Weigh,
 }
 

@@ -30,7 +30,7 @@ pub struct Chain {
     /// Whether only the token must be exact, and what else is read back may be an estimate.
     pub(crate) allows_estimates: bool,
     /// Whether this is a [`bare`](Self::bare) chain.
-    pub(crate) is_bare: bool,
+    is_bare: bool,
     /// The first call that made no sense.
     misuse: Option<(&'static str, usize, &'static str)>,
 }
@@ -333,11 +333,10 @@ impl Chain {
         row
     }
 
-    /// A chain for asking about what the row's mask allows. It gives the best of those tokens, even one that the model
-    /// suppresses. Top-k stays, since a narrow layout cannot do without it.
-    pub(crate) fn bare(&self, readback: Readback) -> Self {
-        let kept = self.only(|traits| traits.intersects(Traits::CONSTRAINS | Traits::NARROWS));
-        Self { readback, is_bare: true, ..kept }
+    /// A chain that has only the samplers with `traits`, and gives the best token that they leave. Top-k stays too,
+    /// since a narrow layout cannot do without it.
+    pub(crate) fn bare(&self, traits: Traits, readback: Readback) -> Self {
+        Self { readback, is_bare: true, ..self.only(|own| own.intersects(traits | Traits::NARROWS)) }
     }
 
     /// This chain with just the samplers whose traits are `wanted`.

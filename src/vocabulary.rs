@@ -163,11 +163,19 @@ impl Vocabulary {
         self.0.max_token_len
     }
 
+    /// The text tokens that start with `bytes` and have more.
+    pub(crate) fn extending(&self, bytes: &[u8]) -> &[Token] {
+        let tokens = self.starting_with(bytes);
+        &tokens[tokens.partition_point(|&token| self.text_bytes(token).len() == bytes.len())..]
+    }
+
     /// The text tokens that start with `bytes`, in the order of their own.
-    pub(crate) fn starting_with(&self, bytes: &[u8]) -> &[Token] {
+    fn starting_with(&self, bytes: &[u8]) -> &[Token] {
         let sorted = self.0.sorted.get_or_init(|| {
             let tokens = 0..self.n_tokens() as Token;
-            let mut tokens: Vec<_> = tokens.filter(|&token| !self.text_bytes(token).is_empty()).collect();
+            let mut tokens: Vec<_> = tokens
+                .filter(|&token| !self.text_bytes(token).is_empty() && !self.marks_infill(token))
+                .collect();
             tokens.sort_by_key(|&token| self.text_bytes(token));
             tokens
         });

@@ -7,7 +7,7 @@ use super::Context;
 use crate::batch::{Entry, Purpose, Role};
 use crate::constraint::{ConstraintError, MaskState, mask};
 use crate::engine::Step;
-use crate::samplers::{Row, require_tokens};
+use crate::samplers::{Row, Traits, require_tokens};
 use crate::{Batch, Chain, Error, Outputs, Readback, Result, RowError};
 
 /// Decodes a batch, and draws a token for each of its outputs inside the same graph.
@@ -280,11 +280,17 @@ impl Context {
         match entry.purpose {
             Purpose::Draw => {}
             Purpose::Score { token, n_top } => return engine.head().stage_score(token, n_top),
-            Purpose::Weigh => return engine.head().stage(&chain.bare(Readback::weighing()), row),
+            Purpose::Weigh => {
+                return engine
+                    .head()
+                    .stage(&chain.bare(Traits::MASKS | Traits::CONSTRAINS, Readback::weighing()), row);
+            }
             Purpose::Force { token, readback } => {
                 let mut only = vec![0; n_words];
                 mask::set(&mut only, token, true);
-                return engine.head().stage(&chain.bare(readback), row.with_mask(Some(&only)));
+                return engine
+                    .head()
+                    .stage(&chain.bare(Traits::CONSTRAINS, readback), row.with_mask(Some(&only)));
             }
         }
         if let Some(sampler) = chain.stateful().map(|sampler| sampler.name()) {

@@ -38,6 +38,12 @@ pub struct Context {
     stats: Stats,
 }
 
+/// A place to which a sequence can go back, in a memory that cannot simply be truncated.
+pub(crate) struct Bookmark {
+    pub len: usize,
+    state: Vec<u8>,
+}
+
 /// A sequence as it once was, in memory: the model's state, history, chain and constraint.
 pub struct Checkpoint {
     context: u64,
@@ -294,6 +300,23 @@ impl Context {
         self.histories[seq].clone_from(&checkpoint.history);
         self.sequences[seq] = checkpoint.sequence.clone();
         Ok(())
+    }
+
+    /// Whether a sequence needs a [`Bookmark`] to go back over more than one batch.
+    pub(crate) fn needs_bookmarks(&self) -> bool {
+        self.engine.is_recurrent() || self.limits.max_rewind == 0
+    }
+
+    pub(crate) fn bookmark(&mut self, seq: usize) -> Result<Bookmark> {
+        Ok(Bookmark { len: self.history(seq)?.len(), state: self.engine.save_state(seq)? })
+    }
+
+    /// Truncates a sequence that has only grown since its bookmark. An error leaves it empty.
+    pub(crate) fn return_to(&mut self, seq: usize, bookmark: &Bookmark) -> Result<()> {
+        self.check_seq(seq)?;
+        let result = self.engine.rewind(seq, bookmark.len, &bookmark.state);
+        self.forget(seq, if result.is_ok() { bookmark.len } else { 0 });
+        result
     }
 
     /// Gives a [`Logits`] model the rows for the next batches' outputs, one after another.

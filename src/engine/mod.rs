@@ -63,6 +63,17 @@ pub(crate) trait Engine: Send + Any {
     /// Fills an empty sequence from what [`save`](Self::save) returned on this same engine.
     fn load(&mut self, seq: usize, state: &[u8]) -> Result<()>;
 
+    /// What [`rewind`](Self::rewind) needs to bring a sequence back to its present length.
+    fn save_state(&mut self, seq: usize) -> Result<Vec<u8>> {
+        self.save(seq)
+    }
+
+    /// Drops a sequence's tokens from `len` on, given its state at that length. An error leaves it empty.
+    fn rewind(&mut self, seq: usize, _len: usize, state: &[u8]) -> Result<()> {
+        self.truncate(seq, 0);
+        self.load(seq, state)
+    }
+
     fn screening(&self) -> Result<Screening, Unscreened> {
         Err(Unscreened::Engine)
     }

@@ -30,7 +30,7 @@ pub struct Event {
     /// constraint forced has none, unless the chain reads back log-probabilities.
     pub samples: Vec<Option<Sample>>,
     /// In the first event of a sample that was [healed](super::Request::heal), the prompt that its tokens follow. The
-    /// first of them starts with the bytes that this lacks.
+    /// first of them starts with any bytes that this lacks. `None` if no token of the prompt could be taken back.
     pub healed_prompt: Option<Vec<Token>>,
     /// The draft that this step verified, parents first.
     pub draft: Vec<DraftNode>,

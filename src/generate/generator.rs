@@ -202,7 +202,7 @@ impl Generator {
         }
         self.admit();
         let running = self.slots.by_seniority();
-        running.iter().for_each(|&slot| self.slots.checkpoint(&mut self.ctx, slot));
+        running.iter().for_each(|&slot| self.slots.set_bookmark(&mut self.ctx, slot));
         self.run(running);
     }
 

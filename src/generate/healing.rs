@@ -24,7 +24,7 @@ pub(super) struct Healer {
     n_kept: usize,
     /// The request's own constraint.
     inner: Option<Box<dyn Constraint>>,
-    /// The log-probability of each spelling that has been weighed: of its tokens, and then of any that fits.
+    /// The log-probability of each spelling that has been weighed: of its tokens, and then of any that may follow.
     weights: Vec<f32>,
     /// The same so far for the next spelling, and how many of its rows that covers.
     weight: f32,
@@ -44,7 +44,7 @@ impl Healer {
                 rest: Arc::new(Rest::new(vocabulary, whole.clone(), cut.rest)),
             })
             .collect();
-        let (chosen, inner) = ((spellings.len() == 1).then_some(0), inner.map(Constraint::fork));
+        let (chosen, inner) = (None, inner.map(Constraint::fork));
         Some(Self {
             spellings,
             n_kept: kept.len(),
@@ -71,8 +71,11 @@ impl Healer {
     }
 
     /// The constraint after it.
-    pub(super) fn constraint(&self) -> Box<dyn Constraint> {
-        Box::new(Healing::new(self.spelling().rest.clone(), self.inner.clone()))
+    pub(super) fn constraint(&self) -> Option<Box<dyn Constraint>> {
+        match self.n_known() {
+            0 => self.inner.clone(),
+            _ => Some(Box::new(Healing::new(self.spelling().rest.clone(), self.inner.clone()))),
+        }
     }
 
     /// The bytes of the first token after it that are still the request's prompt.
@@ -108,11 +111,14 @@ impl Healer {
         chain: &Chain,
         n_vocab: usize,
     ) -> Result<bool> {
+        let logprob = |sample: &Sample, ranking| sample.logprob(ranking).expect("the row has asked for it");
         self.weight += match row {
+            Ok(sample) if self.next_row() + 1 < self.prompt().len() => logprob(&sample, Ranking::Raw),
+            // Any token may follow.
+            Ok(_) if self.n_known() == 0 && self.inner.is_none() => 0.0,
             Ok(sample) => {
-                let [raw, masked] =
-                    [Ranking::Raw, Ranking::Final].map(|ranking| sample.logprob(ranking).unwrap_or(0.0));
-                raw - masked
+                logprob(&sample, Ranking::Raw) + self.bias(sample.token, chain, n_vocab)?
+                    - logprob(&sample, Ranking::Final)
             }
             Err(RowError::NoCandidates) => f32::NEG_INFINITY,
             Err(error) => return Err(error.into()),
@@ -129,6 +135,18 @@ impl Healer {
         Ok(true)
     }
 
+    /// What the chain's biases add to the logit of a token after the prompt.
+    fn bias(&self, token: Token, chain: &Chain, n_vocab: usize) -> Result<f32> {
+        let mut logits = vec![f32::NEG_INFINITY; n_vocab];
+        logits[token as usize] = 0.0;
+        let (biases, row) = (chain.bare(Traits::MASKS, Readback::default()), prompt_row(self.prompt()));
+        Ok(biases
+            .sample_on_host(row, &logits)?
+            .candidates
+            .first()
+            .map_or(0.0, |candidate| candidate.logit as f32))
+    }
+
     /// Draws a spelling as if it were a token, by those samplers that go by probabilities alone. The noise is that
     /// of a position within the prompt, which no other draw has.
     fn draw(&self, chain: &Chain, n_vocab: usize) -> Result<usize> {
@@ -137,7 +155,11 @@ impl Healer {
         let mut logits = self.weights.clone();
         logits.resize(n_vocab.max(logits.len()), f32::NEG_INFINITY);
         let drawn =
-            chain.sample_on_host(Row::new(&self.spellings[0].prompt[..self.first_row()]), &logits)?.token;
+            chain.sample_on_host(prompt_row(&self.spellings[0].prompt[..self.first_row()]), &logits)?.token;
         Ok(drawn.ok_or(RowError::NoCandidates)? as usize)
     }
+}
+
+fn prompt_row(prompt: &[Token]) -> Row<'_> {
+    Row::new(prompt).with_prompt_len(prompt.len())
 }

@@ -130,6 +130,11 @@ impl Job {
         self.ending.is_some()
     }
 
+    /// How many choices its request scores.
+    pub(super) fn n_choices(&self) -> usize {
+        self.shared.given.as_ref().map_or(0, |given| given.choices.len())
+    }
+
     pub(super) fn is_scoring(&self) -> bool {
         self.shared.given.is_some()
     }
@@ -230,7 +235,7 @@ impl Job {
     fn respell(&mut self) {
         let Some(healer) = &self.healer else { return };
         self.prompt = healer.prompt().clone();
-        self.constraint = Some(healer.constraint());
+        self.constraint = healer.constraint();
         self.tokens.clear();
         self.is_respelt = true;
     }

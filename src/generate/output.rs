@@ -56,9 +56,6 @@ impl Output {
         let rules = self.rules.clone();
         let piece =
             rules.vocabulary.as_ref().and_then(|v| Some((v, v.kind(token)?, &v.bytes(token)?[n_known..])));
-        if n_known > 0 && matches!(piece, Some((.., []))) {
-            return None;
-        }
         if rules.stop_tokens.binary_search(&token).is_ok() || matches!(piece, Some((_, TokenKind::End, _))) {
             return Some(Stop::Token(token));
         }

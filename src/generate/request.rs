@@ -138,8 +138,8 @@ impl Request {
     /// Whether the prompt may end inside a token, as code at a cursor does. Off by default. The context's layout needs
     /// [`healing`](crate::Layout::healing).
     ///
-    /// The prompt's last tokens are taken back, and the output's first token starts with the bytes that the prompt
-    /// then lacks. Text, stop strings and the constraint all begin after those. The prompt's first token and its control
+    /// The prompt's last tokens may be taken back, and the output's first token then starts with the bytes that the
+    /// prompt lacks. Text, stop strings and the constraint all begin after those. The prompt's first token and its control
     /// tokens always stay. In a prompt from `Model::infill_prompt`, it is the prefix that is healed.
     pub fn heal(mut self, on: bool) -> Self {
         self.heal = on;

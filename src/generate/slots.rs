@@ -4,12 +4,11 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::job::Job;
-use crate::{Checkpoint, Context, Error, Result, Token};
+use crate::context::Bookmark;
+use crate::{Context, Error, Result, Token};
 
 /// A job waits for another request's prompt only if that saves it this many tokens, since waiting can cost a pass.
 const MIN_SAVED: usize = 16;
-/// A memory that cannot rewind this far gets a checkpoint while a prompt's spellings are weighed.
-const MIN_REWIND: usize = 128;
 
 #[derive(Default)]
 struct Slot {
@@ -17,8 +16,8 @@ struct Slot {
     /// When its last job left; 0 if its cache is empty.
     released: u64,
     wait: Option<Wait>,
-    /// Where its job goes back to after each spelling of its prompt.
-    checkpoint: Option<Checkpoint>,
+    /// Where its sequence goes back to after each spelling of a prompt, or for the next choice to score.
+    bookmark: Option<Bookmark>,
 }
 
 /// A job is waiting for an older one to decode the first `len` tokens, which their prompts have in common.
@@ -89,13 +88,8 @@ impl Slots {
         let waits = self.slots.iter().filter_map(|other| other.wait.filter(|wait| wait.leader == slot));
         let lens = waits.map(|wait| wait.len);
         let parting = if ctx.limits().max_rewind == usize::MAX { lens.max() } else { lens.min() };
-        let checkpoint = self.needs_checkpoint(ctx, slot).then(|| job.reusable().len());
-        start
-            ..parting
-                .into_iter()
-                .chain(checkpoint)
-                .filter(|&end| end > start)
-                .fold(job.rows().end, usize::min)
+        let bookmark = self.needs_bookmark(ctx, slot).then(|| job.reusable().len());
+        start..parting.into_iter().chain(bookmark).filter(|&end| end > start).fold(job.rows().end, usize::min)
     }
 
     /// Gives `job` an idle slot, of which there must be one. Returns it, and the slot whose cache is
@@ -131,11 +125,16 @@ impl Slots {
         if source != slot {
             ctx.fork(self.seq(source), seq)?;
         }
-        if let Some(checkpoint) = &self.slots[slot].checkpoint {
-            ctx.restore(seq, checkpoint).unwrap_or_else(|error| reread(slot, &error));
-        }
-        if !self.job(slot).is_weighing() {
-            self.slots[slot].checkpoint = None;
+        let (reusable, history) = (self.job(slot).reusable(), ctx.history(seq)?);
+        let (n_shared, n_decoded, n_reusable) =
+            (common_prefix(history, reusable), history.len(), reusable.len());
+        let bookmark =
+            self.slots[slot].bookmark.take().filter(|bookmark| source == slot && bookmark.len <= n_shared);
+        if let Some(bookmark) = bookmark.filter(|_| n_shared < n_decoded) {
+            match ctx.return_to(seq, &bookmark) {
+                Ok(()) => self.slots[slot].bookmark = (bookmark.len == n_reusable).then_some(bookmark),
+                Err(error) => reread(slot, &error),
+            }
         }
         let job = self.job_mut(slot);
         let n_cached = ctx.begin(seq, &job.prompt()[..=job.reusable().len()])?;
@@ -172,26 +171,29 @@ impl Slots {
         };
         let Some(Wait { leader, .. }) = self.slots[slot].wait.filter(is_over) else { return false };
         let offered = common_prefix(ctx.history(self.seq(leader)).unwrap_or(&[]), self.job(slot).reusable());
-        if offered > self.n_decoded(ctx, slot) {
+        let can_use = self.n_decoded(ctx, leader) - offered <= ctx.limits().max_rewind;
+        if offered > self.n_decoded(ctx, slot) && can_use {
+            self.slots[slot].bookmark = None;
             ctx.fork(self.seq(leader), self.seq(slot)).unwrap_or_else(|error| reread(slot, &error));
         }
         true
     }
 
-    /// Takes the checkpoint of a slot that needs one and has come to its place.
-    pub(super) fn checkpoint(&mut self, ctx: &mut Context, slot: usize) {
-        if self.needs_checkpoint(ctx, slot) && self.n_decoded(ctx, slot) == self.job(slot).reusable().len() {
-            self.slots[slot].checkpoint =
-                ctx.checkpoint(self.seq(slot)).inspect_err(|error| reread(slot, error)).ok();
+    /// Sets the bookmark of a slot that needs one and has come to its place.
+    pub(super) fn set_bookmark(&mut self, ctx: &mut Context, slot: usize) {
+        if self.needs_bookmark(ctx, slot) && self.n_decoded(ctx, slot) == self.job(slot).reusable().len() {
+            self.slots[slot].bookmark =
+                ctx.bookmark(self.seq(slot)).inspect_err(|error| reread(slot, error)).ok();
         }
     }
 
-    fn needs_checkpoint(&self, ctx: &Context, slot: usize) -> bool {
+    fn needs_bookmark(&self, ctx: &Context, slot: usize) -> bool {
         let job = self.job(slot);
-        job.is_weighing()
+        let comes_back = job.is_weighing() || job.n_choices() > self.len();
+        comes_back
+            && ctx.needs_bookmarks()
             && !job.reusable().is_empty()
-            && ctx.limits().max_rewind < MIN_REWIND
-            && self.slots[slot].checkpoint.is_none()
+            && self.slots[slot].bookmark.is_none()
     }
 
     /// Takes a slot's job away, and leaves its cache for a later prompt.
@@ -202,8 +204,8 @@ impl Slots {
             self.clear(ctx, slot);
         }
         self.clock += 1;
-        let idle = Slot { released: self.clock, ..Slot::default() };
-        std::mem::replace(&mut self.slots[slot], idle).job.expect("the slot is running")
+        (self.slots[slot].released, self.slots[slot].wait) = (self.clock, None);
+        self.slots[slot].job.take().expect("the slot is running")
     }
 
     /// Empties the idle cache that was used longest ago. False if there is none.
@@ -214,7 +216,7 @@ impl Slots {
     }
 
     pub(super) fn clear(&mut self, ctx: &mut Context, slot: usize) {
-        self.slots[slot].released = 0;
+        (self.slots[slot].released, self.slots[slot].bookmark) = (0, None);
         clear(ctx, self.seq(slot)..self.seq(slot + 1));
     }
 

@@ -136,7 +136,7 @@ impl Head {
         self.check_room()?;
         require_tokens("token to score", [token], self.staging.n_tokens)?;
         self.layout.covers_scoring(n_top)?;
-        self.add_row(&Chain::new().bare(Readback::scoring(n_top)), &[], Row::new(&[]), Some(token))
+        self.add_row(&Chain::new().readback(Readback::scoring(n_top)), &[], Row::new(&[]), Some(token))
     }
 
     fn check_room(&self) -> Result<()> {
@@ -161,7 +161,7 @@ impl Head {
         wants.set(Wants::ESTIMATES, chain.allows_estimates && stateful.is_none());
         let common = [self.rows.len(), row.min_keep().min(row.n_vocab() + 1), wants.bits() as usize];
         let mut own = places.iter().zip(&chain.stages).peekable();
-        let suppress = self.suppress.iter().map(|stage| (stage, Some(stage).filter(|_| !chain.is_bare)));
+        let suppress = self.suppress.iter().map(|stage| (stage, Some(stage)));
         let stages = self.layout.stages.iter().enumerate();
         let stages = stages
             .map(|(place, slot)| (slot, own.next_if(|&(&own, _)| own == place).map(|(_, stage)| stage)));

@@ -49,11 +49,16 @@ fn choices_are_scored_in_order_as_what_follows_the_prompt() {
             < 1e-4
     );
 
+    let many = Vec::from_iter(
+        ["--raw", "-p", "1,", "-c", "16", "--no-kv-unified"].into_iter().chain(["--choice", "2,3"].repeat(9)),
+    );
+    assert_eq!(lines(&many), vec![found[0].clone(); 9]);
+
     let framed = r"<|im_start|>user\n1,<|im_end|>\n<|im_start|>assistant\n";
     assert_eq!(lines(&["-p", "1,", "--choice", "2"]), lines(&["--raw", "-p", framed, "--choice", "2"]));
-    let table = score(&["--raw", "-p", "1 ", "--choice", "2"]).ok();
+    let table = score(&["--raw", "-p", "1 ", "--choice", "a"]).ok();
     assert!(
-        table.out.ends_with("100.0%       1  \"2\"\n") && table.err.contains("ends with a space"),
+        table.out.ends_with("100.0%       1  \"a\"\n") && table.err.contains("would join to \"a\""),
         "{}",
         table.out
     );
@@ -64,7 +69,7 @@ fn what_cannot_be_scored_says_why() {
     score(&[]).fails_with("there is no prompt");
     score(&["-p", "1"]).fails_with("needs two tokens");
     score(&["-p", "1", "--choice", ""]).fails_with("an empty text");
-    score(&["--raw", "-p", "", "--choice", "1"]).fails_with("only after another");
+    score(&["--raw", "-p", "", "--choice", "1"]).fails_with("no start token");
     score(&["-p", "12", "-sys", "Be brief."]).fails_with("no template or system message");
     score(&["-p", "12", "--screen", "on"]).fails_with("needs every logit");
     score(&["-p", "12345", "-c", "4"]).fails_with("raise -c");
@@ -84,8 +89,11 @@ fn a_forced_token_has_the_log_probability_that_scoring_gives_it() {
 #[test]
 fn a_healed_text_goes_on_from_the_prompts_last_byte() {
     let line = sample("--raw --heal --regex", &["[a-z]{6}", "-p", "1 "]);
-    let text = line["text"].as_str().unwrap();
-    assert!(text.len() == 6 && line["healed_prompt"] == json!([3 + b'1']), "{line}");
+    let (text, prompt) = (line["text"].as_str().unwrap(), &line["healed_prompt"]);
+    assert!(text.len() == 6 && [json!([3 + b'1']), json!([3 + b'1', 3 + b' '])].contains(prompt), "{line}");
+    assert!(generate("--raw --heal -n 1 -p 1", &[]).ok().err.contains("a single token"));
+    // The cursor may be at the start of a line.
+    assert_eq!(run(&["generate", "-m", &MODEL, "--raw", "--heal", "--print-prompt"], "a\n").ok().out, "a\n");
 
     let markers = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"];
     let coder = Tiny::new(Arch::Dense).controls(&markers).path().display().to_string();

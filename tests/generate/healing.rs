@@ -96,7 +96,11 @@ fn gaps(stray: f32) -> [f64; 2] {
             let request =
                 Request::new(tokens(text), chain.clone().stream(stream)).heal(true).max_tokens(1).n(4096);
             for sample in generator.complete(request).unwrap() {
-                *healed.entry([sample.healed_prompt.unwrap(), sample.tokens].concat()).or_default() += 1.0;
+                let prompt = sample.healed_prompt.unwrap_or_else(|| tokens(text));
+                let is_whole = words().text(&prompt) == text;
+                *healed
+                    .entry([prompt, if is_whole { vec![] } else { sample.tokens }].concat())
+                    .or_default() += 1.0;
             }
         }
         [distance(&healed, &exact), distance(&masked, &exact)]
@@ -149,13 +153,42 @@ fn text_grammars_and_stops_begin_after_the_prompts_last_byte() {
         let whole = heal(&mut generator, " a", &chain(seed), |request| request).text;
         let stopped = heal(&mut generator, " a", &chain(seed), |request| request.stop([" a"]));
         assert_eq!(stopped.text, whole.split(" a").next().unwrap());
-        // A token that only spells the prompt again is no stop.
-        let done = heal(&mut generator, "c ", &chain(seed), |request| request.stop_tokens([2]));
-        assert!(done.tokens.len() > 1, "{done:?}");
+        // The first token always adds something.
+        let done = heal(&mut generator, "c ", &chain(seed), |request| request.max_tokens(1));
+        assert!(!done.text.is_empty() || done.tokens == [STOP], "{done:?}");
     }
     firsts.sort_unstable();
     firsts.dedup();
-    assert_eq!(firsts, [" a", " ab", " abc"]);
+    assert!(firsts.contains(&" ab") && firsts.contains(&" abc"), "{firsts:?}");
+}
+
+#[test]
+fn a_spelling_weighs_only_what_the_constraint_and_the_chain_let_follow_it() {
+    // A space is most likely a token of its own, and then comes before `c`. Next comes ` ab`, and then ` a`.
+    let script = |history: &[Token], logits: &mut [f32]| {
+        logits.fill(-20.0);
+        match history.last() {
+            Some(2) => logits[5] = 0.0,
+            _ => (logits[2], logits[7], logits[6]) = (0.0, -1.0, -2.0),
+        }
+    };
+    let first_text = |biases: &[(Token, f32)], grammar: Option<&str>| {
+        let chain = Chain::new().logit_bias(biases.to_vec()).greedy();
+        let ctx = context_with(words(), script, Layout::from(&chain).healing(), ContextParams::default());
+        let request = Request::new([START, 2], chain).heal(true).max_tokens(1);
+        let request =
+            grammar.into_iter().fold(request, |request, source| request.constraint(lark(&words(), source)));
+        complete(&mut Generator::new(ctx), request).text
+    };
+    let (words_alone, ban) = (Some("start: /[ab]+/"), f32::NEG_INFINITY);
+    assert_eq!(first_text(&[], None), "c");
+    assert_eq!(first_text(&[], words_alone), "ab");
+    assert_eq!(first_text(&[(6, 3.0)], None), "a");
+    // The prompt's own token is not subject to the chain.
+    assert_eq!(first_text(&[(2, ban)], None), "c");
+    for low in [ban, -100.0] {
+        assert_eq!(first_text(&[(6, low), (7, low), (8, low)], words_alone), "a");
+    }
 }
 
 #[test]
@@ -228,7 +261,7 @@ fn a_prompt_with_nothing_to_take_back_stays_and_what_cannot_heal_is_refused() {
 fn every_kind_of_memory_reads_a_healed_prompt_once() {
     for arch in Arch::ALL {
         let model = memories::load(Tiny::new(arch));
-        let (text, chain) = (format!("{} ab", "the cat sat ".repeat(12)), memories::chain(1));
+        let (text, chain) = (format!("{} ab", "the cat sat ".repeat(20)), memories::chain(1));
         let generator = |n_slots| {
             let params = memories::params().n_batch(16).n_seq_max(n_slots).n_sampling_outputs_max(4);
             Generator::new(Context::new(&model, Layout::from(&chain).healing(), params).unwrap())
@@ -250,6 +283,12 @@ fn every_kind_of_memory_reads_a_healed_prompt_once() {
             );
             let whole = model.vocabulary().text(&[sample.healed_prompt.unwrap(), sample.tokens].concat());
             assert_eq!(whole, format!("{text}{}", sample.text));
+            // The cache would not hold three copies of the prompt.
+            assert!(
+                sample.finish.stats.preemptions == 0 && prompt.len() > 256 / 3,
+                "{arch:?}: {}",
+                prompt.len()
+            );
         }
     }
 }
@@ -274,14 +313,14 @@ fn the_middle_is_asked_for_with_the_models_markers_and_goes_on_from_the_prefix()
         let n_markers = hostile.iter().filter(|&&token| markers.contains(&&*show(&[token]))).count();
         assert_eq!(n_markers, 3);
 
-        let prompt = model.infill_prompt("f(1, a", ");").unwrap();
-        assert_eq!(show(&prompt), format!("{start}f(1, a<|fim_suffix|>);<|fim_middle|>"));
+        let prompt = model.infill_prompt("f(1, ", ");").unwrap();
+        assert_eq!(show(&prompt), format!("{start}f(1, <|fim_suffix|>);<|fim_middle|>"));
         let chain = memories::chain(1);
         let mut generator =
             Generator::new(Context::new(&model, Layout::from(&chain).healing(), memories::params()).unwrap());
         let done = complete(&mut generator, Request::new(prompt, chain).heal(true).max_tokens(1));
         let whole = show(&[done.healed_prompt.unwrap(), done.tokens].concat());
-        assert_eq!(whole, format!("{start}f(1,<|fim_suffix|>);<|fim_middle|> a{}", done.text));
+        assert_eq!(whole, format!("{start}f(1,<|fim_suffix|>);<|fim_middle|> {}", done.text));
     }
     let error = memories::load(Tiny::new(Arch::Dense)).infill_prompt("a", "b").unwrap_err();
     assert!(error.to_string().contains("no markers"), "{error}");

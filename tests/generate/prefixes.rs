@@ -1,10 +1,10 @@
 //! Requests that wait with a common prefix.
 
-use ggml_sampler::generate::{Generator, Request, RequestId};
-use ggml_sampler::{Chain, Context, ContextParams, Token};
+use ggml_sampler::generate::{Generator, Request, RequestId, Scoring};
+use ggml_sampler::{Chain, Context, ContextParams, Layout, Token};
 
-use crate::common::Arch;
-use crate::memories::{alone, chain, context, params, prompt};
+use crate::common::{Arch, Tiny};
+use crate::memories::{alone, chain, context, load, params, prompt};
 use crate::scripted::{self, Transcript};
 
 /// The first `n_common` tokens of a common text, and then five of its own.
@@ -87,4 +87,24 @@ fn a_request_behind_those_who_wait_is_not_held_up() {
     let ids = prompts.map(|prompt| generator.submit(Request::new(prompt, chain.clone())).unwrap());
     let speakers: Vec<_> = generator.step().into_iter().map(|event| event.unwrap().request).collect();
     assert_eq!(speakers, [ids[2]]);
+}
+
+#[test]
+fn choices_share_their_prompt_even_if_they_take_turns_in_a_memory_that_cannot_rewind() {
+    for arch in Arch::ALL {
+        let model = load(Tiny::new(arch));
+        let score = |n_slots| {
+            let params = params().n_seq_max(n_slots).n_sampling_outputs_max(8);
+            let mut generator =
+                Generator::new(Context::new(&model, Layout::default().scoring(0), params).unwrap());
+            generator.score(Scoring::choices(prompt(0, 40), (1..6).map(|i| prompt(i, i)))).unwrap()
+        };
+        let expected = score(5);
+        for n_slots in [1, 2] {
+            for (i, (found, expected)) in score(n_slots).iter().zip(&expected).enumerate() {
+                assert_eq!(found.stats.cached_tokens, if i == 0 { 0 } else { 39 }, "{arch:?}");
+                assert!((found.logprob() - expected.logprob()).abs() < 1e-3, "{arch:?}");
+            }
+        }
+    }
 }

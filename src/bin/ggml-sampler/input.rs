@@ -37,5 +37,6 @@ pub fn utf8(bytes: &[u8]) -> Result<&str, String> {
 
 /// Names the file in an error.
 pub fn at<E: std::fmt::Display>(path: &Path) -> impl Fn(E) -> Error {
-    move |error| Error::Input(format!("{}: {error}", path.display()))
+    let name = if path == "-" { Path::new("standard input") } else { path };
+    move |error| Error::Input(format!("{}: {error}", name.display()))
 }

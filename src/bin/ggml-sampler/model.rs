@@ -21,7 +21,7 @@ pub struct Flags {
     ctx_size: Option<usize>,
     /// The most tokens in a batch [default: 2048]
     #[arg(short, long, value_name = "N")]
-    batch_size: Option<usize>,
+    pub batch_size: Option<usize>,
     /// The most tokens in one forward pass [default: 512]
     #[arg(long, visible_alias = "ub", value_name = "N")]
     ubatch_size: Option<usize>,
@@ -59,8 +59,8 @@ pub struct Flags {
     /// Check every weight for invalid numbers
     #[arg(long)]
     check_tensors: bool,
-    /// Compute only the logits that can win, on the CPU. `auto` does where that pays, and `on` fails for a model or
-    /// a form that rules it out [default: auto]
+    /// Compute only the logits that can win, on the CPU. `auto` does where that pays, and `on` fails for a model, a
+    /// form or a command that rules it out [default: auto]
     #[arg(long, value_name = "MODE", value_parser = one_of(SCREENS))]
     pub screen: Option<Screen>,
     /// Make the text for a --seed the same with any --parallel, batch size, threads or drafts. It needs the CPU alone:
@@ -124,6 +124,9 @@ const MIN_SCREENED_OUTPUT: usize = 64;
 
 /// The output rows of a pass that scores tokens. llama.cpp takes 20 bytes for each logit, and more rows gain little.
 pub const N_SCORED_ROWS: usize = 128;
+
+const DEFAULT_CTX: usize = 4096;
+const DEFAULT_UBATCH: usize = 512;
 
 const SPLIT_MODES: &[(&str, SplitMode)] = &[
     ("none", SplitMode::None),
@@ -194,9 +197,18 @@ impl Flags {
         }
     }
 
-    /// The most sequences that can each have a token in one forward pass, as far as the flags tell.
-    pub fn batch_limit(&self) -> usize {
-        self.batch_size.into_iter().chain(self.ubatch_size).min().unwrap_or(usize::MAX).max(1)
+    /// The tokens of one forward pass, as far as the flags tell.
+    pub fn pass_size(&self) -> usize {
+        self.ubatch_size.or(self.batch_size.map(|n| n.min(DEFAULT_UBATCH))).unwrap_or(DEFAULT_UBATCH)
+    }
+
+    /// How many sequences can each hold `len` tokens that are mostly the same. Separate caches divide the context.
+    pub fn n_sequences_for(&self, len: usize) -> usize {
+        match self.ctx_size {
+            _ if self.kv_unified || !self.no_kv_unified => usize::MAX,
+            Some(n_ctx @ 1..) => n_ctx / len,
+            _ => DEFAULT_CTX / len,
+        }
     }
 
     /// The context's options. Without `-c` it grows to what the samples need, each as far as the model
@@ -210,11 +222,13 @@ impl Flags {
     ) -> ContextParams {
         let kv_unified = self.kv_unified || !self.no_kv_unified;
         let n_ctx = match self.ctx_size {
-            None if kv_unified => {
-                n_output.saturating_mul(n_samples).saturating_add(n_prompt).min(model.n_ctx_train()).max(4096)
-            }
+            None if kv_unified => n_output
+                .saturating_mul(n_samples)
+                .saturating_add(n_prompt)
+                .min(model.n_ctx_train())
+                .max(DEFAULT_CTX),
             // Each sequence then has an equal share, with a prompt of its own.
-            None => (n_output.saturating_add(n_prompt).min(model.n_ctx_train()) * n_samples).max(4096),
+            None => (n_output.saturating_add(n_prompt).min(model.n_ctx_train()) * n_samples).max(DEFAULT_CTX),
             Some(0) => model.n_ctx_train(),
             Some(n) => n,
         };

@@ -16,7 +16,7 @@ pub struct Flags {
     /// The prompt [default: standard input]
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// The prompt, from a file
+    /// The prompt, from a file, without its last line break
     #[arg(short, long, conflicts_with = "prompt")]
     file: Option<PathBuf>,
     /// A system message before it
@@ -75,7 +75,14 @@ impl Flags {
         Ok(Chat { conversation, template: self.chat_template_file.as_ref().map(read).transpose()? })
     }
 
+    /// As in llama.cpp, the line break that ends a file is not part of the prompt.
     pub fn text(&self) -> Result<String> {
+        let text = self.exact_text()?;
+        let line = text.strip_suffix("\r\n").or(text.strip_suffix('\n')).filter(|_| self.prompt.is_none());
+        Ok(line.map(str::to_owned).unwrap_or(text))
+    }
+
+    pub fn exact_text(&self) -> Result<String> {
         let file = match (&self.prompt, &self.file) {
             (Some(prompt), _) => return Ok(prompt.clone()),
             (None, Some(path)) => input::read(path)?,
@@ -87,8 +94,7 @@ impl Flags {
                 "there is no prompt: give one with -p, with -f, or on standard input".into(),
             ));
         }
-        // As in llama.cpp, the line break that ends a file is not part of the prompt.
-        Ok(file.strip_suffix("\r\n").or(file.strip_suffix('\n')).unwrap_or(&file).to_owned())
+        Ok(file)
     }
 }
 

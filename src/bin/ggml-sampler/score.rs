@@ -2,7 +2,7 @@
 
 use ggml_sampler::chat::Conversation;
 use ggml_sampler::generate::{Generator, Scores, Scoring, TokenScore};
-use ggml_sampler::{Context, Layout, Model, Screen, Token, TokenizeFlags};
+use ggml_sampler::{Context, Layout, Model, Screen, Token, TokenKind, TokenizeFlags, Vocabulary};
 use serde::Serialize;
 
 use crate::arguments::unescape;
@@ -58,6 +58,8 @@ pub fn run(mut args: Args) -> Result<()> {
     if !args.no_escape {
         args.prompt.texts_mut().chain(&mut args.choice).for_each(|text| *text = unescape(text));
     }
+    // Each step is then one pass, after which the progress is shown.
+    args.model.batch_size = args.model.batch_size.or(Some(args.model.pass_size()));
     // Whatever can be refused without a model is, before one is downloaded.
     let source = args.source()?;
     let model = args.model.load(args.model.devices.for_model()?.as_deref(), false)?;
@@ -89,13 +91,7 @@ impl Args {
         } else if !self.choice.is_empty() && !self.prompt.raw {
             return Ok(Source::Chat(self.prompt.chat(Conversation::new([]))?.into()));
         }
-        let text = self.prompt.text()?;
-        if text.ends_with(' ') && !self.choice.is_empty() {
-            output::warn(
-                "the prompt ends with a space, which most tokenizers put at the start of the next word; move it to the choices",
-            );
-        }
-        Ok(Source::Text(text))
+        Ok(Source::Text(self.prompt.text()?))
     }
 
     fn score_text(&self, model: &Model, tokens: &[Token]) -> Result<()> {
@@ -122,6 +118,10 @@ impl Args {
             .iter()
             .map(|text| model.vocabulary().tokenize(text))
             .collect::<Result<Vec<_>, _>>()?;
+        let Some(&last) = prompt.last() else {
+            return Err(Error::Input("the prompt is empty, and the model has no start token for a choice to follow; use --raw -p with its end token, such as '<|endoftext|>'".into()));
+        };
+        warn_of_split_token(model.vocabulary(), last, &self.choice);
         let all = self.score(model, prompt, &Vec::from_iter(choices.iter().map(Vec::as_slice)))?;
         let best = all.iter().map(Scores::logprob).fold(f64::MIN, f64::max);
         let total: f64 = all.iter().map(|scores| (scores.logprob() - best).exp()).sum();
@@ -145,7 +145,8 @@ impl Args {
     fn score(&self, model: &Model, prompt: &[Token], choices: &[&[Token]]) -> Result<Vec<Scores>> {
         let (longest, n_tokens) =
             choices.iter().fold((0, 0), |(max, sum), tokens| (tokens.len().max(max), sum + tokens.len()));
-        let n_seq = self.model.batch_limit().min(MAX_SEQUENCES).min(choices.len());
+        let n_seq = self.model.n_sequences_for(prompt.len() + longest).min(self.model.pass_size());
+        let n_seq = n_seq.min(choices.len()).clamp(1, MAX_SEQUENCES);
         let n_rows = self.n_sampling_outputs_max.unwrap_or(model::N_SCORED_ROWS.min(n_tokens));
         let params = self
             .model
@@ -156,9 +157,13 @@ impl Args {
         if let (len, n_ctx) = (prompt.len() + longest, ctx.limits().n_ctx)
             && len > n_ctx
         {
-            let trained = model.n_ctx_train();
+            let advice = if len <= model.n_ctx_train() {
+                "raise -c"
+            } else {
+                "that is more than the model was trained for, so split the text"
+            };
             return Err(Error::Input(format!(
-                "there are {len} tokens, and the context holds {n_ctx}; shorten the text, or raise -c (the model was trained for {trained})"
+                "there are {len} tokens, and the context holds {n_ctx}; {advice}"
             )));
         }
 
@@ -174,5 +179,20 @@ impl Args {
             bar.set_position((n_read + all.iter().map(|scores| scores.tokens.len()).sum::<usize>()) as u64);
         }
         Ok(all)
+    }
+}
+
+/// A choice that the tokenizer would join to the prompt's `last` token is scored in a spelling that the model has hardly seen.
+fn warn_of_split_token(vocabulary: &Vocabulary, last: Token, choices: &[String]) {
+    let Some(end) = vocabulary.bytes(last).filter(|_| vocabulary.kind(last) == Some(TokenKind::Text)) else {
+        return;
+    };
+    let first_token =
+        |text: &str| vocabulary.tokenize([end, text.as_bytes()].concat()).ok()?.first().copied();
+    if let Some(choice) = choices.iter().find(|choice| first_token(choice) != first_token("")) {
+        let end = String::from_utf8_lossy(end);
+        output::warn(&format!(
+            "the prompt ends with {end:?}, which the tokenizer would join to {choice:?}, so that choice scores too low; move it to the start of the choices"
+        ));
     }
 }

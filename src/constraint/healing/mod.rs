@@ -45,7 +45,7 @@ impl Healing {
     /// The tokens that may come first. `scratch` is as long as a mask.
     fn first_tokens(&mut self, scratch: &mut [u32]) -> Result<&[Token], ConstraintError> {
         let Rest { vocabulary, bytes: rest, allowed, .. } = &*self.shared;
-        let candidates = vocabulary.starting_with(rest);
+        let candidates = vocabulary.extending(rest);
         let Some(inner) = &mut self.inner else { return Ok(candidates) };
         if let Some(allowed) = allowed.get() {
             return Ok(allowed);
@@ -65,12 +65,11 @@ impl Healing {
         let mut found = Vec::new();
         for &token in candidates {
             let added = &vocabulary.text_bytes(token)[rest.len()..];
-            if added.first().is_some_and(|&byte| !can_start[usize::from(byte)]) {
+            if !can_start[usize::from(added[0])] {
                 continue;
             }
             let is_allowed = match vocabulary.spell(added).as_deref() {
-                None => false,
-                Some([]) => true,
+                None | Some([]) => false,
                 Some(&[first, ..]) if !mask::has(scratch, first) => false,
                 Some([_]) => true,
                 Some(tokens) => take_all(inner, tokens)? && inner.rollback(tokens.len()).map(|()| true)?,
@@ -83,7 +82,9 @@ impl Healing {
     fn advance_first(&mut self, token: Token) -> Result<(), ConstraintError> {
         let (Rest { vocabulary, bytes: rest, .. }, rejected) =
             (&*self.shared, ConstraintError::Rejected(token));
-        let Some(added) = vocabulary.text_bytes(token).strip_prefix(&rest[..]) else { return Err(rejected) };
+        let Some(added @ [_, ..]) = vocabulary.text_bytes(token).strip_prefix(&rest[..]) else {
+            return Err(rejected);
+        };
         let Some(inner) = &mut self.inner else { return Ok(()) };
         match vocabulary.spell(added) {
             Some(tokens) if take_all(inner, &tokens)? => self.n_inner_first = tokens.len(),

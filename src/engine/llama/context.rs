@@ -296,6 +296,16 @@ impl Engine for LlamaEngine {
         let _lock = self.context.model.lock();
         self.memory.load(seq, state)
     }
+
+    fn save_state(&mut self, seq: usize) -> Result<Vec<u8>> {
+        let _lock = self.context.model.lock();
+        self.memory.save_state(seq)
+    }
+
+    fn rewind(&mut self, seq: usize, len: usize, state: &[u8]) -> Result<()> {
+        let _lock = self.context.model.lock();
+        self.memory.rewind(seq, len, state)
+    }
 }
 
 /// Fails if the screen must be used, and the head does not allow it.

@@ -196,6 +196,21 @@ impl Memory {
         Ok(())
     }
 
+    /// The part of a sequence that cannot be truncated.
+    pub(super) fn save_state(&mut self, seq: usize) -> Result<Vec<u8>> {
+        self.read(seq, PARTIAL)
+    }
+
+    /// Puts that part back as it was at `len`, and truncates the rest, whose cells stay shared with other sequences.
+    pub(super) fn rewind(&mut self, seq: usize, len: usize, state: &[u8]) -> Result<()> {
+        self.write(seq, state, PARTIAL)?;
+        if self.remove_from(seq, len) && self.len(seq) == len {
+            return Ok(());
+        }
+        self.remove_from(seq, 0);
+        Err(Error::Unsupported("this model's memory cannot go back to a saved state"))
+    }
+
     /// Whether the cache still has all that a token at `position` attends to. Even a full-size one
     /// reuses cells that have left the window.
     fn has_window_before(&self, seq: usize, position: usize) -> bool {

@@ -95,6 +95,11 @@ pub fn run(mut args: Args) -> Result<()> {
         .jump_forward(!args.constraint.no_jump_forward)
         .control_text(args.special)
         .heal(args.question.heal);
+    if args.question.heal && n_prompt == 1 {
+        output::warn(
+            "--heal: the prompt is a single token, which the model needs to go on from; put some text before it",
+        );
+    }
     let chain = params.chain(Some(model.vocabulary()))?;
     let chain = if is_constrained { chain.constrained() } else { chain };
     let layout = if args.question.heal { Layout::from(&chain).healing() } else { Layout::from(&chain) };

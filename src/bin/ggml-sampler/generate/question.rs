@@ -17,7 +17,8 @@ pub struct Flags {
     /// Fill in the middle between the prompt and this text, with the model's own markers and no chat template
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "chat")]
     pub suffix: Option<String>,
-    /// Go on from the prompt's last byte, even if that is inside a token
+    /// Go on from the prompt's last byte, even if that is inside a token. With this or --suffix, a raw prompt keeps a file's
+    /// last line break
     #[arg(long)]
     pub heal: bool,
     /// A chat-completions body, with messages, tools, a response format and sampling fields. Flags override it
@@ -78,6 +79,7 @@ impl Flags {
         let raw = take("prompt", conversation.messages.is_empty());
         let suffix =
             self.suffix.clone().or(take("suffix", raw.is_some()).filter(|suffix| !suffix.is_empty()));
+        unused.retain(|name, value| name != "suffix" || !value.is_null());
         if !unused.is_empty() {
             let names: Vec<_> = unused.keys().map(String::as_str).collect();
             output::warn(&format!("these fields of the request are not used: {}", names.join(", ")));
@@ -92,11 +94,16 @@ impl Flags {
         (no_chat.answer, no_chat.lenient_schemas) =
             (conversation.answer.clone(), conversation.lenient_schemas);
         if self.prompt.is_for_template() || self.reasoning_format.is_some() || conversation != no_chat {
-            return Err(Error::Input(
-                "a raw prompt has no messages, tools, template or settings for reasoning".into(),
-            ));
+            let prompt = if suffix.is_some() { "a prompt with a suffix" } else { "a raw prompt" };
+            return Err(Error::Input(format!(
+                "{prompt} has no messages, tools, template or settings for reasoning"
+            )));
         }
-        let text = raw.filter(|_| !self.prompt.is_given()).map_or_else(|| self.prompt.text(), Ok)?;
+        let text = match raw.filter(|_| !self.prompt.is_given()) {
+            Some(text) => text,
+            None if self.heal || suffix.is_some() => self.prompt.exact_text()?,
+            None => self.prompt.text()?,
+        };
         Ok(match suffix {
             Some(suffix) => Question::Middle { prefix: text, suffix },
             None => Question::Raw(text),
