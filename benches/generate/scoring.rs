@@ -11,7 +11,7 @@ use crate::race::{Runner, Score, race};
 use crate::stock::{self, Stock};
 use crate::workload::*;
 
-/// The tokens that a pass scores, on both sides. The last is the command's for this model, and llama.cpp's default.
+/// The tokens that a pass scores, on both sides. The command's default is 256, and llama.cpp's 512.
 const WIDTHS: [usize; 3] = [128, 256, 512];
 const N_ROUNDS: usize = 3;
 

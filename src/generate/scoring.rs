@@ -10,7 +10,7 @@ use crate::{Chain, Context, Error, Ranking, Result, Sample, Token, TokenLogprob}
 /// layout that has [`scoring`](crate::Layout::scoring).
 ///
 /// Each token takes an output row, so a pass scores at most
-/// [`n_sampling_outputs_max`](crate::ContextParams::n_sampling_outputs_max) of them. Raise that to 128 or so.
+/// [`n_sampling_outputs_max`](crate::ContextParams::n_sampling_outputs_max) of them. Raise that to 256 or so.
 ///
 /// ```
 /// use ggml_sampler::generate::{Generator, Scoring};

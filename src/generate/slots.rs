@@ -8,7 +8,7 @@ use crate::context::Bookmark;
 use crate::{Context, Error, Result, Token};
 
 /// A job waits for another request's prompt only if that saves it this many tokens, since waiting can cost a pass.
-const MIN_SAVED: usize = 16;
+pub(super) const MIN_SAVED: usize = 16;
 
 #[derive(Default)]
 struct Slot {

@@ -1,6 +1,6 @@
 //! Requests that wait with a common prefix.
 
-use ggml_sampler::generate::{Generator, Request, RequestId, Scoring};
+use ggml_sampler::generate::{Generator, ModelDrafter, Request, RequestId, Scoring, Speculation};
 use ggml_sampler::{Chain, Context, ContextParams, Layout, Token};
 
 use crate::common::{Arch, Tiny};
@@ -106,5 +106,21 @@ fn choices_share_their_prompt_even_if_they_take_turns_in_a_memory_that_cannot_re
                 assert!((found.logprob() - expected.logprob()).abs() < 1e-3, "{arch:?}");
             }
         }
+    }
+}
+
+#[test]
+fn a_draft_model_shares_the_prefix_too() {
+    // Its cache holds the prefix only once, and it is always right.
+    let speculation = Speculation::default().max_tokens(3).fixed(true);
+    let target = context(Arch::Dense, &chain(0), speculation.target_params(params(), 4));
+    let draft = context(Arch::Dense, &chain(0), speculation.draft_params(params(), 4));
+    let mut generator = Generator::speculative(target, ModelDrafter::new(draft), speculation).unwrap();
+    let request = |i| request(i, 180).max_tokens(8);
+    let ids = [0, 1, 2, 3].map(|i| generator.submit(request(i)).unwrap());
+    let transcript = Transcript::default().drain(&mut generator);
+    for (i, id) in (0..).zip(ids) {
+        let stats = &transcript.of(id).finish.as_ref().unwrap().stats;
+        assert_eq!((&transcript.of(id).tokens, stats.accepted), (&alone(Arch::Dense, request(i)), 6));
     }
 }

@@ -122,9 +122,6 @@ const SCREENS: &[(&str, Screen)] = &[("auto", Screen::Auto), ("on", Screen::On),
 /// With fewer tokens to generate, a screen cannot win back its set-up.
 const MIN_SCREENED_OUTPUT: usize = 64;
 
-/// The output rows of a pass that scores tokens. llama.cpp takes 20 bytes for each logit, and more rows gain little.
-pub const N_SCORED_ROWS: usize = 128;
-
 const DEFAULT_CTX: usize = 4096;
 const DEFAULT_UBATCH: usize = 512;
 

@@ -29,7 +29,7 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     model: model::Flags,
-    /// The most tokens that one pass scores [default: 128]
+    /// The most tokens that one pass scores [default: 256, or 128 with over 131,072 tokens in the vocabulary]
     #[arg(long, value_name = "N", help_heading = "Model")]
     n_sampling_outputs_max: Option<usize>,
 }
@@ -147,7 +147,7 @@ impl Args {
             choices.iter().fold((0, 0), |(max, sum), tokens| (tokens.len().max(max), sum + tokens.len()));
         let n_seq = self.model.n_sequences_for(prompt.len() + longest).min(self.model.pass_size());
         let n_seq = n_seq.min(choices.len()).clamp(1, MAX_SEQUENCES);
-        let n_rows = self.n_sampling_outputs_max.unwrap_or(model::N_SCORED_ROWS.min(n_tokens));
+        let n_rows = self.n_sampling_outputs_max.unwrap_or(default_rows(model).min(n_tokens));
         let params = self
             .model
             .context(model, prompt.len(), longest, n_seq)
@@ -180,6 +180,11 @@ impl Args {
         }
         Ok(all)
     }
+}
+
+/// Wider passes are faster, but llama.cpp clears 16 bytes of memory for each logit of the widest.
+fn default_rows(model: &Model) -> usize {
+    if model.vocabulary().n_tokens() > 1 << 17 { 128 } else { 256 }
 }
 
 /// A choice that the tokenizer would join to the prompt's `last` token is scored in a spelling that the model has hardly seen.

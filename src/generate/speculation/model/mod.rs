@@ -9,7 +9,7 @@ use super::frontier::{Frontier, Guess};
 use super::narrowed::Narrowed;
 use super::{Draft, Drafter, Speculation};
 use crate::constraint::Constraint;
-use crate::generate::slots::{self, common_prefix};
+use crate::generate::slots::{self, MIN_SAVED, common_prefix};
 use crate::{
     Batch, Chain, Context, Error, Layout, Outputs, Ranking, Result, Role, Sample, Token, decode_sample,
 };
@@ -98,9 +98,10 @@ impl ModelDrafter {
     fn catch_up(&mut self, drafts: &[&mut Draft<'_>]) -> Result<()> {
         let n_batch = self.ctx.limits().n_batch;
         self.batch.clear();
-        for draft in drafts {
+        for (index, draft) in drafts.iter().enumerate() {
             let (slot, history) = (draft.slot(), draft.history());
-            for i in self.rewind(slot, &history[..history.len() - 1])?..history.len() - 1 {
+            let n_decoded = self.rewind(slot, &history[..history.len() - 1])?;
+            for i in self.share_prompt(draft, n_decoded, &drafts[..index])?..history.len() - 1 {
                 self.add(slot, history, i, false, &[]);
                 if self.batch.len() + drafts.len() > n_batch {
                     self.decode(slot)?;
@@ -113,6 +114,40 @@ impl ModelDrafter {
             self.add(draft.slot(), draft.history(), last, true, &state);
         }
         Ok(())
+    }
+
+    /// Takes the start of a draft's prompt from another slot, if that has much more of it than `n_decoded`, or will
+    /// have once the batch with the `earlier` drafts has run. Returns how much of the history is then decoded.
+    fn share_prompt(
+        &mut self,
+        draft: &Draft<'_>,
+        n_decoded: usize,
+        earlier: &[&mut Draft<'_>],
+    ) -> Result<usize> {
+        let (slot, limits) = (draft.slot(), self.ctx.limits());
+        let prompt = &draft.history()[..self.slot(slot).n_prompt - 1];
+        if n_decoded + MIN_SAVED > prompt.len() || !limits.can_branch || limits.max_rewind < usize::MAX {
+            return Ok(n_decoded);
+        }
+        let held = |other: usize| match earlier.iter().find(|draft| draft.slot() == other) {
+            Some(draft) => &draft.history()[..draft.history().len() - 1],
+            None => self.ctx.history(self.seq(other)).unwrap_or_default(),
+        };
+        let best = (0..self.slots.len()).map(|other| (common_prefix(held(other), prompt), other)).max();
+        let Some((len, source)) = best.filter(|&(len, _)| len >= n_decoded + MIN_SAVED) else {
+            return Ok(n_decoded);
+        };
+        if !self.batch.is_empty() {
+            self.decode(slot)?;
+        }
+        let (seq, chain) = (self.seq(slot), self.slot(slot).chain.clone());
+        let constraint = self.ctx.fork_constraint(seq)?;
+        // A model that cannot fork is left with an empty sequence, and reads the prompt itself.
+        let len = self.ctx.fork(self.seq(source), seq).map_or(0, |()| len);
+        let n_kept = self.ctx.restart(seq, len)?;
+        self.ctx.set_chain(seq, Some(chain))?;
+        self.ctx.set_constraint(seq, constraint)?;
+        Ok(n_kept)
     }
 
     /// Adds token `i` of a slot's history to the batch.
