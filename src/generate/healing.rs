@@ -114,8 +114,8 @@ impl Healer {
         let logprob = |sample: &Sample, ranking| sample.logprob(ranking).expect("the row has asked for it");
         self.weight += match row {
             Ok(sample) if self.next_row() + 1 < self.prompt().len() => logprob(&sample, Ranking::Raw),
-            // Any token may follow.
-            Ok(_) if self.n_known() == 0 && self.inner.is_none() => 0.0,
+            // Any token may follow as it is, so the row's top-k must not count against this spelling.
+            Ok(_) if self.n_known() == 0 && self.inner.is_none() && !has_biases(chain) => 0.0,
             Ok(sample) => {
                 logprob(&sample, Ranking::Raw) + self.bias(sample.token, chain, n_vocab)?
                     - logprob(&sample, Ranking::Final)
@@ -158,6 +158,11 @@ impl Healer {
             chain.sample_on_host(prompt_row(&self.spellings[0].prompt[..self.first_row()]), &logits)?.token;
         Ok(drawn.ok_or(RowError::NoCandidates)? as usize)
     }
+}
+
+/// Whether a chain bans or favours tokens of its own accord.
+fn has_biases(chain: &Chain) -> bool {
+    chain.samplers().any(|sampler| sampler.traits() & (Traits::MASKS | Traits::CONSTRAINS) == Traits::MASKS)
 }
 
 fn prompt_row(prompt: &[Token]) -> Row<'_> {

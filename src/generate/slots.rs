@@ -189,9 +189,9 @@ impl Slots {
 
     fn needs_bookmark(&self, ctx: &Context, slot: usize) -> bool {
         let job = self.job(slot);
-        let comes_back = job.is_weighing() || job.n_choices() > self.len();
-        comes_back
-            && ctx.needs_bookmarks()
+        let n_running = || self.running().filter(|(_, other)| other.request() == job.request()).count();
+        ctx.needs_bookmarks()
+            && (job.is_weighing() || job.n_choices() > n_running())
             && !job.reusable().is_empty()
             && self.slots[slot].bookmark.is_none()
     }

@@ -100,6 +100,8 @@ fn a_healed_text_goes_on_from_the_prompts_last_byte() {
     let printed = generate("--print-prompt --suffix", &[r"!\n", "-m", &coder]).ok().out;
     assert_eq!(printed, "<|fim_prefix|>Hello<|fim_suffix|>!\n<|fim_middle|>");
     assert_eq!(sample("--heal --choice 12 --suffix !", &["-m", &coder])["text"], "12");
+    let at_the_start = run(&["generate", "-m", &coder, "-f", "-", "--suffix", "!", "--print-prompt"], "");
+    assert_eq!(at_the_start.ok().out, "<|fim_prefix|><|fim_suffix|>!<|fim_middle|>");
     generate("--suffix !", &[]).fails_with("no markers for filling in the middle");
     generate("--suffix ! -sys Hi", &[]).fails_with("cannot be used with");
 }

@@ -184,6 +184,7 @@ fn a_spelling_weighs_only_what_the_constraint_and_the_chain_let_follow_it() {
     assert_eq!(first_text(&[], None), "c");
     assert_eq!(first_text(&[], words_alone), "ab");
     assert_eq!(first_text(&[(6, 3.0)], None), "a");
+    assert_eq!(first_text(&[(6, 3.0), (4, 100.0)], None), "b");
     // The prompt's own token is not subject to the chain.
     assert_eq!(first_text(&[(2, ban)], None), "c");
     for low in [ban, -100.0] {

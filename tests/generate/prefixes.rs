@@ -93,15 +93,15 @@ fn a_request_behind_those_who_wait_is_not_held_up() {
 fn choices_share_their_prompt_even_if_they_take_turns_in_a_memory_that_cannot_rewind() {
     for arch in Arch::ALL {
         let model = load(Tiny::new(arch));
-        let score = |n_slots| {
-            let params = params().n_seq_max(n_slots).n_sampling_outputs_max(8);
+        let score = |n_slots, n_rows| {
+            let params = params().n_seq_max(n_slots).n_sampling_outputs_max(n_rows);
             let mut generator =
                 Generator::new(Context::new(&model, Layout::default().scoring(0), params).unwrap());
             generator.score(Scoring::choices(prompt(0, 40), (1..6).map(|i| prompt(i, i)))).unwrap()
         };
-        let expected = score(5);
-        for n_slots in [1, 2] {
-            for (i, (found, expected)) in score(n_slots).iter().zip(&expected).enumerate() {
+        let expected = score(5, 8);
+        for (n_slots, n_rows) in [(1, 8), (2, 8), (5, 2)] {
+            for (i, (found, expected)) in score(n_slots, n_rows).iter().zip(&expected).enumerate() {
                 assert_eq!(found.stats.cached_tokens, if i == 0 { 0 } else { 39 }, "{arch:?}");
                 assert!((found.logprob() - expected.logprob()).abs() < 1e-3, "{arch:?}");
             }

@@ -19,7 +19,7 @@ pub struct Flags {
     /// Tokens that the cache holds; 0 is what the model was trained for [default: 4096, or what the request needs]
     #[arg(short, long, value_name = "N")]
     ctx_size: Option<usize>,
-    /// The most tokens in a batch [default: 2048]
+    /// The most tokens in a batch [default: 2048, or for `score` one forward pass]
     #[arg(short, long, value_name = "N")]
     pub batch_size: Option<usize>,
     /// The most tokens in one forward pass [default: 512]
@@ -200,11 +200,11 @@ impl Flags {
     }
 
     /// How many sequences can each hold `len` tokens that are mostly the same. Separate caches divide the context.
-    pub fn n_sequences_for(&self, len: usize) -> usize {
+    pub fn n_sequences_for(&self, model: &Model, len: usize) -> usize {
         match self.ctx_size {
             _ if self.kv_unified || !self.no_kv_unified => usize::MAX,
-            Some(n_ctx @ 1..) => n_ctx / len,
-            _ => DEFAULT_CTX / len,
+            Some(0) => model.n_ctx_train() / len,
+            n_ctx => n_ctx.unwrap_or(DEFAULT_CTX) / len,
         }
     }
 

@@ -77,19 +77,20 @@ impl Flags {
 
     /// As in llama.cpp, the line break that ends a file is not part of the prompt.
     pub fn text(&self) -> Result<String> {
-        let text = self.exact_text()?;
+        let text = self.exact_text(false)?;
         let line = text.strip_suffix("\r\n").or(text.strip_suffix('\n')).filter(|_| self.prompt.is_none());
         Ok(line.map(str::to_owned).unwrap_or(text))
     }
 
-    pub fn exact_text(&self) -> Result<String> {
+    /// An empty file is most likely a mistake, unless it is a prefix that `has_suffix`.
+    pub fn exact_text(&self, has_suffix: bool) -> Result<String> {
         let file = match (&self.prompt, &self.file) {
             (Some(prompt), _) => return Ok(prompt.clone()),
             (None, Some(path)) => input::read(path)?,
             (None, None) if io::stdin().is_terminal() => String::new(),
             (None, None) => input::read("-".as_ref())?,
         };
-        if file.is_empty() {
+        if file.is_empty() && !(has_suffix && self.file.is_some()) {
             return Err(Error::Input(
                 "there is no prompt: give one with -p, with -f, or on standard input".into(),
             ));

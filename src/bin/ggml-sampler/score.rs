@@ -59,7 +59,7 @@ pub fn run(mut args: Args) -> Result<()> {
         args.prompt.texts_mut().chain(&mut args.choice).for_each(|text| *text = unescape(text));
     }
     // Each step is then one pass, after which the progress is shown.
-    args.model.batch_size = args.model.batch_size.or(Some(args.model.pass_size()));
+    args.model.batch_size = args.model.batch_size.or(Some(args.model.pass_size().max(1)));
     // Whatever can be refused without a model is, before one is downloaded.
     let source = args.source()?;
     let model = args.model.load(args.model.devices.for_model()?.as_deref(), false)?;
@@ -145,7 +145,7 @@ impl Args {
     fn score(&self, model: &Model, prompt: &[Token], choices: &[&[Token]]) -> Result<Vec<Scores>> {
         let (longest, n_tokens) =
             choices.iter().fold((0, 0), |(max, sum), tokens| (tokens.len().max(max), sum + tokens.len()));
-        let n_seq = self.model.n_sequences_for(prompt.len() + longest).min(self.model.pass_size());
+        let n_seq = self.model.n_sequences_for(model, prompt.len() + longest).min(self.model.pass_size());
         let n_seq = n_seq.min(choices.len()).clamp(1, MAX_SEQUENCES);
         let n_rows = self.n_sampling_outputs_max.unwrap_or(default_rows(model).min(n_tokens));
         let params = self

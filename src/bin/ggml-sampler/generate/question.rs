@@ -101,7 +101,7 @@ impl Flags {
         }
         let text = match raw.filter(|_| !self.prompt.is_given()) {
             Some(text) => text,
-            None if self.heal || suffix.is_some() => self.prompt.exact_text()?,
+            None if self.heal || suffix.is_some() => self.prompt.exact_text(suffix.is_some())?,
             None => self.prompt.text()?,
         };
         Ok(match suffix {
