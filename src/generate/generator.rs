@@ -195,13 +195,13 @@ impl Generator {
 
     fn advance(&mut self) {
         let _span = tracing::debug_span!("step", queued = self.queue.len()).entered();
-        for slot in self.slots.by_seniority() {
-            if self.slots.catch_up(&mut self.ctx, slot) || self.slots.job(slot).is_respelt() {
+        for slot in self.slots.by_seniority(|slot| self.slots.is_stalled(slot)) {
+            if self.slots.catch_up(&mut self.ctx, slot) {
                 self.begin(slot, slot);
             }
         }
         self.admit();
-        let running = self.slots.by_seniority();
+        let running = self.slots.by_seniority(|_| true);
         running.iter().for_each(|&slot| self.slots.set_bookmark(&mut self.ctx, slot));
         self.run(running);
     }

@@ -44,15 +44,14 @@ impl Healer {
                 rest: Arc::new(Rest::new(vocabulary, whole.clone(), cut.rest)),
             })
             .collect();
-        let (chosen, inner) = (None, inner.map(Constraint::fork));
         Some(Self {
             spellings,
             n_kept: kept.len(),
-            inner,
+            inner: inner.map(Constraint::fork),
             weights: Vec::new(),
             weight: 0.0,
             n_rows: 0,
-            chosen,
+            chosen: None,
         })
     }
 

@@ -39,8 +39,6 @@ pub(super) struct Job {
     /// How many of the last tokens were not drawn, and wait for their log-probabilities before they are reported.
     n_waiting: usize,
     healer: Option<Healer>,
-    /// Whether the prompt has changed since the job last began in its slot.
-    is_respelt: bool,
     jumper: Option<Jumper>,
     output: Output,
     ending: Option<(FinishReason, Option<Stop>)>,
@@ -79,7 +77,6 @@ impl Job {
                 tokens: Vec::new(),
                 n_waiting: 0,
                 healer: healer.clone(),
-                is_respelt: false,
                 jumper: None,
                 ending: None,
                 event: Event::new(id, index),
@@ -144,9 +141,9 @@ impl Job {
         self.weighing().is_some()
     }
 
-    /// Whether it must begin again before its next pass, because its prompt has changed.
-    pub(super) fn is_respelt(&self) -> bool {
-        self.is_respelt
+    /// Whether it has started on its present prompt, which healing changes.
+    pub(super) fn has_started(&self) -> bool {
+        !self.tokens.is_empty()
     }
 
     /// Whether decoding its tokens again would bring back its whole state. A stateful sampler has
@@ -183,8 +180,7 @@ impl Job {
     /// Takes the tokens that are given or forced from the outset, unless the job is resuming.
     pub(super) fn start(&mut self) -> Result<()> {
         self.healer.iter_mut().for_each(Healer::restart);
-        self.is_respelt = false;
-        if !self.tokens.is_empty() {
+        if self.has_started() {
             return Ok(());
         }
         self.tokens = [self.prompt(), self.choice().unwrap_or_default()].concat();
@@ -237,7 +233,6 @@ impl Job {
         self.prompt = healer.prompt().clone();
         self.constraint = healer.constraint();
         self.tokens.clear();
-        self.is_respelt = true;
     }
 
     fn jump(&mut self) -> Result<()> {

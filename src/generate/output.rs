@@ -60,20 +60,15 @@ impl Output {
             return Some(Stop::Token(token));
         }
         let (vocabulary, kind, bytes) = piece?;
-        if n_known > 0
-            && self.splitter.is_some()
-            && let Some(tokens) = vocabulary.spell(bytes)
-        {
-            return tokens.into_iter().find_map(|token| self.split(token, event).flatten());
+        let shown = kind == TokenKind::Text || rules.control_text;
+        if self.splitter.is_none() {
+            return self.add_text(if shown { Piece::Text(bytes) } else { Piece::Hidden(bytes) }, event);
         }
-        match (self.split(token, event), kind) {
-            (Some(stop), TokenKind::Text) => stop,
-            (Some(stop), _) => stop.or_else(|| self.add_text(Piece::Hidden(bytes), event)),
-            (None, _) if kind == TokenKind::Text || rules.control_text => {
-                self.add_text(Piece::Text(bytes), event)
-            }
-            (None, _) => self.add_text(Piece::Hidden(bytes), event),
-        }
+        let stop = match n_known {
+            0 => self.split(token, event),
+            _ => vocabulary.spell(bytes).into_iter().flatten().find_map(|token| self.split(token, event)),
+        };
+        if shown { stop } else { stop.or_else(|| self.add_text(Piece::Hidden(bytes), event)) }
     }
 
     /// Adds what was held back to `event`, and returns how the sample has ended after all.
@@ -99,10 +94,9 @@ impl Output {
         )
     }
 
-    /// Passes a token through the splitter, if there is one.
-    fn split(&mut self, token: Token, event: &mut Event) -> Option<Option<Stop>> {
+    fn split(&mut self, token: Token, event: &mut Event) -> Option<Stop> {
         let parts = self.splitter.as_mut()?.push(token);
-        Some(self.add_parts(parts, event))
+        self.add_parts(parts, event)
     }
 
     fn add_parts(

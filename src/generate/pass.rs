@@ -96,9 +96,10 @@ impl Pass<'_> {
             self.ctx.fork(seq, branch)?;
         }
         entry.first_row = self.batch.n_outputs();
+        let rows = job.rows();
         for i in entry.tokens.clone() {
             let role = if i < job.prompt().len() { Role::Prompt } else { Role::Output };
-            let has_row = job.rows().contains(&i);
+            let has_row = rows.contains(&i);
             self.batch.add(job.tokens()[i], &all, role, has_row);
             if has_row {
                 self.batch.purpose(job.purpose(i));

@@ -69,11 +69,16 @@ impl Slots {
         ctx.history(self.seq(slot)).map_or(0, <[_]>::len)
     }
 
-    /// The running slots, oldest job first.
-    pub(super) fn by_seniority(&self) -> Vec<usize> {
-        let mut running: Vec<_> = self.running().map(|(slot, _)| slot).collect();
+    /// The running slots that are `wanted`, oldest job first.
+    pub(super) fn by_seniority(&self, wanted: impl Fn(usize) -> bool) -> Vec<usize> {
+        let mut running: Vec<_> = self.running().map(|(slot, _)| slot).filter(|&slot| wanted(slot)).collect();
         running.sort_by_key(|&slot| self.job(slot).seniority());
         running
+    }
+
+    /// Whether a slot's job must begin again before its next pass: it waits for a prefix, or its prompt has changed.
+    pub(super) fn is_stalled(&self, slot: usize) -> bool {
+        self.slots[slot].wait.is_some() || !self.job(slot).has_started()
     }
 
     /// The tokens that a slot's job can decode now.
@@ -84,12 +89,14 @@ impl Slots {
         let (job, start) = (self.job(slot), self.n_decoded(ctx, slot));
         if self.slots[slot].wait.is_some() {
             return start..start;
+        } else if start >= job.reusable().len() {
+            return start..job.rows().end;
         }
         let waits = self.slots.iter().filter_map(|other| other.wait.filter(|wait| wait.leader == slot));
         let lens = waits.map(|wait| wait.len);
         let parting = if ctx.limits().max_rewind == usize::MAX { lens.max() } else { lens.min() };
         let bookmark = self.needs_bookmark(ctx, slot).then(|| job.reusable().len());
-        start..parting.into_iter().chain(bookmark).filter(|&end| end > start).fold(job.rows().end, usize::min)
+        start..parting.into_iter().chain(bookmark).min().unwrap_or(job.rows().end)
     }
 
     /// Gives `job` an idle slot, of which there must be one. Returns it, and the slot whose cache is
@@ -163,13 +170,12 @@ impl Slots {
         offers.max_by_key(|wait| (wait.len, Reverse(self.job(wait.leader).seniority())))
     }
 
-    /// Ends a slot's wait if its leader has come far enough or has left, and takes what that has decoded. If so, the
-    /// job must begin again.
+    /// Whether a stalled slot can begin again. If its leader has come far enough or has left, it takes what that has decoded.
     pub(super) fn catch_up(&mut self, ctx: &mut Context, slot: usize) -> bool {
-        let is_over = |wait: &Wait| {
-            self.slots[wait.leader].job.is_none() || self.n_decoded(ctx, wait.leader) >= wait.len
-        };
-        let Some(Wait { leader, .. }) = self.slots[slot].wait.filter(is_over) else { return false };
+        let Some(Wait { leader, len }) = self.slots[slot].wait else { return true };
+        if self.slots[leader].job.is_some() && self.n_decoded(ctx, leader) < len {
+            return false;
+        }
         let offered = common_prefix(ctx.history(self.seq(leader)).unwrap_or(&[]), self.job(slot).reusable());
         let can_use = self.n_decoded(ctx, leader) - offered <= ctx.limits().max_rewind;
         if offered > self.n_decoded(ctx, slot) && can_use {

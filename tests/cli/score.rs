@@ -95,6 +95,29 @@ fn a_healed_text_goes_on_from_the_prompts_last_byte() {
     // The cursor may be at the start of a line.
     assert_eq!(run(&["generate", "-m", &MODEL, "--raw", "--heal", "--print-prompt"], "a\n").ok().out, "a\n");
 
+    // A turn whose reasoning is split off reads only what follows the prompt too.
+    let body = r#"{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "1 "}]}"#;
+    for seed in ["1", "2", "3", "4"] {
+        let [plain, split] = ["none", "deepseek"].map(|format| {
+            let args = [
+                "generate",
+                "-m",
+                &MODEL,
+                "--request",
+                "-",
+                "--heal",
+                "-n",
+                "1",
+                "-s",
+                seed,
+                "--reasoning-format",
+                format,
+            ];
+            run(&args, body).ok().out
+        });
+        assert_eq!(plain, split);
+    }
+
     let markers = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"];
     let coder = Tiny::new(Arch::Dense).controls(&markers).path().display().to_string();
     let printed = generate("--print-prompt --suffix", &[r"!\n", "-m", &coder]).ok().out;

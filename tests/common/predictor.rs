@@ -11,8 +11,8 @@ use crate::common::uniform;
 
 const N_EMBD: usize = 64;
 const HEAD_SIZE: usize = 32;
-/// Three control tokens, and the bytes.
-const N_VOCAB: usize = 259;
+/// Three control tokens, the bytes, and `aa`, into which a prompt can heal.
+const N_VOCAB: usize = 260;
 /// The layers before the MTP layer.
 const N_LAYER: usize = 2;
 
@@ -142,8 +142,12 @@ impl Predictor {
         let controls =
             [("<unk>", TokenType::Unknown), ("<s>", TokenType::Control), ("</s>", TokenType::Control)];
         let bytes = (0..=255u8).map(|byte| (format!("<0x{byte:02X}>"), TokenType::Byte));
-        let (texts, types): (Vec<_>, Vec<_>) =
-            controls.map(|(text, kind)| (text.to_owned(), kind)).into_iter().chain(bytes).unzip();
+        let (texts, types): (Vec<_>, Vec<_>) = controls
+            .map(|(text, kind)| (text.to_owned(), kind))
+            .into_iter()
+            .chain(bytes)
+            .chain([("aa".to_owned(), TokenType::Normal)])
+            .unzip();
         header.set("tokenizer.ggml.model", "llama");
         header.set("tokenizer.ggml.tokens", texts);
         header.set("tokenizer.ggml.token_type", types);

@@ -5,7 +5,9 @@ use std::path::Path;
 
 use ggml_sampler::generate::{Generator, ModelDrafter, Request, RequestStats, Speculation};
 use ggml_sampler::samplers::Penalties;
-use ggml_sampler::{Chain, Context, ContextParams, Device, Model, ModelParams, Result, Screen, Token};
+use ggml_sampler::{
+    Chain, Context, ContextParams, Device, Layout, Model, ModelParams, Result, Screen, Token,
+};
 
 use crate::common::{Arch, Tiny};
 use crate::derived;
@@ -200,4 +202,28 @@ fn what_has_no_layer_to_run_is_refused() {
     let drafter = ModelDrafter::mtp(&with, &mut context(), fixed(1), params()).unwrap();
     let error = Generator::speculative(context(), drafter, fixed(1)).unwrap_err().to_string();
     assert!(error.contains("the one that the MTP drafter was made for"), "{error}");
+}
+
+#[test]
+fn a_layer_drafts_for_healed_prompts_that_have_waited_for_a_common_prefix() {
+    for family in [Family::Glm, Family::Qwen] {
+        let model = load(&Predictor(family, Layer::Right).write(), true);
+        let end = model.vocabulary().tokenize("a").unwrap();
+        let request = |i| {
+            Request::new([prompt(9, 40), prompt(i, 3), end.clone()].concat(), chain(i))
+                .max_tokens(21)
+                .heal(true)
+        };
+        let layout = Layout::from(&chain(0)).healing();
+        let mut generator = drafting(&model, &model, fixed(1), params(), 3).unwrap();
+        generator.set_layout(&layout).unwrap();
+        let (tokens, stats) = serve(&mut generator, (0..3).map(request));
+        for (i, (tokens, stats)) in (0..).zip(tokens.iter().zip(&stats)) {
+            let alone =
+                complete(&mut Generator::new(Context::new(&model, &layout, params()).unwrap()), request(i));
+            assert!(alone.healed_prompt.is_some());
+            assert_eq!(*tokens, alone.tokens, "{family:?}");
+            assert!(stats.accepted >= 12 && (i == 0 || stats.cached_tokens >= 40), "{family:?}: {stats:?}");
+        }
+    }
 }
