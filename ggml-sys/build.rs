@@ -12,12 +12,13 @@ fn main() {
 
     let mut headers = vec!["ggml.h", "ggml-alloc.h", "ggml-backend.h", "ggml-cpu.h", "gguf.h"];
     headers.extend(with_llama.then_some("llama.h"));
+    headers.extend(env::var_os("CARGO_FEATURE_MTMD").map(|_| "mtmd.h"));
     let wrapper: String = headers.iter().map(|name| format!("#include <{name}>\n")).collect();
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     bindgen::builder()
         .header_contents("wrapper.h", &wrapper)
         .clang_args(includes.iter().map(|dir| format!("-I{}", dir.display())))
-        .allowlist_item("(ggml|gguf|llama|GGML|GGUF|LLAMA)_.*")
+        .allowlist_item("(ggml|gguf|llama|mtmd|GGML|GGUF|LLAMA|MTMD)_.*")
         .opaque_type("_IO_FILE|__sFILE")
         .override_abi(bindgen::Abi::CUnwind, ".*")
         .prepend_enum_name(false)

@@ -1,10 +1,12 @@
 //! The tokens of one forward pass.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::{Readback, Token};
+use crate::prompt::Span;
+use crate::{Prompt, Readback, Token};
 
 /// What a token is to its sequence.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -60,6 +62,8 @@ pub struct Batch {
     masks: Vec<u32>,
     /// For a multi-token-prediction layer, the hidden state before each token. Otherwise empty.
     pub(crate) states: Vec<f32>,
+    /// What the placeholders among its tokens stand for.
+    pub(crate) spans: Vec<Arc<Span>>,
     n_outputs: usize,
     /// The first call that made no sense, to be reported when the batch is decoded.
     misuse: Option<&'static str>,
@@ -82,6 +86,16 @@ impl Batch {
     /// Adds prompt tokens without sampling, as for all but the last chunk of a long prompt.
     pub fn prefill(&mut self, seq: usize, tokens: &[Token]) -> &mut Self {
         tokens.iter().fold(self, |batch, &token| batch.add(token, &[seq], Role::Prompt, false))
+    }
+
+    /// Lets the batch hold placeholders of the images in `prompt`, whose tokens are then added like any others.
+    ///
+    /// An image is part of a prompt, and nothing is sampled after one of its tokens. It may be spread over several
+    /// batches, except for a model such as Gemma 3, where each token of a span sees the later ones.
+    /// [`Context::prefill`](crate::Context::prefill) takes care of that.
+    pub fn images(&mut self, prompt: &Prompt) -> &mut Self {
+        self.spans.extend_from_slice(&prompt.spans);
+        self
     }
 
     /// Adds an output token, usually the one drawn last, and samples after it.
@@ -169,6 +183,7 @@ impl Batch {
         self.entries.clear();
         self.masks.clear();
         self.states.clear();
+        self.spans.clear();
         (self.n_outputs, self.misuse) = (0, None);
         self
     }

@@ -131,6 +131,52 @@ pub enum Error {
         reason: String,
     },
 
+    /// A LoRA adapter could not be loaded, or is for another model.
+    #[error("the adapter {}: {reason}", path.display())]
+    #[non_exhaustive]
+    Adapter {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// A projector could not be loaded, or is for another model.
+    #[cfg(feature = "images")]
+    #[error("the projector {}: {reason}", path.display())]
+    #[non_exhaustive]
+    Projector {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// An image is damaged, or over a limit.
+    #[cfg(feature = "images")]
+    #[error("{}{source}", path.as_ref().map(|path| format!("{}: ", path.display())).unwrap_or_default())]
+    #[non_exhaustive]
+    Image {
+        /// The file, if it came from one.
+        path: Option<PathBuf>,
+        /// What is wrong with it.
+        source: ImageError,
+    },
+
+    /// A saved sequence could not be loaded.
+    #[error("{}: {source}", path.display())]
+    #[non_exhaustive]
+    Load {
+        /// The file.
+        path: PathBuf,
+        /// Why not.
+        source: LoadError,
+    },
+
+    /// Tokens were to be [discarded](crate::Context::discard), and the model's memory cannot move the later ones.
+    #[error("tokens cannot be discarded from the middle of a sequence: {0}")]
+    Unmovable(&'static str),
+
     /// A model has no chat template, or its template failed or refused a conversation.
     #[cfg(feature = "chat")]
     #[error("chat template: {reason}")]
@@ -357,4 +403,86 @@ impl From<Irreproducible> for Error {
     fn from(reason: Irreproducible) -> Self {
         Self::Irreproducible(reason)
     }
+}
+
+/// What is wrong with an [`Image`](crate::Image).
+#[cfg(feature = "images")]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ImageError {
+    /// It has no bytes.
+    #[error("the image is empty")]
+    Empty,
+    /// It is of another format, or no image at all.
+    #[error("the image is not a PNG, JPEG, WebP, GIF or BMP file")]
+    Format,
+    /// It is cut short or malformed.
+    #[error("the image is damaged: {0}")]
+    Damaged(String),
+    /// It is over [`MAX_BYTES`](crate::Image::MAX_BYTES).
+    #[error("the image's file is over the limit of 256 MiB")]
+    FileSize,
+    /// It has no pixels, or is over [`MAX_PIXELS`](crate::Image::MAX_PIXELS) or [`MAX_ASPECT`](crate::Image::MAX_ASPECT).
+    #[error(
+        "the image is {width} by {height} pixels; it may have 1 to 67,108,864 of them, and one side may be 200 times the other"
+    )]
+    #[non_exhaustive]
+    Size {
+        /// Its width.
+        width: u32,
+        /// Its height.
+        height: u32,
+    },
+    /// The text that should hold it is not Base64. It may be an address.
+    #[error(
+        "an image must be given in Base64, as in `data:image/png;base64,…`; nothing is fetched from a URL or a path"
+    )]
+    Url,
+    /// The projector cannot prepare it.
+    #[error("the projector cannot take the image: {0}")]
+    Refused(String),
+}
+
+/// Why a saved sequence is not [loaded](crate::Context::load).
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LoadError {
+    /// The file is of another kind.
+    #[error("it is not a saved sequence")]
+    Format,
+    /// llama.cpp wrote it.
+    #[error(
+        "it is llama.cpp's session file, which does not name its model and cannot be read; use another file"
+    )]
+    LlamaCpp,
+    /// A later release wrote it.
+    #[error("it is in version {version} of the format, which needs a later release")]
+    #[non_exhaustive]
+    Newer {
+        /// The file's version.
+        version: u32,
+    },
+    /// It is cut short, or its checksum is wrong.
+    #[error("the saved sequence is damaged or incomplete")]
+    Damaged,
+    /// The context would not have made the same memory.
+    #[error("it was saved with {saved} as its {what}, and this context has {found}")]
+    #[non_exhaustive]
+    Mismatch {
+        /// The model, the adapters, or a setting.
+        what: String,
+        /// As the file has it.
+        saved: String,
+        /// As the context has it.
+        found: String,
+    },
+    /// The context is too short for it.
+    #[error("it holds {n_tokens} tokens, and a sequence of this context has room for {n_ctx}")]
+    #[non_exhaustive]
+    TooLong {
+        /// The saved history's length.
+        n_tokens: usize,
+        /// The context's.
+        n_ctx: usize,
+    },
 }

@@ -10,6 +10,9 @@
 //! | Get the probability of given text | [`generate::Scoring`], [`Batch::score`] |
 //! | Build a chain from a request's JSON | [`SamplingParams`] |
 //! | Chat, and let the model call tools | `chat` |
+//! | Show the model images | `Projector`, [`Prompt`] |
+//! | Apply LoRA adapters | [`Adapters`] |
+//! | Keep a sequence on disk, or run past the context | [`Context::save`], [`Context::discard`], [`Rope`] |
 //! | Keep output to a grammar | [`constraint`] |
 //! | Compute only the logits that can win, on a CPU | [`Screen`] |
 //! | Sample logits from elsewhere | [`Logits`] |
@@ -30,6 +33,7 @@ pub mod convert;
 mod dumps;
 mod engine;
 mod error;
+mod files;
 pub mod generate;
 // Not part of the stable API: it is public for the crate's own tests and benchmarks.
 #[doc(hidden)]
@@ -42,6 +46,7 @@ mod layout;
 mod lower;
 mod params;
 mod program;
+mod prompt;
 pub mod samplers;
 mod vocabulary;
 
@@ -50,14 +55,23 @@ pub use chain::{Chain, HostSample};
 pub use check::check_sampler;
 pub use context::{Checkpoint, Context, Queueing, Run, Stats, decode_sample, decode_sample_n};
 #[cfg(feature = "llama")]
-pub use engine::llama::{LoadMode, Model, ModelParams, SplitMode, TokenizeFlags};
-pub use engine::{CacheType, ContextParams, Forward, Limits, Logits, Pass, Step, StepToken};
-pub use error::{Error, Irreproducible, Result, RowError, Unscreened};
+pub use engine::llama::{Adapter, LoadMode, Model, ModelParams, SplitMode, TokenizeFlags};
+#[cfg(feature = "images")]
+pub use engine::llama::{Projector, ProjectorParams};
+pub use engine::{
+    Adapters, CacheType, ContextParams, Forward, Limits, Logits, Pass, Rope, RopeScaling, Step, StepToken,
+};
+#[cfg(feature = "images")]
+pub use error::ImageError;
+pub use error::{Error, Irreproducible, LoadError, Result, RowError, Unscreened};
 pub use graph::Device;
 pub use head::{Head, Outputs, Sample, Subgraph, TokenLogprob};
 pub use layout::Layout;
 pub use params::{Capacities, Order, SamplerName, SamplingParams};
 pub use program::{Cost, Form, HeadParams, Ranking, Readback, Screen, Screening};
+#[cfg(feature = "images")]
+pub use prompt::Image;
+pub use prompt::Prompt;
 pub use samplers::{Row, Sampler};
 pub use vocabulary::{Token, TokenKind, Tokenizer, Vocabulary};
 

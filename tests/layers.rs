@@ -5,10 +5,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// The places, from the bottom up. A module belongs to the longest one that its path starts with.
-const PLACES: [&str; 25] = [
+const PLACES: [&str; 27] = [
     "error",
+    "files",
     "dumps",
     "vocabulary",
+    "prompt",
     "gguf",
     "graph",
     "program",

@@ -37,7 +37,7 @@ impl RequestBody {
     ///
     /// # Errors
     /// [`Error::Params`], which names the field, if one is malformed or asks for something that is not supported,
-    /// such as an image. [`Error::Invalid`] if one is out of range, and [`Error::Grammar`] if the answer's schema or
+    /// such as audio, or an image by its address. [`Error::Invalid`] if one is out of range, and [`Error::Grammar`] if the answer's schema or
     /// grammar is refused.
     pub fn from_json(text: &str) -> Result<Self> {
         Self::read(text, false)

@@ -7,7 +7,7 @@ use crate::constraint::schema::{Literal, Unit};
 use crate::{Error, Model, Result, Token, TokenKind, Vocabulary};
 
 /// Unicode's two planes for private use.
-const PRIVATE: RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
+pub(super) const PRIVATE: RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
 
 #[derive(Clone, Default)]
 pub(super) struct Controls {

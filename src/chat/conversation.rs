@@ -68,6 +68,11 @@ impl Conversation {
         }
     }
 
+    /// Whether any message has an image.
+    pub fn has_images(&self) -> bool {
+        self.messages.iter().any(|message| !message.image_offsets().is_empty())
+    }
+
     /// Whether there are tools, or were calls.
     pub(super) fn involves_tools(&self) -> bool {
         !self.tools.is_empty() || self.messages.iter().any(|message| !message.tool_calls.is_empty())

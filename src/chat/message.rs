@@ -1,8 +1,10 @@
 //! A conversation's messages, in OpenAI's shape.
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::{Map, Value, json};
 
+#[cfg(feature = "images")]
+use crate::Image;
 use crate::Result;
 use crate::generate::{Completion, ToolCall};
 use crate::params::Fields;
@@ -34,7 +36,7 @@ impl Role {
 /// One turn of a conversation. All of it may come from anyone: nothing in it becomes a control token.
 ///
 /// In JSON it has OpenAI's shape, as in `{"role": "user", "content": "…"}`. The content may also be null, or a
-/// list of text parts, which are joined by line breaks.
+/// list of parts. Texts in a row are joined by line breaks, and with the `images` feature an image may be a `data:` URL.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
@@ -50,13 +52,101 @@ pub struct Message {
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's message answers.
     pub tool_call_id: Option<String>,
+    /// Its images in order, each with the number of bytes of `content` that come before it.
+    #[cfg(feature = "images")]
+    pub images: Vec<(usize, Image)>,
+}
+
+/// A piece of a [`Message`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Part {
+    /// Text, which may come from anyone.
+    Text(String),
+    /// An image. The template needs a [`projector`](super::ChatTemplate::projector) for it.
+    #[cfg(feature = "images")]
+    Image(Image),
+}
+
+impl From<&str> for Part {
+    fn from(text: &str) -> Self {
+        Self::Text(text.to_owned())
+    }
+}
+
+impl From<String> for Part {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+#[cfg(feature = "images")]
+impl From<Image> for Part {
+    fn from(image: Image) -> Self {
+        Self::Image(image)
+    }
 }
 
 impl Message {
     /// A message of any role.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
         let (name, reasoning_content, tool_calls, tool_call_id) = Default::default();
-        Self { role, content: content.into(), name, reasoning_content, tool_calls, tool_call_id }
+        Self {
+            role,
+            content: content.into(),
+            name,
+            reasoning_content,
+            tool_calls,
+            tool_call_id,
+            #[cfg(feature = "images")]
+            images: Vec::new(),
+        }
+    }
+
+    /// A message of texts and images. Texts in a row are joined by line breaks.
+    pub fn from_parts(role: Role, parts: impl IntoIterator<Item = Part>) -> Self {
+        let (mut message, mut separator) = (Self::new(role, ""), "");
+        for part in parts {
+            separator = match part {
+                Part::Text(text) => {
+                    message.content.extend([separator, &text]);
+                    "\n"
+                }
+                #[cfg(feature = "images")]
+                Part::Image(image) => {
+                    message.images.push((message.content.len(), image));
+                    ""
+                }
+            };
+        }
+        message
+    }
+
+    /// Where its images stand in `content`.
+    pub(super) fn image_offsets(&self) -> Vec<usize> {
+        #[cfg(feature = "images")]
+        return self.images.iter().map(|&(offset, _)| offset).collect();
+        #[cfg(not(feature = "images"))]
+        Vec::new()
+    }
+
+    /// Its content in JSON: a string, or with images a list of parts. `None` if an image is out of place.
+    fn content_json(&self) -> Option<Value> {
+        #[cfg(feature = "images")]
+        if !self.images.is_empty() {
+            let (mut parts, mut start) = (Vec::new(), 0);
+            let images = self.images.iter().map(|(offset, image)| (*offset, Some(image)));
+            for (offset, image) in images.chain([(self.content.len(), None)]) {
+                let text = self.content.get(std::mem::replace(&mut start, offset)..offset)?;
+                parts.extend((!text.is_empty()).then(|| json!({"type": "text", "text": text})));
+                parts
+                    .extend(image.map(
+                        |image| json!({"type": "image_url", "image_url": {"url": image.to_data_url()}}),
+                    ));
+            }
+            return Some(parts.into());
+        }
+        Some(json!(self.content))
     }
 
     /// A [`Role::System`] message.
@@ -82,16 +172,20 @@ impl Message {
     /// Reads a message, and adds the fields that it does not know to `unused`.
     pub(super) fn read(mut fields: Fields, unused: &mut Map<String, Value>) -> Result<Self> {
         let role = fields.require("role")?;
-        let content = match fields.peek("content") {
+        // ollama lists images apart, and they come before the text.
+        let images = fields.take::<Vec<String>>("images")?.unwrap_or_default();
+        let mut parts =
+            images.iter().map(|url| read_image(&fields, "images", url)).collect::<Result<Vec<_>>>()?;
+        match fields.peek("content") {
             Some(Value::Array(_)) => {
-                let parts = fields.list("content")?.into_iter().map(|part| read_part(part, unused));
-                parts.collect::<Result<Vec<_>>>()?.join("\n")
+                for part in fields.list("content")? {
+                    parts.push(read_part(part, unused)?);
+                }
             }
-            _ if matches!(role, Role::Assistant | Role::Tool) => fields.take("content")?.unwrap_or_default(),
-            _ => fields.require("content")?,
-        };
-        if fields.peek("images").is_some_and(|images| images.as_array().is_none_or(|list| !list.is_empty())) {
-            return Err(fields.error("images", "only text is supported"));
+            _ if matches!(role, Role::Assistant | Role::Tool) => {
+                parts.extend(fields.take("content")?.map(Part::Text))
+            }
+            _ => parts.push(Part::Text(fields.require("content")?)),
         }
         let calls = fields.list("tool_calls")?.into_iter().map(|call| read_call(call, unused));
         let message = Self {
@@ -99,21 +193,45 @@ impl Message {
             name: fields.take_any(&["name", "tool_name"])?,
             reasoning_content: fields.take_any(&["reasoning_content", "reasoning", "thinking"])?,
             tool_call_id: fields.take("tool_call_id")?,
-            ..Self::new(role, content)
+            ..Self::from_parts(role, parts)
         };
         fields.leave_unless_empty(unused);
         Ok(message)
     }
 }
 
-fn read_part(mut part: Fields, unused: &mut Map<String, Value>) -> Result<String> {
-    let text = match part.require::<String>("type")?.as_str() {
-        "text" | "input_text" | "output_text" => part.require("text")?,
-        "refusal" => part.require("refusal")?,
-        other => return Err(part.error("type", format!("only text is supported, and this is `{other}`"))),
+fn read_part(mut part: Fields, unused: &mut Map<String, Value>) -> Result<Part> {
+    let read = match part.require::<String>("type")?.as_str() {
+        "text" | "input_text" | "output_text" => Part::Text(part.require("text")?),
+        "refusal" => Part::Text(part.require("refusal")?),
+        "image_url" | "input_image" if part.peek("image_url").is_some_and(Value::is_object) => {
+            let mut image = part.object("image_url")?.unwrap_or_default();
+            let url: String = image.require("url")?;
+            let read = read_image(&image, "url", &url)?;
+            image.leave_unless_empty(unused);
+            read
+        }
+        "image_url" | "input_image" => {
+            let url: String = part.require("image_url")?;
+            read_image(&part, "image_url", &url)?
+        }
+        other => {
+            return Err(part
+                .error("type", format!("only `text` and `image_url` are supported, and this is `{other}`")));
+        }
     };
     part.leave_unless_empty(unused);
-    Ok(text)
+    Ok(read)
+}
+
+#[cfg(feature = "images")]
+fn read_image(fields: &Fields, name: &str, url: &str) -> Result<Part> {
+    Image::from_data_url(url).map(Part::Image).map_err(|error| fields.error(name, error))
+}
+
+#[cfg(not(feature = "images"))]
+fn read_image(fields: &Fields, name: &str, _url: &str) -> Result<Part> {
+    Err(fields.error(name, "this build lacks the `images` feature"))
 }
 
 fn read_call(mut call: Fields, unused: &mut Map<String, Value>) -> Result<ToolCall> {
@@ -154,9 +272,11 @@ enum PackedRole {
 
 impl Serialize for Message {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self { role, content, name, reasoning_content, tool_calls, tool_call_id } = self;
-        let mut fields =
-            Map::from_iter([("role".to_owned(), json!(role)), ("content".to_owned(), json!(content))]);
+        let Self { role, content, name, reasoning_content, tool_calls, tool_call_id, .. } = self;
+        let shown = self
+            .content_json()
+            .ok_or_else(|| ser::Error::custom("images must be in order, and between characters"))?;
+        let mut fields = Map::from_iter([("role".to_owned(), json!(role)), ("content".to_owned(), shown)]);
         let optional = [
             ("name", json!(name)),
             ("reasoning_content", json!(reasoning_content)),
@@ -173,7 +293,9 @@ impl Serialize for Message {
             return fields.serialize(serializer);
         }
         let packed = match PackedRole::deserialize(json!(role)) {
-            Ok(role) if fields.len() == 2 => Packed { role, content: content.clone() },
+            Ok(role) if fields.len() == 2 && fields["content"].is_string() => {
+                Packed { role, content: content.clone() }
+            }
             _ => Packed { role: PackedRole::Json, content: Value::from(fields).to_string() },
         };
         packed.serialize(serializer)

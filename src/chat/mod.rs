@@ -41,6 +41,7 @@ mod habits;
 mod jinja;
 mod list;
 mod message;
+mod parts;
 mod prompt;
 mod python;
 mod tool;
@@ -57,12 +58,13 @@ pub use self::body::RequestBody;
 use self::controls::Controls;
 pub use self::conversation::Conversation;
 use self::format::Format;
-pub use self::message::{Message, Role};
+pub use self::message::{Message, Part, Role};
+use self::parts::{Flattened, PartHabits};
 use self::prompt::Renderer;
 pub use self::tool::{Tool, ToolChoice};
 pub use self::turn::{Turn, TurnReader};
 pub use crate::generate::ToolCall;
-use crate::{Error, Model, Result, Token};
+use crate::{Error, Model, Prompt, Result, Token};
 
 /// A compiled chat template, for one model.
 #[derive(Clone)]
@@ -73,6 +75,8 @@ pub struct ChatTemplate {
     for_tools: Option<Result<Compiled, String>>,
     variables: BTreeMap<String, Value>,
     controls: Controls,
+    #[cfg(feature = "images")]
+    projector: Option<crate::Projector>,
 }
 
 #[derive(Clone)]
@@ -81,12 +85,13 @@ struct Compiled {
     source: Arc<str>,
     /// Learned when it is first needed.
     format: OnceLock<Arc<Format>>,
+    parts: OnceLock<PartHabits>,
 }
 
 impl Compiled {
     fn new(source: &str) -> Result<Self, String> {
         let environment = jinja::compile(source).map_err(|error| error.to_string())?;
-        Ok(Self { environment, source: source.into(), format: OnceLock::new() })
+        Ok(Self { environment, source: source.into(), format: OnceLock::new(), parts: OnceLock::new() })
     }
 }
 
@@ -125,7 +130,26 @@ impl ChatTemplate {
             for_tools: None,
             variables: variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
             controls: Controls::new(model, |_| false),
+            #[cfg(feature = "images")]
+            projector: None,
         })
+    }
+
+    /// Gives it the means to put images into a [`prompt`](Self::prompt) or a [`turn`](Self::turn).
+    ///
+    /// # Errors
+    /// If the projector was loaded for another model.
+    #[cfg(feature = "images")]
+    pub fn projector(self, projector: &crate::Projector) -> Result<Self> {
+        if projector.is_for(&self.model) {
+            Ok(Self { projector: Some(projector.clone()), ..self })
+        } else {
+            Err(Error::invalid(
+                "projector",
+                "another model's",
+                "it must be loaded for the template's `Model`",
+            ))
+        }
     }
 
     /// Whether the prompt ends by opening the assistant's turn. By default it does.
@@ -142,6 +166,7 @@ impl ChatTemplate {
         // It may change how the template writes a turn.
         for compiled in self.for_tools.iter_mut().flatten().chain([&mut self.usual]) {
             compiled.format.take();
+            compiled.parts.take();
         }
         self
     }
@@ -172,15 +197,48 @@ impl ChatTemplate {
     /// As [`render`](Self::render). [`Error::ToolFormat`] if there are tools or calls, and the template's way of
     /// writing calls is not understood. [`Error::Invalid`] if the conversation contradicts itself.
     pub fn prompt_text(&self, conversation: &Conversation) -> Result<String> {
-        self.text(conversation, &str::to_owned)
+        let flat = Flattened::new(conversation)?;
+        let text = self.text(&flat, &str::to_owned)?;
+        flat.check_shown(&text)?;
+        Ok(self.renderer(conversation)?.parts.show(&text, &flat.stand_ins))
     }
 
     /// As [`tokenize`](Self::tokenize), for a whole conversation.
     ///
     /// # Errors
-    /// As [`prompt_text`](Self::prompt_text) and [`Model::tokenize`].
+    /// As [`prompt_text`](Self::prompt_text) and [`Model::tokenize`]. Tokens cannot hold an image, so that is an error too.
     pub fn prompt_tokens(&self, conversation: &Conversation) -> Result<Vec<Token>> {
-        Ok(self.tokens_and_text(conversation)?.0)
+        if conversation.has_images() {
+            return Err(Error::invalid(
+                "conversation",
+                "an image",
+                "tokens alone cannot hold it; use `ChatTemplate::prompt`",
+            ));
+        }
+        Ok(self.prompt(conversation)?.tokens)
+    }
+
+    /// As [`prompt_tokens`](Self::prompt_tokens), for a conversation that may have images.
+    ///
+    /// # Errors
+    /// As [`prompt_text`](Self::prompt_text) and [`Model::tokenize`]; and if there is an image that is damaged, or no
+    /// projector for it.
+    pub fn prompt(&self, conversation: &Conversation) -> Result<Prompt> {
+        Ok(self.prompt_and_text(conversation)?.0)
+    }
+
+    /// The tokens of each image, in order.
+    #[cfg(feature = "images")]
+    fn images(&self, conversation: &Conversation) -> Result<Vec<Prompt>> {
+        let missing =
+            || Error::invalid("conversation", "an image", "the template has been given no projector");
+        let images = conversation.messages.iter().flat_map(|message| &message.images);
+        images.map(|(_, image)| self.projector.as_ref().ok_or_else(missing)?.prompt(image)).collect()
+    }
+
+    #[cfg(not(feature = "images"))]
+    fn images(&self, _: &Conversation) -> Result<Vec<Prompt>> {
+        Ok(Vec::new())
     }
 
     fn compiled(&self, conversation: &Conversation) -> Result<&Compiled> {
@@ -191,8 +249,14 @@ impl ChatTemplate {
     }
 
     fn renderer(&self, conversation: &Conversation) -> Result<Renderer<'_>> {
-        let Compiled { environment, source, .. } = self.compiled(conversation)?;
-        Ok(Renderer { environment, source, variables: &self.variables })
+        let Compiled { environment, source, parts, .. } = self.compiled(conversation)?;
+        let with =
+            |parts| Renderer { environment, source, variables: &self.variables, parts, stand_ins: &[] };
+        let ask = |content| {
+            let messages = serde_json::json!([{"role": Role::User, "content": content}]);
+            with(&PartHabits::USUAL).render([("messages".to_owned(), messages)].into_iter().collect(), None)
+        };
+        Ok(with(parts.get_or_init(|| PartHabits::learn(ask))))
     }
 
     fn format(&self, conversation: &Conversation) -> Result<Arc<Format>> {

@@ -9,8 +9,9 @@ use minijinja::{Environment, Value};
 use super::controls::{Controls, Disguise, Piece};
 use super::format::{Blocks, Format, Marker};
 use super::habits::{Guard, Habits, guarded};
+use super::parts::{Flattened, PartHabits};
 use super::{ChatTemplate, Conversation, failure, jinja};
-use crate::{Error, Result, Token, TokenKind, TokenizeFlags};
+use crate::{Error, Prompt, Result, Token, TokenKind, TokenizeFlags};
 
 /// Marks the place where a message is to go on.
 const GO_ON: &str = "Zqgoonfromhere";
@@ -25,19 +26,24 @@ pub(super) struct Renderer<'a> {
     pub environment: &'a Environment<'static>,
     pub source: &'a str,
     pub variables: &'a BTreeMap<String, Value>,
+    pub parts: &'a PartHabits,
+    /// The characters that stand for images.
+    pub stand_ins: &'a [char],
 }
 
 impl Renderer<'_> {
     /// `opens_turn` overrides the owner's `add_generation_prompt`.
     pub(super) fn render(
         self,
-        more: serde_json::Map<String, serde_json::Value>,
+        mut more: serde_json::Map<String, serde_json::Value>,
         opens_turn: Option<bool>,
     ) -> Result<String> {
+        more.get_mut("messages").into_iter().for_each(|messages| self.parts.divide(messages, self.stand_ins));
         let mut variables = self.variables.clone();
         variables.extend(more.into_iter().map(|(name, value)| (name, Value::from(Serde(value)))));
         variables.extend(opens_turn.map(|opens| ("add_generation_prompt".to_owned(), opens.into())));
-        jinja::render(self.environment, Value::from(variables)).map_err(failure)
+        let prompt = jinja::render(self.environment, Value::from(variables)).map_err(failure)?;
+        Ok(self.parts.merge(prompt, self.stand_ins))
     }
 }
 
@@ -86,18 +92,18 @@ impl Start {
 
 impl ChatTemplate {
     /// The prompt's text, with `guard` applied to all that the conversation adds to it.
-    pub(super) fn text(&self, conversation: &Conversation, guard: Guard<'_>) -> Result<String> {
-        self.text_with(conversation, guard, guard)
+    pub(super) fn text(&self, flat: &Flattened<'_>, guard: Guard<'_>) -> Result<String> {
+        self.text_with(flat, guard, guard)
     }
 
     fn text_with(
         &self,
-        conversation: &Conversation,
+        Flattened { conversation, stand_ins }: &Flattened<'_>,
         guard: Guard<'_>,
         for_variables: Guard<'_>,
     ) -> Result<String> {
         conversation.check()?;
-        let renderer = self.renderer(conversation)?;
+        let renderer = Renderer { stand_ins, ..self.renderer(conversation)? };
         let format = (!conversation.is_plain()).then(|| self.format(conversation)).transpose()?;
         let usual = Habits::default();
         let habits = format.as_ref().map_or(&usual, |format| &format.habits);
@@ -128,7 +134,8 @@ impl ChatTemplate {
         }
     }
 
-    pub(super) fn tokens_and_text(&self, conversation: &Conversation) -> Result<(Vec<Token>, String)> {
+    pub(super) fn prompt_and_text(&self, conversation: &Conversation) -> Result<(Prompt, String)> {
+        let flat = &Flattened::new(conversation)?;
         let format = conversation.involves_tools().then(|| self.format(conversation)).transpose()?;
         let controls = format.as_ref().map_or(&self.controls, |format| &format.reserved);
 
@@ -139,32 +146,39 @@ impl ChatTemplate {
             given.borrow_mut().push(text.to_owned());
             text.to_owned()
         };
-        let (plain, given) = (self.text(conversation, &note)?, given.into_inner());
+        let (plain, given) = (self.text(flat, &note)?, given.into_inner());
         let disguise = controls.disguise(given.iter().chain([&plain]).map(String::as_str))?;
-        let guarded = match self.with_broken_names(conversation, controls, &disguise)? {
+        let guarded = match self.with_broken_names(flat, controls, &disguise)? {
             Some(marked) => marked,
-            None => self.text(conversation, &|text| disguise.apply(text))?,
+            None => self.text(flat, &|text| disguise.apply(text))?,
         };
+
+        [&plain, &guarded].into_iter().try_for_each(|text| flat.check_shown(text))?;
+        let images = self.images(conversation)?;
 
         let holds_name = given.iter().any(|text| controls.tokens_in(text).next().is_some());
         if !holds_name && controls.tokens_in(&plain).eq(controls.tokens_in(&guarded)) {
-            return Ok((self.model.tokenize_with(&plain, TokenizeFlags::PARSE_SPECIAL)?, plain));
+            let tokenize = |text: &str| self.model.tokenize_with(text, TokenizeFlags::PARSE_SPECIAL);
+            return Ok((flat.tokenize(&plain, &images, tokenize)?, plain));
         }
-        let mut tokens = Vec::new();
-        for piece in controls.split(&guarded) {
-            match piece {
-                Piece::Control(token) => tokens.push(token),
-                Piece::Text(text) => tokens.extend(self.text_tokens(&disguise.remove(text), controls)?),
+        let tokenize = |guarded: &str| {
+            let mut tokens = Vec::new();
+            for piece in controls.split(guarded) {
+                match piece {
+                    Piece::Control(token) => tokens.push(token),
+                    Piece::Text(text) => tokens.extend(self.text_tokens(&disguise.remove(text), controls)?),
+                }
             }
-        }
-        Ok((tokens, plain))
+            Ok(tokens)
+        };
+        Ok((flat.tokenize(&guarded, &images, tokenize)?, plain))
     }
 
     /// A template may put a name's ends around a client's string, as in `<{{ key }}>`. If it does, this is a rendering
     /// in which a mark in each string breaks that name.
     fn with_broken_names(
         &self,
-        conversation: &Conversation,
+        flat: &Flattened<'_>,
         controls: &Controls,
         disguise: &Disguise,
     ) -> Result<Option<String>> {
@@ -172,9 +186,9 @@ impl ChatTemplate {
         let mark =
             |text: &str| if is_known(text) { disguise.apply(text) } else { disguise.apply_with_mark(text) };
         // A template may refuse a variable's value that it does not know, or a message that does not start as it expects.
-        let but_variables = |_| self.text_with(conversation, &mark, &|text| disguise.apply(text));
-        let marked = match self.text(conversation, &mark).or_else(but_variables) {
-            Err(_) if !conversation.involves_tools() => return Ok(None),
+        let but_variables = |_| self.text_with(flat, &mark, &|text| disguise.apply(text));
+        let marked = match self.text(flat, &mark).or_else(but_variables) {
+            Err(_) if !flat.conversation.involves_tools() => return Ok(None),
             marked => marked?,
         };
         let n_names = |text: &str| controls.tokens_in(text).count();

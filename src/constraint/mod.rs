@@ -66,7 +66,7 @@ pub trait Constraint: Send {
     /// Starts over, before the first output token, after this prompt.
     ///
     /// The prompt is not part of the constrained text, but may tell where that text starts: it may
-    /// have opened or closed a reasoning block.
+    /// have opened or closed a reasoning block. It may hold [placeholders](crate::Prompt), which are in no vocabulary.
     fn begin(&mut self, prompt: &[Token]) -> Result<(), ConstraintError>;
 
     /// Overwrites `mask` with the tokens allowed next: bit `id % 32` of word `id / 32`, where 1 is

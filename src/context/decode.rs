@@ -6,9 +6,10 @@ use std::time::Instant;
 use super::Context;
 use crate::batch::{Entry, Purpose, Role};
 use crate::constraint::{ConstraintError, MaskState, mask};
-use crate::engine::Step;
+use crate::engine::{Place, Step};
+use crate::prompt::{Span, find_span};
 use crate::samplers::{Row, Traits, require_tokens};
-use crate::{Batch, Chain, Error, Outputs, Readback, Result, RowError};
+use crate::{Batch, Chain, Error, Outputs, Prompt, Readback, Result, RowError};
 
 /// Decodes a batch, and draws a token for each of its outputs inside the same graph.
 ///
@@ -35,8 +36,8 @@ pub fn decode_sample(ctx: &mut Context, batch: &Batch, chain: &Chain) -> Result<
 /// Memory that every step reuses.
 #[derive(Default)]
 pub(super) struct Scratch {
-    /// The position of each token of the batch.
-    positions: Vec<usize>,
+    /// One for each token of the batch.
+    places: Vec<Place>,
     /// The sequences that the call has changed, with their length and prompt length before it.
     touched: Vec<(usize, usize, usize)>,
     /// For each sequence that the call has changed, its draws in this batch.
@@ -76,7 +77,7 @@ impl Context {
     fn undo(&mut self) -> Vec<usize> {
         let mut shortened = Vec::new();
         for (seq, len, prompt_len) in self.scratch.touched.clone() {
-            let kept = if self.scratch.ran { self.engine.truncate(seq, len) } else { len };
+            let kept = if self.scratch.ran { self.cut_memory(seq, len) } else { len };
             self.sequences[seq].prompt_len = prompt_len;
             self.forget(seq, kept);
             shortened.extend((kept < len).then_some(seq));
@@ -89,11 +90,12 @@ impl Context {
         let _span = tracing::trace_span!("inputs").entered();
         let (start, constraints) = (Instant::now(), self.stats.constraints);
         self.check_size(batch)?;
-        self.scratch.positions.clear();
+        self.scratch.places.clear();
         self.scratch.refused.clear();
         self.scratch.touched.iter().for_each(|&(seq, ..)| self.scratch.n_outputs[seq] = Some(0));
         for (i, entry) in batch.entries().iter().enumerate() {
-            self.append(entry, self.limits.n_seq_max + i)?;
+            let span = self.span_of(batch, i)?;
+            self.append(entry, span, self.limits.n_seq_max + i)?;
             if entry.output.is_some() || entry.role == Role::Output {
                 self.stage_row(entry, batch.mask_of(entry), chain)?;
             }
@@ -102,7 +104,8 @@ impl Context {
                 for &seq in &entry.seqs[1..] {
                     let sequence = &mut self.sequences[seq];
                     if let Some(follower) = &mut sequence.constraint {
-                        follower.follow(&self.histories[seq], sequence.prompt_len)?;
+                        follower
+                            .follow(sequence.transcript.text(&self.histories[seq]), sequence.prompt_len)?;
                     }
                 }
             }
@@ -118,10 +121,8 @@ impl Context {
     ) -> Result<()> {
         let _span = tracing::trace_span!("forward").entered();
         let (start, ran) = (Instant::now(), std::mem::replace(&mut self.scratch.ran, true));
-        let result = run(
-            &mut *self.engine,
-            &Step { batch, positions: &self.scratch.positions, histories: &self.histories },
-        );
+        let result =
+            run(&mut *self.engine, &Step { batch, places: &self.scratch.places, histories: &self.histories });
         if matches!(result, Err(Error::CacheFull)) {
             self.scratch.ran = ran;
         }
@@ -147,7 +148,7 @@ impl Context {
         for (row, error) in self.scratch.refused.drain(..) {
             outputs.0[row] = Err(RowError::Constraint(error));
         }
-        for (entry, position) in batch.entries().iter().zip(&self.scratch.positions) {
+        for (entry, place) in batch.entries().iter().zip(&self.scratch.places) {
             let Some(Ok(sample)) = entry.output.map(|row| &mut outputs.0[row]) else { continue };
             sample.seq = entry.seqs[0];
             let Some(state) = sample.state else { continue };
@@ -157,10 +158,10 @@ impl Context {
                 .unwrap_or(chain)
                 .stateful()
                 .map_or("", |s| s.name());
-            entry
-                .seqs
-                .iter()
-                .for_each(|&seq| self.sequences[seq].record(position + 1, sample.token, sampler, state));
+            for &seq in &entry.seqs {
+                let sequence = &mut self.sequences[seq];
+                sequence.record(sequence.transcript.text_len(place.index + 1), sample.token, sampler, state);
+            }
         }
     }
 
@@ -182,9 +183,39 @@ impl Context {
         }
     }
 
+    /// Checks token `i` of the batch, and returns its span if it is a placeholder.
+    fn span_of<'b>(&self, batch: &'b Batch, i: usize) -> Result<Option<&'b Span>> {
+        let entry = &batch.entries()[i];
+        let invalid = |rule: &str| Err(Error::invalid("token", entry.token, rule));
+        let Some(span) = find_span(&batch.spans, entry.token) else {
+            if Prompt::is_placeholder(entry.token) {
+                let n_vocab = self.limits.n_vocab;
+                return invalid(&format!(
+                    "a token id must be below {n_vocab}, or be of an image that `Batch::images` has added"
+                ));
+            }
+            return require_tokens("token", [entry.token], self.limits.n_vocab).map(|()| None);
+        };
+        if entry.role != Role::Prompt || entry.output.is_some() {
+            return invalid(
+                "an image is part of a prompt, and a token of text must follow before anything is sampled",
+            );
+        }
+        self.engine.check_span(span)?;
+        let is_alike = |other: &Entry| other.token == entry.token && other.seqs == entry.seqs;
+        let starts_run = i == 0 || !is_alike(&batch.entries()[i - 1]);
+        let n_in_run = || batch.entries()[i..].iter().take_while(|other| is_alike(other)).count();
+        if !span.shape().is_causal && starts_run && !n_in_run().is_multiple_of(span.shape().n_tokens) {
+            return invalid(&format!(
+                "this model needs an image's {} tokens together in one batch",
+                span.shape().n_tokens
+            ));
+        }
+        Ok(Some(span))
+    }
+
     /// Adds a token to its sequences, which then form `group`.
-    fn append(&mut self, entry: &Entry, group: usize) -> Result<()> {
-        require_tokens("token", [entry.token], self.limits.n_vocab)?;
+    fn append(&mut self, entry: &Entry, span: Option<&Span>, group: usize) -> Result<()> {
         let invalid =
             |rule| Err(Error::invalid("sequences of a token", format_args!("{:?}", entry.seqs), rule));
         let Some(&first) = entry.seqs.first() else { return invalid("a token needs one") };
@@ -195,35 +226,49 @@ impl Context {
             if self.scratch.n_outputs[self.check_seq(seq)?].is_none() {
                 self.scratch.touched.push((seq, self.histories[seq].len(), self.sequences[seq].prompt_len));
                 (self.scratch.n_outputs[seq], self.scratch.groups[seq]) = (Some(0), seq);
+                self.check_adapters_of(seq)?;
             }
             if entry.seqs[..i].contains(&seq) {
                 return invalid("none may come twice");
             }
             // Sequences that parted in this batch stay apart: llama.cpp needs nested sets.
+            let past = |seq: usize| (&self.histories[seq], &self.sequences[seq].transcript.gaps);
             let groups = [first, seq].map(|seq| self.scratch.groups[seq]);
-            if groups[0] != groups[1]
-                && (groups != [first, seq] || self.histories[seq] != self.histories[first])
-            {
+            if groups[0] != groups[1] && (groups != [first, seq] || past(seq) != past(first)) {
                 return invalid("their histories must be equal, and they must not have parted in this batch");
             }
         }
-        let (position, n_ctx) = (self.histories[first].len(), self.limits.n_ctx);
-        if position == n_ctx {
+        let n_ctx = self.limits.n_ctx;
+        if self.histories[first].len() == n_ctx {
             return Err(Error::invalid(
                 "sequence",
                 first,
                 format_args!("it would be longer than n_ctx ({n_ctx})"),
             ));
         }
-        self.scratch.positions.push(position);
         for &seq in &entry.seqs {
-            self.histories[seq].push(entry.token);
+            let (history, sequence) = (&mut self.histories[seq], &mut self.sequences[seq]);
+            let place = sequence.transcript.push(history, entry.token, span.map(|span| &span.placeholder))?;
+            self.scratch.places.extend((seq == first).then_some(place));
+            history.push(entry.token);
             self.scratch.groups[seq] = group;
             self.scratch.n_outputs[seq] = self.scratch.n_outputs[seq]
                 .map(|n| n + usize::from(entry.output.is_some() && entry.purpose == Purpose::Draw));
             if entry.role == Role::Prompt {
-                self.sequences[seq].prompt_len = position + 1;
+                sequence.prompt_len = sequence.transcript.text(history).len();
             }
+        }
+        Ok(())
+    }
+
+    /// A sequence takes the context's adapters with its first token, and goes on only under those.
+    fn check_adapters_of(&mut self, seq: usize) -> Result<()> {
+        let (theirs, ours) = (&mut self.sequences[seq].adapters, &self.adapters.names);
+        if self.histories[seq].is_empty() {
+            theirs.clone_from(ours);
+        } else if theirs != ours {
+            let rule = format_args!("it was decoded under {theirs}, and the context now has {ours}");
+            return Err(Error::invalid("sequence", seq, rule));
         }
         Ok(())
     }
@@ -231,7 +276,8 @@ impl Context {
     /// Lets the constraint take the token that was just appended, and stages its row if it has one.
     fn stage_row(&mut self, entry: &Entry, given_mask: Option<&[u32]>, chain: &Chain) -> Result<()> {
         let Self { histories, sequences, scratch, stats, limits, engine, .. } = self;
-        let (history, sequence) = (&histories[entry.seqs[0]], &mut sequences[entry.seqs[0]]);
+        let sequence = &mut sequences[entry.seqs[0]];
+        let history = sequence.transcript.text(&histories[entry.seqs[0]]);
         let n_words = limits.n_vocab.div_ceil(32);
         if let Some(mask) = given_mask.filter(|mask| mask.len() < n_words) {
             return Err(Error::invalid(
@@ -277,6 +323,7 @@ impl Context {
 
         let chain = sequence.chain.as_ref().unwrap_or(chain);
         let mut row = Row::new(history).with_prompt_len(sequence.prompt_len).with_mask(mask);
+        row.reach = limits.n_ctx;
         match entry.purpose {
             Purpose::Draw => {}
             Purpose::Score { token, n_top } => return engine.head().stage_score(token, n_top),

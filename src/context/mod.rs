@@ -1,11 +1,14 @@
 //! A model's memory, its sequences and its sampling graph.
 
 mod decode;
+mod discard;
 #[cfg(feature = "llama")]
 mod llama;
 mod queue;
+mod saved;
 mod sequence;
 mod stats;
+mod transcript;
 
 use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,7 +22,11 @@ pub use stats::Stats;
 use crate::constraint::Constraint;
 use crate::engine::{Engine, OwnGraph};
 use crate::graph::DumpFormat;
-use crate::{Chain, ContextParams, Error, Form, Forward, Layout, Limits, Logits, Result, Token, Vocabulary};
+use crate::prompt::end_of_batch;
+use crate::{
+    Adapters, Batch, Chain, ContextParams, Error, Form, Forward, Layout, Limits, Logits, Prompt, Result,
+    Token, Vocabulary,
+};
 
 /// A model's memory and its sampling graph, reserved once.
 ///
@@ -32,6 +39,7 @@ pub struct Context {
     layout: Layout,
     form: Form,
     limits: Limits,
+    adapters: Adapters,
     histories: Vec<Vec<Token>>,
     sequences: Vec<Sequence>,
     scratch: decode::Scratch,
@@ -84,6 +92,7 @@ impl Context {
             engine,
             layout,
             limits,
+            adapters: Adapters::none(),
             histories: vec![Vec::new(); limits.n_seq_max],
             sequences: vec![Sequence::default(); limits.n_seq_max],
             scratch: decode::Scratch::default(),
@@ -140,12 +149,38 @@ impl Context {
             .flat_map(|sequence| &sequence.chain)
             .try_for_each(|chain| layout.covers(chain))?;
         self.engine.set_layout(&layout)?;
+        self.stats.reserves += 1;
         self.stats.sampling_nodes = self.engine.head().n_nodes();
         (self.layout, self.form) = (layout, self.engine.head().form());
         Ok(())
     }
 
-    /// The tokens that a sequence has decoded. A token that was only drawn is not among them.
+    /// The adapters that batches are decoded under.
+    pub fn adapters(&self) -> &Adapters {
+        &self.adapters
+    }
+
+    /// Decodes the batches that follow under other adapters. The next one [reserves](Stats::reserves) again.
+    ///
+    /// Sequences keep their memory, but can go on only under the adapters that made it. Under others, a batch refuses
+    /// them, and [`begin`](Self::begin) starts them afresh.
+    ///
+    /// # Errors
+    /// If an adapter was loaded for another model, a scale is not finite, or there are more than [`Adapters::MAX`].
+    /// [`Error::Unscreened`] if one changes the output layer under [`Screen::On`](crate::Screen::On).
+    pub fn set_adapters(&mut self, adapters: impl Into<Adapters>) -> Result<()> {
+        let adapters = adapters.into();
+        self.engine.check_adapters(&adapters).map(|()| self.switch_adapters(adapters))
+    }
+
+    /// As [`set_adapters`](Self::set_adapters), for those that were checked.
+    pub(crate) fn switch_adapters(&mut self, adapters: Adapters) {
+        self.stats.reserves += usize::from(self.engine.set_adapters(&adapters));
+        self.adapters = adapters;
+    }
+
+    /// The tokens that a sequence has decoded, with [placeholders](Prompt) for its images, and without those that were
+    /// [discarded](Self::discard). A token that was only drawn is not among them.
     ///
     /// # Errors
     /// If there is no such sequence.
@@ -201,26 +236,24 @@ impl Context {
     /// If the constraint refuses one of those tokens.
     pub fn forced_bytes(&mut self, seq: usize, pending: &[Token]) -> Result<Vec<u8>> {
         let (seq, start) = (self.check_seq(seq)?, Instant::now());
-        let (history, sequence) = (&mut self.histories[seq], &mut self.sequences[seq]);
+        let (history, sequence) = (&self.histories[seq], &mut self.sequences[seq]);
         let Some(follower) = &mut sequence.constraint else { return Ok(Vec::new()) };
-        let len = history.len();
-        history.extend(pending);
+        let text = [sequence.transcript.text(history), pending].concat();
         let forced =
-            follower.follow(history, sequence.prompt_len).and_then(|constraint| constraint.forced_bytes());
-        history.truncate(len);
-        sequence.truncate(len);
+            follower.follow(&text, sequence.prompt_len).and_then(|constraint| constraint.forced_bytes());
+        sequence.truncate(history.len());
         self.stats.constraints += start.elapsed();
         Ok(forced?)
     }
 
     /// Drops a sequence's tokens from `len` on, and returns how many are left. That is fewer than
-    /// `len` if the model's memory cannot rewind so far; see [`Limits::max_rewind`].
+    /// `len` if the model's memory cannot rewind so far; see [`Limits::max_rewind`]. Some models cannot keep part of an image either.
     ///
     /// # Errors
     /// If there is no such sequence.
     pub fn truncate(&mut self, seq: usize, len: usize) -> Result<usize> {
         let current = self.history(seq)?.len();
-        let kept = if len < current { self.engine.truncate(seq, len) } else { current };
+        let kept = if len < current { self.cut_memory(seq, len) } else { current };
         self.forget(seq, kept);
         Ok(kept)
     }
@@ -256,15 +289,58 @@ impl Context {
     /// # Errors
     /// If there is no such sequence.
     pub fn begin(&mut self, seq: usize, prompt: &[Token]) -> Result<usize> {
-        let shared = self.history(seq)?.iter().zip(prompt).take_while(|(a, b)| a == b).count();
+        self.check_seq(seq)?;
+        let shared = self.cached(seq).iter().zip(prompt).take_while(|(a, b)| a == b).count();
         self.restart(seq, shared.min(prompt.len().saturating_sub(1)))
     }
 
-    /// Keeps up to `len` tokens of a sequence as a prompt, and nothing else of it. Returns how many.
+    /// As [`begin`](Self::begin), and then decodes all but the last token of `prompt`, in as many batches as that takes.
+    /// Returns how many tokens were cached already.
+    ///
+    /// # Errors
+    /// As [`decode_sample`]. The sequence keeps the batches before the one that failed.
+    pub fn prefill(&mut self, seq: usize, prompt: &Prompt) -> Result<usize> {
+        let (tokens, mut batch) = (prompt.tokens(), Batch::new());
+        let n_cached = self.begin(seq, tokens)?;
+        let mut start = n_cached;
+        while start + 1 < tokens.len() {
+            let end = (start + self.limits.n_batch).min(tokens.len() - 1);
+            // A span that is too long for any batch goes in all the same, so that the error says so.
+            let end = end_of_batch(tokens, &prompt.spans, start..end, tokens.len());
+            decode_sample(
+                self,
+                batch.clear().images(prompt).prefill(seq, &tokens[start..end]),
+                &Chain::new(),
+            )?;
+            start = end;
+        }
+        Ok(n_cached)
+    }
+
+    /// The start of a sequence's history for which the memory holds what decoding it now would give.
+    pub(crate) fn cached(&self, seq: usize) -> &[Token] {
+        self.cached_under(seq, &self.adapters)
+    }
+
+    /// The same, if the context had `adapters`.
+    pub(crate) fn cached_under(&self, seq: usize, adapters: &Adapters) -> &[Token] {
+        let (history, sequence) = (&self.histories[seq], &self.sequences[seq]);
+        let n_intact = sequence.transcript.gaps.first().map_or(history.len(), |gap| gap.index);
+        if sequence.adapters == adapters.names { &history[..n_intact] } else { &[] }
+    }
+
+    /// Whether a sequence has no image, and has had nothing discarded.
+    pub(crate) fn is_plain(&self, seq: usize) -> bool {
+        self.sequences[seq].transcript.is_plain()
+    }
+
+    /// Keeps up to `len` cached tokens of a sequence as a prompt, and nothing else of it. Returns how many.
     pub(crate) fn restart(&mut self, seq: usize, len: usize) -> Result<usize> {
         let kept = self.truncate(seq, len)?;
-        self.sequences[seq] = Sequence::default();
-        self.sequences[seq].prompt_len = kept;
+        let Sequence { transcript, adapters, .. } = std::mem::take(&mut self.sequences[seq]);
+        let transcript = transcript.without_gaps(&self.histories[seq]);
+        self.sequences[seq] =
+            Sequence { prompt_len: transcript.text_len(kept), transcript, adapters, ..Sequence::default() };
         Ok(kept)
     }
 
@@ -296,7 +372,9 @@ impl Context {
             ));
         }
         self.clear(seq)?;
-        self.engine.load(seq, &checkpoint.memory)?;
+        let positions =
+            (0..checkpoint.history.len()).map(|index| checkpoint.sequence.transcript.position(index));
+        self.engine.load(seq, &checkpoint.memory, &positions.collect::<Vec<_>>())?;
         self.histories[seq].clone_from(&checkpoint.history);
         self.sequences[seq] = checkpoint.sequence.clone();
         Ok(())
@@ -314,7 +392,8 @@ impl Context {
     /// Truncates a sequence that has only grown since its bookmark. An error leaves it empty.
     pub(crate) fn return_to(&mut self, seq: usize, bookmark: &Bookmark) -> Result<()> {
         self.check_seq(seq)?;
-        let result = self.engine.rewind(seq, bookmark.len, &bookmark.state);
+        let result =
+            self.engine.rewind(seq, self.sequences[seq].transcript.end(bookmark.len), &bookmark.state);
         self.forget(seq, if result.is_ok() { bookmark.len } else { 0 });
         result
     }
@@ -350,6 +429,14 @@ impl Context {
 
     fn own_graph(&mut self) -> Option<&mut OwnGraph> {
         (&mut *self.engine as &mut dyn Any).downcast_mut()
+    }
+
+    /// Truncates the model's memory alone, and returns how many tokens it really has left.
+    fn cut_memory(&mut self, seq: usize, len: usize) -> usize {
+        let transcript = &self.sequences[seq].transcript;
+        let len = transcript.cut(len);
+        let end = self.engine.truncate(seq, transcript.end(len));
+        (0..=len).rfind(|&kept| transcript.end(kept) <= end).unwrap_or(0)
     }
 
     /// Truncates all but the model's memory.

@@ -56,7 +56,8 @@ pub fn decode_sample_n(
     let mut shortened = Vec::new();
     for (seq, (len, prompt_len)) in before.into_iter().enumerate() {
         let kept = ctx.truncate(seq, len)?;
-        ctx.sequences[seq].prompt_len = prompt_len.min(kept);
+        let sequence = &mut ctx.sequences[seq];
+        sequence.prompt_len = prompt_len.min(sequence.transcript.text_len(kept));
         shortened.extend((kept < len).then_some(seq));
     }
     Err(if shortened.is_empty() { error } else { Error::Interrupted { shortened, source: Box::new(error) } })

@@ -1,31 +1,40 @@
 //! What a context keeps for a sequence besides its tokens. All of it follows from the history, so
-//! rewinding the history is enough.
+//! rewinding the history is enough. Lengths and positions here count tokens of its [text](super::transcript).
 
+use std::borrow::Cow;
+
+use super::transcript::Transcript;
 use crate::constraint::{Constraint, ConstraintError};
+use crate::engine::AdapterNames;
 use crate::samplers::State;
 use crate::{Chain, Token};
 
 #[derive(Clone, Default)]
 pub(super) struct Sequence {
-    /// The history up to here is prompt.
+    /// The text up to here is prompt.
     pub prompt_len: usize,
     pub chain: Option<Chain>,
     pub constraint: Option<Follower>,
     /// What a stateful sampler learned from each of its draws, by position.
-    draws: Vec<Draw>,
+    pub draws: Vec<Draw>,
+    pub transcript: Transcript,
+    /// Those under which its history was decoded, unless that is empty.
+    pub adapters: AdapterNames,
 }
 
-#[derive(Clone, Copy)]
-struct Draw {
-    position: usize,
-    token: Token,
-    sampler: &'static str,
-    state: State,
+#[derive(Clone)]
+pub(super) struct Draw {
+    pub position: usize,
+    pub token: Token,
+    pub sampler: Cow<'static, str>,
+    pub state: State,
 }
 
 impl Sequence {
-    /// Forgets what depends on the tokens from `len` on.
-    pub(super) fn truncate(&mut self, len: usize) {
+    /// Forgets what depends on the history's tokens from `n_kept` on.
+    pub(super) fn truncate(&mut self, n_kept: usize) {
+        let len = self.transcript.text_len(n_kept);
+        self.transcript.truncate(n_kept);
         self.prompt_len = self.prompt_len.min(len);
         self.draws.truncate(self.draws.partition_point(|draw| draw.position <= len));
         if let Some(follower) = &mut self.constraint {
@@ -42,7 +51,7 @@ impl Sequence {
 
     pub(super) fn record(&mut self, position: usize, token: Token, sampler: &'static str, state: State) {
         self.draws.truncate(self.draws.partition_point(|draw| draw.position < position));
-        self.draws.push(Draw { position, token, sampler, state });
+        self.draws.push(Draw { position, token, sampler: sampler.into(), state });
     }
 }
 

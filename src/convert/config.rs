@@ -1,4 +1,4 @@
-//! A Llama's `config.json`.
+//! A Llama's `config.json`, or the part for the language model in SmolVLM's.
 
 use std::f64::consts::TAU;
 use std::num::NonZeroU32;
@@ -15,7 +15,7 @@ use crate::gguf::Header;
 const MAX_LAYERS: u32 = 512;
 
 #[derive(Deserialize)]
-pub(crate) struct Config {
+pub(super) struct Config {
     pub(super) vocab_size: NonZeroU32,
     pub(super) hidden_size: NonZeroU32,
     pub(super) intermediate_size: NonZeroU32,
@@ -31,6 +31,9 @@ pub(crate) struct Config {
     pub(super) bos_token_id: Value,
     #[serde(default)]
     pub(super) eos_token_id: Value,
+    /// Whether the checkpoint has an encoder for images too.
+    #[serde(skip)]
+    pub(super) has_vision: bool,
     #[serde(skip)]
     rope: Rope,
 }
@@ -62,14 +65,16 @@ enum Scaling {
 }
 
 impl Config {
-    /// Reads the configuration in `dir`, and refuses any model but a plain Llama.
-    pub(crate) fn read(dir: &Path) -> Result<Self> {
+    /// Reads the configuration in `dir`, and refuses any model but a plain Llama, alone or within SmolVLM.
+    pub(super) fn read(dir: &Path) -> Result<Self> {
         let path = dir.join("config.json");
-        let json: Value = read_json(&path)?;
+        let whole: Value = read_json(&path)?;
+        let inner = language_model_within(&whole);
+        let (has_vision, json) = (inner.is_some(), inner.unwrap_or(whole));
         check_architecture(&json)?;
         let mut config: Self =
             serde_path_to_error::deserialize(&json).map_err(|error| corrupt(&path, error))?;
-        config.rope = Rope::parse(&json, &path)?;
+        (config.rope, config.has_vision) = (Rope::parse(&json, &path)?, has_vision);
 
         let (n_head, n_head_kv, head_dim) =
             (config.num_attention_heads, config.n_head_kv(), config.head_dim());
@@ -153,11 +158,33 @@ impl Config {
     }
 }
 
+/// The configuration of the language model, if `whole` is that of Idefics 3 or SmolVLM.
+fn language_model_within(whole: &Value) -> Option<Value> {
+    whole["model_type"].as_str().filter(|kind| ["idefics3", "smolvlm"].contains(kind))?;
+    // transformers leaves out of a nested configuration what has its default.
+    let mut inner = json!({
+        "model_type": "llama", "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 11_008,
+        "num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,
+    });
+    whole["text_config"].as_object()?.iter().for_each(|(key, value)| inner[key] = value.clone());
+    // The inner class has a name of its own, and its special tokens are those of another tokenizer.
+    for key in ["architectures", "bos_token_id", "eos_token_id"] {
+        inner[key] = Value::Null;
+    }
+    inner["tie_word_embeddings"] = (whole["tie_word_embeddings"] == true).into();
+    inner["quantization_config"] = whole["quantization_config"].clone();
+    Some(inner)
+}
+
 fn check_architecture(config: &Value) -> Result<()> {
     let class = config["architectures"][0].as_str();
     match class.or(config["model_type"].as_str()) {
         Some("LlamaForCausalLM" | "MistralForCausalLM" | "llama" | "mistral") => {}
-        Some(other) => return Err(unsupported(format!("the architecture {other} (only Llama's is known)"))),
+        Some(other) => {
+            return Err(unsupported(format!(
+                "the architecture {other} (only Llama's and SmolVLM's are known)"
+            )));
+        }
         None => return Err(unsupported("no architecture in its config.json")),
     }
     if !config["quantization_config"].is_null() {
@@ -173,7 +200,7 @@ fn check_architecture(config: &Value) -> Result<()> {
 }
 
 /// Refuses an option that is set to anything but its usual value.
-fn require(key: &str, value: &Value, usual: &Value) -> Result<()> {
+pub(super) fn require(key: &str, value: &Value, usual: &Value) -> Result<()> {
     let is_usual =
         value.is_null() || value == usual || (value.is_number() && value.as_f64() == usual.as_f64());
     if is_usual { Ok(()) } else { Err(unsupported(format!("{key} = {value}"))) }

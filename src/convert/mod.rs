@@ -1,13 +1,14 @@
-//! Llama-architecture safetensors to GGUF.
+//! Safetensors to GGUF, for the architectures of Llama and SmolVLM.
 
 mod checkpoint;
 mod config;
 mod quant;
 mod tokenizer;
+mod vision;
 mod weights;
 
 use std::fmt::Display;
-use std::io::{self, BufWriter};
+use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -15,23 +16,22 @@ use serde::de::DeserializeOwned;
 use self::checkpoint::Checkpoint;
 #[cfg(feature = "hub")]
 pub(crate) use self::checkpoint::{INDEX, SINGLE, shards};
-pub(crate) use self::config::Config;
+use self::config::Config;
 pub use self::quant::Quant;
+use crate::files::{at, partial_file};
 use crate::gguf::{Header, TensorType};
 use crate::{Error, Result};
 
 /// The files beside the weights that a conversion reads, if they exist.
 #[cfg(feature = "hub")]
-pub(crate) const SIDE_FILES: [&str; 5] = [
+pub(crate) const SIDE_FILES: [&str; 6] = [
     "config.json",
+    "preprocessor_config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
 ];
-
-/// The ending of a file that is still being written.
-pub(crate) const INCOMPLETE: &str = ".incomplete";
 
 /// Why a model can't be converted.
 #[derive(Debug, thiserror::Error)]
@@ -63,6 +63,7 @@ pub enum ConvertError {
 ///
 /// Weights are streamed, so memory stays small. `output` appears whole or not at all; a killed
 /// process leaves `OUTPUT.*.incomplete`. `progress` gets the number of weights done, and their total.
+/// Of a model that [has a projector](has_projector), this is the language model.
 ///
 /// # Errors
 /// [`Error::Convert`] for another architecture or a corrupt file, and [`Error::Io`].
@@ -70,18 +71,57 @@ pub fn convert(
     model: impl AsRef<Path>,
     output: impl AsRef<Path>,
     quant: Quant,
-    mut progress: impl FnMut(u64, u64),
+    progress: impl FnMut(u64, u64),
 ) -> Result<()> {
     let (model, output) = (model.as_ref(), output.as_ref());
     let config = Config::read(model)?;
     let checkpoint = Checkpoint::open(model)?;
     let weights = weights::plan(&config, &checkpoint, quant)?;
-    let rope_factors = config.rope_factors();
 
     let mut header = Header::default();
     config.describe(&mut header);
     quant.describe(&mut header);
     tokenizer::describe(model, &config, &mut header)?;
+    write(output, header, &weights, config.rope_factors(), progress)
+}
+
+/// Whether the model in the directory `model` reads images, and so has a projector to convert too.
+///
+/// # Errors
+/// As [`convert`].
+pub fn has_projector(model: impl AsRef<Path>) -> Result<bool> {
+    Ok(Config::read(model.as_ref())?.has_vision)
+}
+
+/// As [`convert`], for the model's projector. Its matrices are always F16.
+///
+/// # Errors
+/// As [`convert`], and if the model has no projector.
+pub fn convert_projector(
+    model: impl AsRef<Path>,
+    output: impl AsRef<Path>,
+    progress: impl FnMut(u64, u64),
+) -> Result<()> {
+    let model = model.as_ref();
+    let config = Config::read(model)?;
+    if !config.has_vision {
+        return Err(Error::invalid("model", model.display(), "it reads no images, and so has no projector"));
+    }
+    let (vision, checkpoint) =
+        (vision::Vision::read(model, config.hidden_size.get())?, Checkpoint::open(model)?);
+    let mut header = Header::default();
+    vision.describe(&mut header);
+    Quant::F16.describe(&mut header);
+    write(output.as_ref(), header, &vision.plan(&checkpoint)?, None, progress)
+}
+
+fn write(
+    output: &Path,
+    mut header: Header,
+    weights: &[weights::Weight<'_>],
+    rope_factors: Option<Vec<f32>>,
+    mut progress: impl FnMut(u64, u64),
+) -> Result<()> {
     weights.iter().for_each(|weight| weight.declare(&mut header));
     if let Some(factors) = &rope_factors {
         header.tensor("rope_freqs.weight", &[factors.len()], TensorType::F32);
@@ -91,7 +131,7 @@ pub fn convert(
     let mut writer =
         header.write(BufWriter::with_capacity(1 << 20, partial.as_file())).map_err(at(output))?;
     let (mut done, total) = (0, weights.iter().map(weights::Weight::len).sum());
-    for weight in &weights {
+    for weight in weights {
         weight.encode(|bytes, n_weights| {
             writer.append(bytes).map_err(at(output))?;
             done += n_weights as u64;
@@ -106,20 +146,6 @@ pub fn convert(
     writer.finish().and_then(|()| partial.as_file().sync_all()).map_err(at(output))?;
     partial.persist(output).map_err(|failure| at(output)(failure.error))?;
     Ok(())
-}
-
-/// A file beside `path` that is deleted unless it is persisted.
-pub(crate) fn partial_file(path: &Path) -> io::Result<tempfile::NamedTempFile> {
-    let mut builder = tempfile::Builder::new();
-    #[cfg(unix)]
-    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-    let name = path.file_name().unwrap_or_default().to_string_lossy() + ".";
-    builder.prefix(&*name).suffix(INCOMPLETE).tempfile_in(path.parent().unwrap_or(Path::new(".")))
-}
-
-/// Names the file in an I/O error.
-pub(crate) fn at(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |source| Error::Io { path: path.to_owned(), source }
 }
 
 fn corrupt(path: &Path, reason: impl Display) -> Error {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::checkpoint::{Checkpoint, Stored};
-use super::{Config, Quant, corrupt, quant, unsupported};
+use super::{Config, Quant, corrupt, quant, unsupported, vision};
 use crate::Result;
 use crate::gguf::{Header, TensorType};
 
@@ -31,30 +31,20 @@ pub(super) fn plan<'a>(config: &Config, checkpoint: &'a Checkpoint, quant: Quant
     let (n_vocab, head) = (config.vocab_size.get() as usize, config.head_dim() as usize);
     let (n_q, n_kv) = (head * config.num_attention_heads.get() as usize, head * config.n_head_kv() as usize);
 
-    let mut weights = Vec::new();
-    let mut add = |source_name: String, name: String, shape: &[usize], mut kind: TensorType, rotary_head| {
-        let Some(source) = checkpoint.tensors.get(&source_name) else {
-            return Err(corrupt(&checkpoint.dir, format!("the tensor {source_name} is missing")));
-        };
-        if source.shape != shape {
-            let reason =
-                format!("{source_name} has shape {:?}, and config.json implies {shape:?}", source.shape);
-            return Err(corrupt(&source.file, reason));
-        }
-        if !shape[shape.len() - 1].is_multiple_of(kind.block().0) {
-            tracing::warn!("{source_name} is stored as F16: {kind:?} needs rows of a multiple of 32 weights");
-            kind = TensorType::F16;
-        }
-        weights.push(Weight { source_name, source, name, kind, rotary_head });
-        Ok(())
-    };
-
-    add("model.embed_tokens.weight".into(), "token_embd.weight".into(), &[n_vocab, n_embd], outer, None)?;
+    let (mut plan, root) =
+        (Plan::new(checkpoint), if config.has_vision { "model.text_model" } else { "model" });
+    plan.add(
+        format!("{root}.embed_tokens.weight"),
+        "token_embd.weight".into(),
+        &[n_vocab, n_embd],
+        outer,
+        None,
+    )?;
     for layer in 0..config.num_hidden_layers.get() {
-        let source = |part: &str, role: &str| format!("model.layers.{layer}.{part}.{role}");
+        let source = |part: &str, role: &str| format!("{root}.layers.{layer}.{part}.{role}");
         let name = |part: &str, role: &str| format!("blk.{layer}.{part}.{role}");
         for (from, to) in [("input_layernorm", "attn_norm"), ("post_attention_layernorm", "ffn_norm")] {
-            add(source(from, "weight"), name(to, "weight"), &[n_embd], TensorType::F32, None)?;
+            plan.add(source(from, "weight"), name(to, "weight"), &[n_embd], TensorType::F32, None)?;
         }
         for (from, to, n_out, n_in, rotary_head) in [
             ("self_attn.q_proj", "attn_q", n_q, n_embd, Some(head)),
@@ -65,23 +55,66 @@ pub(super) fn plan<'a>(config: &Config, checkpoint: &'a Checkpoint, quant: Quant
             ("mlp.up_proj", "ffn_up", n_ff, n_embd, None),
             ("mlp.down_proj", "ffn_down", n_embd, n_ff, None),
         ] {
-            add(source(from, "weight"), name(to, "weight"), &[n_out, n_in], inner, rotary_head)?;
+            plan.add(source(from, "weight"), name(to, "weight"), &[n_out, n_in], inner, rotary_head)?;
             if checkpoint.tensors.contains_key(&source(from, "bias")) {
-                add(source(from, "bias"), name(to, "bias"), &[n_out], TensorType::F32, rotary_head)?;
+                plan.add(source(from, "bias"), name(to, "bias"), &[n_out], TensorType::F32, rotary_head)?;
             }
         }
     }
-    add("model.norm.weight".into(), "output_norm.weight".into(), &[n_embd], TensorType::F32, None)?;
+    plan.add(format!("{root}.norm.weight"), "output_norm.weight".into(), &[n_embd], TensorType::F32, None)?;
     if !config.tie_word_embeddings {
-        add("lm_head.weight".into(), "output.weight".into(), &[n_vocab, n_embd], outer, None)?;
+        plan.add("lm_head.weight".into(), "output.weight".into(), &[n_vocab, n_embd], outer, None)?;
     }
 
     // A tied output repeats the embeddings, and old checkpoints store RoPE's frequencies.
-    let used: HashSet<_> = weights.iter().map(|weight| &weight.source_name).collect();
-    let derived = |name: &str| name == "lm_head.weight" || name.ends_with("rotary_emb.inv_freq");
-    match checkpoint.tensors.keys().find(|name| !used.contains(name) && !derived(name)) {
-        Some(name) => Err(unsupported(format!("the tensor {name}"))),
-        None => Ok(weights),
+    let is_derived = |name: &str| name == "lm_head.weight" || name.ends_with("rotary_emb.inv_freq");
+    let is_projectors =
+        |name: &str| config.has_vision && vision::PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+    plan.finish(|name| is_derived(name) || is_projectors(name))
+}
+
+/// The tensors of a GGUF, while they are gathered from a checkpoint.
+pub(super) struct Plan<'a> {
+    checkpoint: &'a Checkpoint,
+    weights: Vec<Weight<'a>>,
+}
+
+impl<'a> Plan<'a> {
+    pub(super) fn new(checkpoint: &'a Checkpoint) -> Self {
+        Self { checkpoint, weights: Vec::new() }
+    }
+
+    pub(super) fn add(
+        &mut self,
+        source_name: String,
+        name: String,
+        shape: &[usize],
+        mut kind: TensorType,
+        rotary_head: Option<usize>,
+    ) -> Result<()> {
+        let Some(source) = self.checkpoint.tensors.get(&source_name) else {
+            return Err(corrupt(&self.checkpoint.dir, format!("the tensor {source_name} is missing")));
+        };
+        if source.shape != shape {
+            let reason =
+                format!("{source_name} has shape {:?}, and config.json implies {shape:?}", source.shape);
+            return Err(corrupt(&source.file, reason));
+        }
+        if !shape[shape.len() - 1].is_multiple_of(kind.block().0) {
+            tracing::warn!("{source_name} is stored as F16: {kind:?} needs rows of a multiple of 32 weights");
+            kind = TensorType::F16;
+        }
+        self.weights.push(Weight { source_name, source, name, kind, rotary_head });
+        Ok(())
+    }
+
+    /// Refuses a checkpoint with a tensor that was not added, unless that `is_spare`.
+    pub(super) fn finish(self, is_spare: impl Fn(&str) -> bool) -> Result<Vec<Weight<'a>>> {
+        let used: HashSet<_> = self.weights.iter().map(|weight| &weight.source_name).collect();
+        match self.checkpoint.tensors.keys().find(|name| !used.contains(name) && !is_spare(name)) {
+            Some(name) => Err(unsupported(format!("the tensor {name}"))),
+            None => Ok(self.weights),
+        }
     }
 }
 

@@ -79,6 +79,12 @@ pub trait Forward: Send + Any {
         Err(Error::Unsupported("this model cannot restore a sequence"))
     }
 
+    /// A text that differs whenever the weights do, or anything else that gives [`save`](Self::save)'s bytes their
+    /// meaning. [`Context::save`](crate::Context::save) needs it, and a file is loaded only where it is the same.
+    fn fingerprint(&self) -> Option<String> {
+        None
+    }
+
     /// The model's tokens, which text and grammars need. Logits beyond them are padding.
     fn vocabulary(&self) -> Option<&Vocabulary> {
         None

@@ -1,5 +1,6 @@
 //! Who owns the forward pass: llama.cpp, or the host's own graph.
 
+mod adapters;
 mod forward;
 mod hidden;
 #[cfg(feature = "llama")]
@@ -8,20 +9,29 @@ mod logits;
 mod own_graph;
 mod params;
 mod raw;
+mod rope;
 
 use std::any::Any;
+use std::collections::BTreeMap;
+use std::ops::Range;
 
+pub use adapters::Adapters;
+pub(crate) use adapters::{AdapterName, AdapterNames};
 pub use forward::{Forward, Pass};
 pub(crate) use hidden::HiddenStates;
 pub use logits::Logits;
 pub(crate) use own_graph::{MAX_QUEUED, OwnGraph};
 pub use params::{CacheType, ContextParams, Limits};
+pub use rope::{Rope, RopeScaling};
 
 use crate::batch::Batch;
 use crate::head::Head;
-use crate::{Layout, Result, Screening, Token, Unscreened, Vocabulary};
+use crate::prompt::{Span, find_span};
+use crate::{Error, Layout, Result, Screening, Token, Unscreened, Vocabulary};
 
 /// A model and its memory, with a [`Head`] on its logits.
+///
+/// A `len` here counts positions, which are fewer than the tokens after an image under M-RoPE.
 pub(crate) trait Engine: Send + Any {
     fn limits(&self) -> Limits;
 
@@ -60,8 +70,39 @@ pub(crate) trait Engine: Send + Any {
 
     fn save(&mut self, seq: usize) -> Result<Vec<u8>>;
 
-    /// Fills an empty sequence from what [`save`](Self::save) returned on this same engine.
-    fn load(&mut self, seq: usize, state: &[u8]) -> Result<()>;
+    /// Fills an empty sequence from what [`save`](Self::save) returned on an engine of the same identity.
+    /// `positions` are those of its tokens.
+    fn load(&mut self, seq: usize, state: &[u8], positions: &[usize]) -> Result<()>;
+
+    fn identity(&self) -> Result<Identity>;
+
+    /// Refuses unless tokens can be discarded where so many follow them.
+    fn check_discard(&self, _n_following: usize) -> Result<()> {
+        Err(Error::Unmovable("only a llama.cpp context can do that"))
+    }
+
+    /// Takes positions out of a sequence, and moves the later ones up. Other sequences may hold those too if
+    /// `is_shared`. After an error, the context clears the sequence.
+    fn discard(&mut self, _seq: usize, _range: Range<usize>, _is_shared: bool) -> Result<()> {
+        self.check_discard(0)
+    }
+
+    fn check_span(&self, _span: &Span) -> Result<()> {
+        Err(Error::Unsupported("only a llama.cpp context reads images"))
+    }
+
+    fn check_adapters(&self, adapters: &Adapters) -> Result<()> {
+        if adapters.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::Unsupported("only a llama.cpp context takes adapters"))
+        }
+    }
+
+    /// Applies checked adapters to the steps that follow. Returns whether the graph must be reserved again.
+    fn set_adapters(&mut self, _adapters: &Adapters) -> bool {
+        false
+    }
 
     /// What [`rewind`](Self::rewind) needs to bring a sequence back to its present length.
     fn save_state(&mut self, seq: usize) -> Result<Vec<u8>> {
@@ -69,9 +110,9 @@ pub(crate) trait Engine: Send + Any {
     }
 
     /// Drops a sequence's tokens from `len` on, given its state at that length. An error leaves it empty.
-    fn rewind(&mut self, seq: usize, _len: usize, state: &[u8]) -> Result<()> {
+    fn rewind(&mut self, seq: usize, len: usize, state: &[u8]) -> Result<()> {
         self.truncate(seq, 0);
-        self.load(seq, state)
+        self.load(seq, state, &Vec::from_iter(0..len))
     }
 
     fn screening(&self) -> Result<Screening, Unscreened> {
@@ -88,11 +129,32 @@ pub(crate) trait Engine: Send + Any {
     }
 }
 
+/// All that must be the same for one engine to read another's saved memory.
+pub(crate) struct Identity {
+    /// Only for messages.
+    pub name: String,
+    pub fingerprint: String,
+    /// Those that differ from their defaults.
+    pub settings: BTreeMap<String, String>,
+}
+
+/// Where a token of a batch lies in its sequences.
+#[derive(Debug, Clone, Copy)]
+#[cfg_attr(not(feature = "llama"), allow(dead_code))]
+pub(crate) struct Place {
+    /// In the history.
+    pub index: usize,
+    /// For the model.
+    pub position: usize,
+    /// In its span, if it is part of one.
+    pub row: usize,
+}
+
 /// A checked batch, with each token's position.
 #[derive(Clone, Copy)]
 pub struct Step<'a> {
     pub(crate) batch: &'a Batch,
-    pub(crate) positions: &'a [usize],
+    pub(crate) places: &'a [Place],
     pub(crate) histories: &'a [Vec<Token>],
 }
 
@@ -113,6 +175,11 @@ pub struct StepToken<'a> {
     /// The hidden state that it comes with, or nothing.
     #[cfg_attr(not(feature = "llama"), allow(dead_code))]
     pub(crate) state: &'a [f32],
+    #[cfg_attr(not(feature = "llama"), allow(dead_code))]
+    pub(crate) place: Place,
+    /// What it stands for, if it is a placeholder.
+    #[cfg_attr(not(feature = "llama"), allow(dead_code))]
+    pub(crate) span: Option<&'a Span>,
 }
 
 impl<'a> Step<'a> {
@@ -128,14 +195,16 @@ impl<'a> Step<'a> {
 
     /// The tokens, in batch order.
     pub fn tokens(&self) -> impl ExactSizeIterator<Item = StepToken<'a>> + Clone + use<'a> {
-        let Self { batch, positions, histories } = *self;
+        let Self { batch, places, histories } = *self;
         let width = batch.states.len() / batch.len().max(1);
-        batch.entries().iter().zip(positions).enumerate().map(move |(index, (entry, &position))| StepToken {
+        batch.entries().iter().zip(places).enumerate().map(move |(index, (entry, &place))| StepToken {
             token: entry.token,
-            position,
+            position: place.index,
+            place,
+            span: find_span(&batch.spans, entry.token),
             seqs: &entry.seqs,
             output: entry.output,
-            history: &histories[entry.seqs[0]][..=position],
+            history: &histories[entry.seqs[0]][..=place.index],
             state: &batch.states[index * width..][..width],
         })
     }

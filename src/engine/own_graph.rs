@@ -184,8 +184,15 @@ impl Engine for OwnGraph {
         self.model.forward.save(seq)
     }
 
-    fn load(&mut self, seq: usize, state: &[u8]) -> Result<()> {
+    fn load(&mut self, seq: usize, state: &[u8], _positions: &[usize]) -> Result<()> {
         self.model.forward.load(seq, state)
+    }
+
+    fn identity(&self) -> Result<super::Identity> {
+        let unknown =
+            crate::Error::Unsupported("a sequence is kept on disk only for a model that has a fingerprint");
+        let fingerprint = self.model.forward.fingerprint().ok_or(unknown)?;
+        Ok(super::Identity { name: "the host's own".into(), fingerprint, settings: Default::default() })
     }
 
     fn replans(&self) -> usize {

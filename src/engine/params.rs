@@ -3,7 +3,7 @@
 use crate::error::within;
 use crate::graph::Threads;
 use crate::program::{Form, MAX_ROWS, Screen};
-use crate::{Error, Result, Unscreened};
+use crate::{Error, Result, Rope, Unscreened};
 
 /// The element type of llama.cpp's K or V cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,6 +42,7 @@ pub struct ContextParams {
     pub(crate) swa_full: Option<bool>,
     pub(crate) kv_unified: Option<bool>,
     pub(crate) n_rs_seq: Option<usize>,
+    pub(crate) rope: Rope,
 }
 
 impl Default for ContextParams {
@@ -64,6 +65,7 @@ impl Default for ContextParams {
             swa_full: None,
             kv_unified: None,
             n_rs_seq: None,
+            rope: Rope::default(),
         }
     }
 }
@@ -161,6 +163,11 @@ impl ContextParams {
         Self { n_rs_seq: Some(n), ..self }
     }
 
+    /// llama.cpp only: how rotary positions are stretched, for a longer context than the model was trained for.
+    pub fn rope(self, rope: Rope) -> Self {
+        Self { rope, ..self }
+    }
+
     /// The sizes with their defaults filled in, for a memory that can rewind and branch.
     pub(crate) fn limits(&self, n_vocab: usize) -> Result<Limits> {
         let n_ctx = within("n_ctx", self.n_ctx.unwrap_or(4096), 1 << 24)?;
@@ -203,6 +210,7 @@ impl ContextParams {
             ("swa_full", self.swa_full.is_some()),
             ("kv_unified", self.kv_unified.is_some()),
             ("n_rs_seq", self.n_rs_seq.is_some()),
+            ("rope", self.rope != Rope::default()),
         ];
         match options.iter().find(|(_, set)| *set) {
             Some((name, _)) => Err(Error::invalid(name, "set", "only a llama.cpp context has this option")),

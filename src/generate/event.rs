@@ -161,6 +161,8 @@ pub struct RequestStats {
     pub head_rows: usize,
     /// How often it gave up its cache to older requests, and had to decode its tokens again.
     pub preemptions: usize,
+    /// Tokens that a [context shift](super::Request::context_shift) has taken out of its cache.
+    pub discarded: usize,
     /// From submission to its first token.
     pub first_token: Duration,
     /// From submission to its end.

@@ -1,27 +1,32 @@
 //! The scheduler: a queue of requests, and the slots that serve them.
 
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::{fmt, mem};
 
 use super::job::Job;
 use super::pass::Pass;
 use super::plan::plan;
 use super::queue::Queue;
-use super::slots::{self, Slots};
+use super::slots::{self, Slots, common_prefix};
 use super::speculation::Speculator;
+use super::turns::Turns;
 use super::{
     Completion, Drafter, Event, Failure, Generation, Request, RequestId, Scores, Scoring, Speculation,
 };
-use crate::{Batch, Context, Error, Layout, Result};
+use crate::{Adapters, Batch, Context, Error, Layout, Result};
 
 /// Serves many requests from one context, by continuous batching.
 ///
-/// Requests start in the order of their submission, as slots fall idle. Given equal logits, a
-/// request's output does not depend on its slot, on its neighbours, or on speculation.
+/// Requests start in the order of their submission, as slots fall idle, unless they differ in their adapters. Given
+/// equal logits, a request's output does not depend on its slot, on its neighbours, or on speculation.
 pub struct Generator {
     ctx: Context,
     slots: Slots,
     queue: Queue,
+    turns: Turns,
+    /// For requests that name none.
+    adapters: Adapters,
     speculator: Option<Speculator>,
     prompt_chunk: usize,
     next_id: u64,
@@ -58,6 +63,8 @@ impl Generator {
     fn build(ctx: Context, branches: usize, speculator: Option<Speculator>) -> Self {
         Self {
             slots: Slots::new(&ctx, branches),
+            adapters: ctx.adapters().clone(),
+            turns: Turns::default(),
             ctx,
             queue: Queue::default(),
             speculator,
@@ -76,14 +83,27 @@ impl Generator {
         self
     }
 
+    /// How long a request waits for its [adapters](Request::adapters), in steps (256).
+    ///
+    /// The generator stays with one set while there is work for it, since a change [reserves](crate::Stats::reserves)
+    /// again. For this many steps, later requests that agree may overtake the first in the queue. And once a request
+    /// has had a slot free for as many, those that are running pause for it. More patience makes fuller batches and
+    /// fewer changes.
+    #[must_use]
+    pub fn adapter_patience(mut self, n_steps: NonZeroUsize) -> Self {
+        self.turns.patience = n_steps.get() as u64;
+        self
+    }
+
     /// The target's context, for its limits, vocabulary and statistics.
     pub fn context(&self) -> &Context {
         &self.ctx
     }
 
-    /// Cancels every request, and gives the context back.
+    /// Cancels every request, and gives the context back with the adapters that it came with.
     pub fn into_context(mut self) -> Context {
         self.end_where(|_| true);
+        self.ctx.switch_adapters(self.adapters);
         self.ctx
     }
 
@@ -103,7 +123,8 @@ impl Generator {
     ///
     /// # Errors
     /// If the prompt is empty or fills the context, a value is out of range, the layout does not
-    /// cover the chain or its healing, or the chain is stateful (mirostat, adaptive-p) and the generator speculates.
+    /// cover the chain or its healing, the context cannot take its adapters, its images or its context shift,
+    /// or the chain is stateful (mirostat, adaptive-p) and the generator speculates.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
         let request = request.checked(&self.ctx)?;
         if self.speculator.is_some() && request.chain.is_stateful() {
@@ -112,7 +133,8 @@ impl Generator {
         }
         let id = RequestId(self.next_id);
         self.next_id += 1;
-        self.queue.extend(Job::split(id, request, &self.ctx));
+        let adapters = self.adapters_of(&request).clone();
+        self.queue.extend(Job::split(id, request, &self.ctx, adapters));
         Ok(id)
     }
 
@@ -186,6 +208,39 @@ impl Generator {
         Ok(self.complete(scoring.into_request())?.into_iter().map(Scores::of).collect())
     }
 
+    /// [Saves](Context::save) the cache that has most of a request's prompt under its adapters, and returns how many
+    /// tokens of the prompt that is. After the request has run, that cache has its output too.
+    ///
+    /// # Errors
+    /// If no cache has any of the prompt, and as [`Context::save`].
+    pub fn save(&mut self, request: &Request, path: impl AsRef<Path>) -> Result<usize> {
+        let offer = |seq| {
+            (
+                common_prefix(self.ctx.cached_under(seq, self.adapters_of(request)), request.prompt.tokens()),
+                seq,
+            )
+        };
+        let best =
+            (0..self.slots.len()).map(|slot| offer(self.slots.seq(slot))).max().filter(|&(len, _)| len > 0);
+        let (len, seq) = best.ok_or_else(|| {
+            Error::invalid("request", "not cached", "no slot holds the start of its prompt")
+        })?;
+        self.ctx.save(seq, &[], path).map(|()| len)
+    }
+
+    /// Loads a saved sequence into an idle slot, as a cache for later requests that have its adapters.
+    ///
+    /// # Errors
+    /// [`Error::CacheFull`] if running requests leave no slot or no room, and as [`Context::load`].
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let (checkpoint, _) = self.ctx.read_saved(path.as_ref())?;
+        self.slots.restore(&mut self.ctx, &checkpoint)
+    }
+
+    fn adapters_of<'a>(&'a self, request: &'a Request) -> &'a Adapters {
+        request.adapters.as_ref().unwrap_or(&self.adapters)
+    }
+
     /// A step that keeps other requests' reports for later.
     pub(super) fn step_for(&mut self, request: RequestId) -> impl Iterator<Item = Result<Event, Failure>> {
         let n_kept = self.reports.len();
@@ -195,22 +250,37 @@ impl Generator {
 
     fn advance(&mut self) {
         let _span = tracing::debug_span!("step", queued = self.queue.len()).entered();
-        for slot in self.slots.by_seniority(|slot| self.slots.is_stalled(slot)) {
+        let has_room = self.has_room();
+        if let Some(adapters) = self.turns.step(self.ctx.adapters(), &mut self.slots, &self.queue, has_room) {
+            tracing::debug!(?adapters, "switched");
+            self.ctx.switch_adapters(adapters);
+        }
+        for slot in self.slots.by_seniority(|slot| self.slots.is_stalled(slot) && !self.is_paused(slot)) {
             if self.slots.catch_up(&mut self.ctx, slot) {
                 self.begin(slot, slot);
             }
         }
         self.admit();
-        let running = self.slots.by_seniority(|_| true);
+        let running = self.slots.by_seniority(|slot| !self.is_paused(slot));
         running.iter().for_each(|&slot| self.slots.set_bookmark(&mut self.ctx, slot));
         self.run(running);
     }
 
-    fn admit(&mut self) {
+    /// Whether a slot's job waits for the turn of its adapters.
+    fn is_paused(&self, slot: usize) -> bool {
+        self.slots.job(slot).adapters != *self.ctx.adapters()
+    }
+
+    /// Whether another job can start.
+    fn has_room(&self) -> bool {
         let limits = self.ctx.limits();
-        let capacity = self.slots.len().min(limits.n_sampling_outputs_max).min(limits.n_batch);
-        while self.slots.running().count() < capacity {
-            let Some(job) = self.queue.pop() else { break };
+        self.slots.running().count() < self.slots.len().min(limits.n_sampling_outputs_max).min(limits.n_batch)
+    }
+
+    fn admit(&mut self) {
+        while self.has_room() {
+            let next = self.turns.next_job(self.ctx.adapters(), &self.queue);
+            let Some(job) = next.and_then(|next| self.queue.take(next)) else { break };
             let (slot, source) = self.slots.assign(&self.ctx, job);
             self.begin(slot, source);
         }
@@ -233,6 +303,16 @@ impl Generator {
     /// the jobs that also cause it alone.
     fn run(&mut self, mut slots: Vec<usize>) {
         while !slots.is_empty() {
+            let mut shifts = slots.iter().map(|&slot| (slot, self.slots.shift(&mut self.ctx, slot)));
+            if let Some((slot, Err(error))) = shifts.find(|(_, shifted)| shifted.is_err()) {
+                if matches!(error, Error::CacheFull) {
+                    self.make_room(&mut slots, error);
+                } else {
+                    slots.retain(|&other| other != slot);
+                    self.settle(slot, Err(error));
+                }
+                continue;
+            }
             let entries = plan(&self.ctx, &self.slots, &slots, self.prompt_chunk);
             if entries.is_empty() {
                 return;
@@ -252,7 +332,7 @@ impl Generator {
         }
     }
 
-    /// Gives up the first of these that there is: an idle cache, drafts, the youngest of `slots`.
+    /// Gives up the first of these that there is: an idle cache, drafts, the youngest of `slots` and the paused.
     fn make_room(&mut self, slots: &mut Vec<usize>, error: Error) {
         if self.slots.evict(&mut self.ctx) {
             return;
@@ -262,8 +342,10 @@ impl Generator {
         if was_drafting {
             return;
         }
-        let resumable = slots.iter().rposition(|&slot| self.slots.job(slot).can_resume());
-        let slot = slots.remove(resumable.unwrap_or(slots.len() - 1));
+        let holders = self.slots.by_seniority(|slot| slots.contains(&slot) || self.is_paused(slot));
+        let resumable = holders.iter().rposition(|&slot| self.slots.job(slot).can_resume());
+        let slot = holders[resumable.unwrap_or(holders.len() - 1)];
+        slots.retain(|&other| other != slot);
         if resumable.is_none() || self.slots.running().count() == 1 {
             return self.settle(slot, Err(error));
         }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crate::batch::Purpose;
 use crate::constraint::Constraint;
 use crate::constraint::healing::{Cuts, Healing, Rest};
+use crate::prompt::text_of;
 use crate::samplers::Traits;
 use crate::{Chain, Context, Ranking, Readback, Result, Row, RowError, Sample, Token};
 
@@ -138,7 +139,8 @@ impl Healer {
     fn bias(&self, token: Token, chain: &Chain, n_vocab: usize) -> Result<f32> {
         let mut logits = vec![f32::NEG_INFINITY; n_vocab];
         logits[token as usize] = 0.0;
-        let (biases, row) = (chain.bare(Traits::MASKS, Readback::default()), prompt_row(self.prompt()));
+        let text = text_of(self.prompt());
+        let (biases, row) = (chain.bare(Traits::MASKS, Readback::default()), prompt_row(&text));
         Ok(biases
             .sample_on_host(row, &logits)?
             .candidates
@@ -153,8 +155,9 @@ impl Healer {
             chain.only(|traits| traits.contains(Traits::TOKEN_BLIND) && !traits.contains(Traits::MASKS));
         let mut logits = self.weights.clone();
         logits.resize(n_vocab.max(logits.len()), f32::NEG_INFINITY);
-        let drawn =
-            chain.sample_on_host(prompt_row(&self.spellings[0].prompt[..self.first_row()]), &logits)?.token;
+        let drawn = chain
+            .sample_on_host(prompt_row(&text_of(&self.spellings[0].prompt[..self.first_row()])), &logits)?
+            .token;
         Ok(drawn.ok_or(RowError::NoCandidates)? as usize)
     }
 }

@@ -1,6 +1,8 @@
 //! One sample of a request, from submission to its end.
 
+use std::borrow::Cow;
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,7 +13,8 @@ use super::scoring::Given;
 use super::{Event, Failure, Finish, FinishReason, Request, RequestId, RequestStats, Stop};
 use crate::batch::Purpose;
 use crate::constraint::Constraint;
-use crate::{Chain, Context, Error, Layout, Result, RowError, Sample, Token, Vocabulary};
+use crate::prompt::{Span, end_of_batch, text_of};
+use crate::{Adapters, Chain, Context, Error, Layout, Result, RowError, Sample, Token, Vocabulary};
 
 /// Orders jobs oldest first: by request, and then by sample.
 pub(super) type Seniority = (RequestId, usize);
@@ -21,6 +24,10 @@ struct Shared {
     max_tokens: usize,
     n_ctx: usize,
     n_vocab: usize,
+    /// What the prompt's placeholders stand for.
+    spans: Vec<Arc<Span>>,
+    /// With a context shift, the tokens that it keeps.
+    n_keep: Option<usize>,
     /// What jumps are tokenized with, unless there are none.
     jump_vocabulary: Option<Vocabulary>,
     given: Option<Given>,
@@ -33,8 +40,11 @@ pub(super) struct Job {
     pub(super) chain: Chain,
     /// The context gets a fork of it whenever the job takes a slot.
     pub(super) constraint: Option<Box<dyn Constraint>>,
+    pub(super) adapters: Adapters,
+    /// When other adapters last took the context from it.
+    pub(super) paused_at: u64,
     prompt: Arc<[Token]>,
-    /// Prompt and output, once the job has started. The context holds a proper prefix of them.
+    /// Prompt and output, once the job has started. The context has decoded a proper prefix of them.
     tokens: Vec<Token>,
     /// How many of the last tokens were not drawn, and wait for their log-probabilities before they are reported.
     n_waiting: usize,
@@ -53,8 +63,9 @@ impl Job {
         id: RequestId,
         mut request: Request,
         ctx: &Context,
+        adapters: Adapters,
     ) -> impl Iterator<Item = Self> + use<> {
-        let (limits, prompt) = (ctx.limits(), Arc::<[Token]>::from(mem::take(&mut request.prompt)));
+        let (limits, prompt) = (ctx.limits(), Arc::<[Token]>::from(mem::take(&mut request.prompt.tokens)));
         let heals = request.heal && request.max_tokens > 0;
         let healer = heals.then(|| Healer::new(ctx, &prompt, request.constraint.as_deref())).flatten();
         let rules = Arc::new(Rules::new(&request, ctx.vocabulary()));
@@ -62,6 +73,8 @@ impl Job {
             max_tokens: request.max_tokens,
             n_ctx: limits.n_ctx,
             n_vocab: limits.n_vocab,
+            spans: mem::take(&mut request.prompt.spans),
+            n_keep: request.n_keep,
             jump_vocabulary: ctx.vocabulary().filter(|_| request.jump_forward).cloned(),
             given: request.given.take(),
             submitted: Instant::now(),
@@ -73,6 +86,8 @@ impl Job {
                 output: Output::new(rules.clone(), &request, &chain),
                 chain,
                 constraint: request.constraint.clone(),
+                adapters: adapters.clone(),
+                paused_at: 0,
                 prompt: prompt.clone(),
                 tokens: Vec::new(),
                 n_waiting: 0,
@@ -108,10 +123,41 @@ impl Job {
         &self.tokens
     }
 
+    pub(super) fn spans(&self) -> &[Arc<Span>] {
+        &self.shared.spans
+    }
+
+    /// Some of its tokens, as samplers and drafters see them.
+    pub(super) fn text<'a>(&self, tokens: &'a [Token]) -> Cow<'a, [Token]> {
+        if self.spans().is_empty() { tokens.into() } else { text_of(tokens).into() }
+    }
+
+    /// Where its part of a batch must end, if it has a share of `wanted`, and there is room up to `limit`.
+    pub(super) fn end_of_batch(&self, wanted: Range<usize>, limit: usize) -> usize {
+        end_of_batch(&self.tokens, self.spans(), wanted, limit)
+    }
+
+    pub(super) fn n_keep(&self) -> Option<usize> {
+        self.shared.n_keep
+    }
+
+    /// How many of its tokens can be decoded before the context is full.
+    pub(super) fn reach(&self) -> usize {
+        self.shared.n_ctx + self.stats.discarded
+    }
+
+    /// The most tokens that it has in the cache at once.
+    pub(super) fn max_cached(&self) -> usize {
+        self.max_len().min(self.shared.n_ctx)
+    }
+
     /// The most tokens of prompt and output together.
-    pub(super) fn max_len(&self) -> usize {
+    fn max_len(&self) -> usize {
         let n_output = self.choice().map_or(self.shared.max_tokens, <[_]>::len);
-        self.prompt.len().saturating_add(n_output).min(self.shared.n_ctx)
+        self.prompt
+            .len()
+            .saturating_add(n_output)
+            .min(self.n_keep().map_or(self.shared.n_ctx, |_| usize::MAX))
     }
 
     /// How many more tokens it may generate.
@@ -147,9 +193,10 @@ impl Job {
     }
 
     /// Whether decoding its tokens again would bring back its whole state. A stateful sampler has
-    /// also seen probabilities, which are gone.
+    /// also seen probabilities, which are gone, and a cache that was shifted has seen tokens that no longer fit.
     pub(super) fn can_resume(&self) -> bool {
-        !self.chain.is_stateful() || self.stats.output_tokens == self.stats.forced
+        self.stats.discarded == 0
+            && (!self.chain.is_stateful() || self.stats.output_tokens == self.stats.forced)
     }
 
     pub(super) fn check_layout(&self, layout: &Layout) -> Result<()> {
@@ -161,7 +208,7 @@ impl Job {
     }
 
     /// The tokens that need a row. Its decoding ends with them.
-    pub(super) fn rows(&self) -> std::ops::Range<usize> {
+    pub(super) fn rows(&self) -> Range<usize> {
         let len = self.tokens.len();
         let first = self.weighing().map_or(len - 1 - self.n_waiting, Healer::next_row);
         first..len - usize::from(self.room() == 0)

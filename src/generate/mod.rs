@@ -44,6 +44,7 @@ mod slots;
 mod speculation;
 mod stops;
 mod text;
+mod turns;
 
 pub(crate) use calls::Splitter;
 pub use calls::{ToolCall, ToolCallDelta, TurnDelta};

@@ -83,7 +83,7 @@ impl Pass<'_> {
         // Every sequence that draws has a chain of its own, so any will do as the default.
         let outputs = decode_sample(self.ctx, self.batch, &self.slots.job(entries[0].slot).chain)?;
         if let Some(speculator) = &mut self.speculator {
-            speculator.record_pass(self.batch, start.elapsed());
+            speculator.record_pass(self.ctx, self.batch, start.elapsed());
         }
         Ok(outputs)
     }
@@ -97,6 +97,9 @@ impl Pass<'_> {
         }
         entry.first_row = self.batch.n_outputs();
         let rows = job.rows();
+        if entry.tokens.start < job.prompt().len() {
+            self.batch.spans.extend_from_slice(job.spans());
+        }
         for i in entry.tokens.clone() {
             let role = if i < job.prompt().len() { Role::Prompt } else { Role::Output };
             let has_row = rows.contains(&i);
@@ -165,7 +168,10 @@ impl Pass<'_> {
             self.ctx.fork(seq + tree.branch(node), seq)?;
         }
         // As in plain decoding, the cache ends before the newest token.
-        self.ctx.truncate(seq, (entry.tokens.end + n_accepted).min(job.tokens().len() - 1))?;
+        self.ctx.truncate(
+            seq,
+            (entry.tokens.end + n_accepted).min(job.tokens().len() - 1) - job.stats.discarded,
+        )?;
         Ok(())
     }
 }

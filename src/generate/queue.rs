@@ -56,29 +56,29 @@ impl Queue {
     /// Notes that a job which was running has ended, and how many still run.
     pub(super) fn job_ended(&mut self, job: &Job, n_running: usize) {
         let guest = self.congestion.as_mut().filter(|_| n_running > 0).and_then(|congestion| {
-            congestion.room += job.max_len();
+            congestion.room += job.max_cached();
             congestion.guests.extract_if(.., |&mut guest| guest == job.seniority()).next()
         });
         self.congestion.take_if(|_| guest.is_none());
     }
 
     /// The job that starts next, if one may.
-    fn peek(&self) -> Option<&Job> {
+    pub(super) fn peek(&self) -> Option<&Job> {
         match &self.congestion {
             None => self.iter().next(),
             // A job that could not resume must not be the youngest when the cache overflows again.
             Some(congestion) => {
-                let fits = |job: &&Job| job.max_len() <= congestion.room && !job.chain.is_stateful();
+                let fits = |job: &&Job| job.max_cached() <= congestion.room && !job.chain.is_stateful();
                 self.fresh.values().next().filter(fits)
             }
         }
     }
 
-    pub(super) fn pop(&mut self) -> Option<Job> {
-        let seniority = self.peek()?.seniority();
+    /// Takes a job out to start it. While the cache is congested, it must be the one that [`peek`](Self::peek) gives.
+    pub(super) fn take(&mut self, seniority: Seniority) -> Option<Job> {
         let job = self.preempted.remove(&seniority).or_else(|| self.fresh.remove(&seniority))?;
         if let Some(congestion) = &mut self.congestion {
-            congestion.room -= job.max_len();
+            congestion.room -= job.max_cached();
             congestion.guests.push(seniority);
         }
         Some(job)

@@ -8,7 +8,8 @@ use super::scoring::Given;
 use super::stops::Stops;
 use crate::constraint::Constraint;
 use crate::error::TextLimit;
-use crate::{Chain, Context, Error, Result, SamplingParams, Token, Vocabulary};
+use crate::prompt::find_span;
+use crate::{Adapters, Chain, Context, Error, Limits, Prompt, Result, SamplingParams, Token, Vocabulary};
 
 /// Names a request within its [`Generator`](super::Generator). Later requests have greater ids.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,7 +28,11 @@ impl fmt::Display for RequestId {
 #[derive(Clone)]
 #[must_use]
 pub struct Request {
-    pub(super) prompt: Vec<Token>,
+    pub(super) prompt: Prompt,
+    /// `None` for the generator's own.
+    pub(super) adapters: Option<Adapters>,
+    /// With a context shift, the tokens that it keeps.
+    pub(super) n_keep: Option<usize>,
     pub(super) chain: Chain,
     pub(super) max_tokens: usize,
     stops: Vec<String>,
@@ -50,9 +55,11 @@ impl Request {
     pub const MAX_SAMPLES: usize = crate::params::MAX_SAMPLES;
 
     /// One sample, which runs to an end token or to the end of the context.
-    pub fn new(prompt: impl Into<Vec<Token>>, chain: Chain) -> Self {
+    pub fn new(prompt: impl Into<Prompt>, chain: Chain) -> Self {
         Self {
             prompt: prompt.into(),
+            adapters: None,
+            n_keep: None,
             chain,
             max_tokens: usize::MAX,
             stops: Vec::new(),
@@ -73,7 +80,7 @@ impl Request {
     /// # Errors
     /// As [`SamplingParams::chain`].
     pub fn from_params(
-        prompt: impl Into<Vec<Token>>,
+        prompt: impl Into<Prompt>,
         params: &SamplingParams,
         vocabulary: Option<&Vocabulary>,
     ) -> Result<Self> {
@@ -82,6 +89,27 @@ impl Request {
             .stop(params.stop.iter().flatten())
             .stop_tokens(params.stop_token_ids.iter().flatten().copied())
             .n(params.n.unwrap_or(1)))
+    }
+
+    /// The prompt.
+    pub fn prompt(&self) -> &Prompt {
+        &self.prompt
+    }
+
+    /// Runs under these adapters, in place of those that the generator's context came with. Requests share a batch only
+    /// if they agree; see [`Generator::adapter_patience`](super::Generator::adapter_patience).
+    pub fn adapters(mut self, adapters: impl Into<Adapters>) -> Self {
+        self.adapters = Some(adapters.into());
+        self
+    }
+
+    /// Lets a sample go on past the end of the context. Whenever it fills the context, the first `n_keep` tokens stay,
+    /// and the older half of the others is [discarded](Context::discard).
+    ///
+    /// From then on the sample cannot give up its cache to older requests, so it fails if they leave it no room.
+    pub fn context_shift(mut self, n_keep: usize) -> Self {
+        self.n_keep = Some(n_keep);
+        self
     }
 
     /// Ends each sample after this many tokens. Forced tokens and the end token count.
@@ -171,8 +199,10 @@ impl Request {
             ctx.layout().covers_healing()?;
             self.chain = self.chain.constrained();
         }
+        self.adapters.iter().try_for_each(|adapters| ctx.engine.check_adapters(adapters))?;
+        check_prompt(&self.prompt, ctx)?;
         match &self.given {
-            Some(given) => given.check(&self.prompt, ctx)?,
+            Some(given) => given.check(self.prompt.tokens(), ctx)?,
             None => self.check(ctx)?,
         }
         Ok(self)
@@ -180,14 +210,20 @@ impl Request {
 
     fn check(&self, ctx: &Context) -> Result<()> {
         let limits = ctx.limits();
-        if !(1..limits.n_ctx).contains(&self.prompt.len()) {
+        if !(1..limits.n_ctx).contains(&self.prompt.tokens.len()) {
             let rule = format!("must hold a token, and leave room for one in a context of {}", limits.n_ctx);
-            return Err(Error::invalid("prompt", format!("{} tokens", self.prompt.len()), rule));
+            return Err(Error::invalid("prompt", format!("{} tokens", self.prompt.tokens.len()), rule));
         }
-        for (name, tokens) in [("prompt token", &self.prompt), ("stop token", &self.stop_tokens)] {
-            if let Some(token) = tokens.iter().find(|&&token| token as usize >= limits.n_vocab) {
-                return Err(Error::invalid(name, token, format!("must be below {}", limits.n_vocab)));
+        if let Some(token) = self.stop_tokens.last().filter(|&&token| token as usize >= limits.n_vocab) {
+            return Err(Error::invalid("stop token", token, format!("must be below {}", limits.n_vocab)));
+        }
+        if let Some(n_keep) = self.n_keep {
+            let n_others = limits.n_ctx.saturating_sub(n_keep);
+            if n_others < 2 {
+                let rule = format!("must leave two tokens of a context of {}", limits.n_ctx);
+                return Err(Error::invalid("tokens to keep", n_keep, rule));
             }
+            ctx.engine.check_discard(n_others / 2)?;
         }
         if !(1..=Self::MAX_SAMPLES).contains(&self.n) {
             return Err(Error::invalid("n", self.n, format!("must be from 1 to {}", Self::MAX_SAMPLES)));
@@ -213,10 +249,44 @@ impl Request {
     }
 }
 
+/// Refuses a token that the model lacks, and an image that it cannot read or that is not followed by text.
+fn check_prompt(Prompt { tokens, spans }: &Prompt, ctx: &Context) -> Result<()> {
+    let Limits { n_vocab, n_batch, n_seq_max, .. } = ctx.limits();
+    if let Some(&token) =
+        tokens.iter().find(|&&token| token as usize >= n_vocab && find_span(spans, token).is_none())
+    {
+        let hint = if Prompt::is_placeholder(token) {
+            "; for an image, give the `Prompt` and not its tokens"
+        } else {
+            ""
+        };
+        return Err(Error::invalid("prompt token", token, format_args!("must be below {n_vocab}{hint}")));
+    }
+    if tokens.last().is_some_and(|&last| Prompt::is_placeholder(last)) {
+        return Err(Error::invalid("prompt", "an image at its end", "a token of text must follow"));
+    }
+    spans.iter().try_for_each(|span| ctx.engine.check_span(span))?;
+    // Every other sequence may need a token of the same batch.
+    match spans
+        .iter()
+        .map(|span| span.shape())
+        .find(|shape| !shape.is_causal && shape.n_tokens + n_seq_max > n_batch + 1)
+    {
+        Some(shape) => {
+            let rule = format_args!(
+                "must hold an image's {} tokens, and one for each other sequence",
+                shape.n_tokens
+            );
+            Err(Error::invalid("n_batch", n_batch, rule))
+        }
+        None => Ok(()),
+    }
+}
+
 impl fmt::Debug for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Request")
-            .field("prompt_tokens", &self.prompt.len())
+            .field("prompt_tokens", &self.prompt.tokens.len())
             .field("max_tokens", &self.max_tokens)
             .field("stops", &self.stops)
             .field("n", &self.n)

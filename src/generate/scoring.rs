@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{Completion, Request, RequestStats};
 use crate::samplers::require_tokens;
-use crate::{Chain, Context, Error, Ranking, Result, Sample, Token, TokenLogprob};
+use crate::{Adapters, Chain, Context, Error, Prompt, Ranking, Result, Sample, Token, TokenLogprob};
 
 /// Tokens whose probabilities are wanted. A [`Generator`](super::Generator) serves it beside other requests, in a
 /// layout that has [`scoring`](crate::Layout::scoring).
@@ -29,7 +29,8 @@ use crate::{Chain, Context, Error, Ranking, Result, Sample, Token, TokenLogprob}
 #[derive(Clone)]
 #[must_use]
 pub struct Scoring {
-    prompt: Vec<Token>,
+    prompt: Prompt,
+    adapters: Option<Adapters>,
     given: Given,
 }
 
@@ -47,7 +48,6 @@ impl Given {
         if prompt.is_empty() {
             return Err(Error::invalid("prompt", "0 tokens", "a token can be scored only after another"));
         }
-        require_tokens("prompt token", prompt.iter().copied(), limits.n_vocab)?;
         crate::error::within("number of choices", self.choices.len(), Request::MAX_SAMPLES)?;
         for choice in &self.choices {
             if choice.is_empty() {
@@ -82,11 +82,11 @@ impl Scoring {
     /// Scores each of `choices` as what follows `prompt`, which is decoded once. They are the request's samples, and
     /// share a pass if the context has a sequence for each.
     pub fn choices(
-        prompt: impl Into<Vec<Token>>,
+        prompt: impl Into<Prompt>,
         choices: impl IntoIterator<Item = impl Into<Vec<Token>>>,
     ) -> Self {
         let choices = choices.into_iter().map(Into::into).collect();
-        Self { prompt: prompt.into(), given: Given { choices, n_top: 0 } }
+        Self { prompt: prompt.into(), adapters: None, given: Given { choices, n_top: 0 } }
     }
 
     /// Also gives the model's best `n` tokens at each place. Default: 0.
@@ -95,9 +95,14 @@ impl Scoring {
         self
     }
 
+    /// As [`Request::adapters`].
+    pub fn adapters(self, adapters: impl Into<Adapters>) -> Self {
+        Self { adapters: Some(adapters.into()), ..self }
+    }
+
     pub(super) fn into_request(self) -> Request {
         let mut request = Request::new(self.prompt, Chain::new()).n(self.given.choices.len());
-        request.given = Some(self.given);
+        (request.given, request.adapters) = (Some(self.given), self.adapters);
         request
     }
 }
@@ -105,7 +110,7 @@ impl Scoring {
 impl fmt::Debug for Scoring {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Scoring")
-            .field("prompt_tokens", &self.prompt.len())
+            .field("prompt_tokens", &self.prompt.tokens.len())
             .field("choices", &self.given.choices.len())
             .field("top", &self.given.n_top)
             .finish()

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::job::Job;
 use crate::context::Bookmark;
-use crate::{Context, Error, Result, Token};
+use crate::{Checkpoint, Context, Error, Result, Token};
 
 /// A job waits for another request's prompt only if that saves it this many tokens, since waiting can cost a pass.
 pub(super) const MIN_SAVED: usize = 16;
@@ -64,9 +64,10 @@ impl Slots {
         self.slots[slot].job.as_mut().expect("the slot is running")
     }
 
-    /// How many tokens of a slot the context has decoded.
+    /// How many tokens of a slot the context has decoded, with those that its job has had discarded.
     pub(super) fn n_decoded(&self, ctx: &Context, slot: usize) -> usize {
-        ctx.history(self.seq(slot)).map_or(0, <[_]>::len)
+        let n_discarded = self.slots[slot].job.as_ref().map_or(0, |job| job.stats.discarded);
+        ctx.history(self.seq(slot)).map_or(0, <[_]>::len) + n_discarded
     }
 
     /// The running slots that are `wanted`, oldest job first.
@@ -90,7 +91,7 @@ impl Slots {
         if self.slots[slot].wait.is_some() {
             return start..start;
         } else if start >= job.reusable().len() {
-            return start..job.rows().end;
+            return start..job.rows().end.min(job.reach());
         }
         let waits = self.slots.iter().filter_map(|other| other.wait.filter(|wait| wait.leader == slot));
         let lens = waits.map(|wait| wait.len);
@@ -105,11 +106,11 @@ impl Slots {
         let is_idle = |slot: usize| self.slots[slot].job.is_none();
         let is_sibling =
             |slot: usize| self.slots[slot].job.as_ref().is_some_and(|j| j.request() == job.request());
-        let shared = |slot: usize| common_prefix(ctx.history(self.seq(slot)).unwrap_or(&[]), job.prompt());
+        let shared = |slot: usize| common_prefix(ctx.cached(self.seq(slot)), job.prompt());
         // Where sequences can branch, a copy shares cells and costs nothing.
         let copies_are_free = ctx.limits().can_branch;
 
-        let oldest = self.idle().min_by_key(|&slot| self.slots[slot].released).expect("a slot is idle");
+        let oldest = self.oldest_idle().expect("a slot is idle");
         let (n_shared, _, _, source) = (0..self.len())
             .filter(|&slot| copies_are_free || is_idle(slot) || is_sibling(slot))
             .map(|slot| (shared(slot), is_idle(slot), Reverse(self.n_decoded(ctx, slot)), slot))
@@ -132,9 +133,9 @@ impl Slots {
         if source != slot {
             ctx.fork(self.seq(source), seq)?;
         }
-        let (reusable, history) = (self.job(slot).reusable(), ctx.history(seq)?);
+        let reusable = self.job(slot).reusable();
         let (n_shared, n_decoded, n_reusable) =
-            (common_prefix(history, reusable), history.len(), reusable.len());
+            (common_prefix(ctx.cached(seq), reusable), ctx.history(seq)?.len(), reusable.len());
         let bookmark =
             self.slots[slot].bookmark.take().filter(|bookmark| source == slot && bookmark.len <= n_shared);
         if let Some(bookmark) = bookmark.filter(|_| n_shared < n_decoded) {
@@ -160,7 +161,9 @@ impl Slots {
     /// The older job that is about to decode most of this one's prompt, if that is worth waiting for.
     fn best_wait(&self, ctx: &Context, slot: usize) -> Option<Wait> {
         let (job, n_cached) = (self.job(slot), self.n_decoded(ctx, slot));
-        let older = self.running().filter(|(_, other)| other.seniority() < job.seniority());
+        let older = self
+            .running()
+            .filter(|(_, other)| other.seniority() < job.seniority() && other.adapters == job.adapters);
         let reading = older.filter(|&(leader, other)| self.n_decoded(ctx, leader) < other.reusable().len());
         let offers = reading.filter_map(|(leader, other)| {
             let len = common_prefix(other.reusable(), job.reusable());
@@ -173,10 +176,11 @@ impl Slots {
     /// Whether a stalled slot can begin again. If its leader has come far enough or has left, it takes what that has decoded.
     pub(super) fn catch_up(&mut self, ctx: &mut Context, slot: usize) -> bool {
         let Some(Wait { leader, len }) = self.slots[slot].wait else { return true };
-        if self.slots[leader].job.is_some() && self.n_decoded(ctx, leader) < len {
+        let agrees = |other: &Job| other.adapters == self.job(slot).adapters;
+        if self.slots[leader].job.as_ref().is_some_and(agrees) && self.n_decoded(ctx, leader) < len {
             return false;
         }
-        let offered = common_prefix(ctx.history(self.seq(leader)).unwrap_or(&[]), self.job(slot).reusable());
+        let offered = common_prefix(ctx.cached(self.seq(leader)), self.job(slot).reusable());
         let can_use = self.n_decoded(ctx, leader) - offered <= ctx.limits().max_rewind;
         if offered > self.n_decoded(ctx, slot) && can_use {
             self.slots[slot].bookmark = None;
@@ -214,6 +218,29 @@ impl Slots {
         self.slots[slot].job.take().expect("the slot is running")
     }
 
+    /// Makes room in a slot whose job has filled the context, and may go on past it.
+    pub(super) fn shift(&mut self, ctx: &mut Context, slot: usize) -> Result<()> {
+        let job = self.job(slot);
+        if let Some(n_keep) = job.n_keep().filter(|_| self.n_decoded(ctx, slot) == job.reach()) {
+            self.job_mut(slot).stats.discarded += ctx.discard_half(self.seq(slot), n_keep)?;
+        }
+        Ok(())
+    }
+
+    /// Puts a sequence in the place of the idle cache that was used longest ago. Others make way if need be.
+    pub(super) fn restore(&mut self, ctx: &mut Context, checkpoint: &Checkpoint) -> Result<()> {
+        let slot = self.oldest_idle().ok_or(Error::CacheFull)?;
+        self.clear(ctx, slot);
+        while let Err(error) = ctx.restore(self.seq(slot), checkpoint) {
+            if !matches!(error, Error::CacheFull) || !self.evict(ctx) {
+                return Err(error);
+            }
+        }
+        self.clock += 1;
+        self.slots[slot].released = self.clock;
+        Ok(())
+    }
+
     /// Empties the idle cache that was used longest ago. False if there is none.
     pub(super) fn evict(&mut self, ctx: &mut Context) -> bool {
         let cached = self.idle().filter(|&slot| self.slots[slot].released > 0);
@@ -224,6 +251,10 @@ impl Slots {
     pub(super) fn clear(&mut self, ctx: &mut Context, slot: usize) {
         (self.slots[slot].released, self.slots[slot].bookmark) = (0, None);
         clear(ctx, self.seq(slot)..self.seq(slot + 1));
+    }
+
+    fn oldest_idle(&self) -> Option<usize> {
+        self.idle().min_by_key(|&slot| self.slots[slot].released)
     }
 
     fn idle(&self) -> impl Iterator<Item = usize> {

@@ -52,6 +52,8 @@ fn listen() {
         sys::ggml_log_set(Some(on_message), data);
         #[cfg(feature = "llama")]
         sys::llama_log_set(Some(on_message), data);
+        #[cfg(feature = "images")]
+        sys::mtmd_log_set(Some(on_message), data);
     }
 }
 

@@ -8,9 +8,11 @@
 //!     refs/main                             a commit
 //!     ggml-sampler/v1/COMMIT/QUANT/*.gguf   a conversion
 //!     ggml-sampler/v1/resolved/QUANT        the files that a name resolved to, and their sizes
+//!     ggml-sampler/v1/COMMIT/mmproj/*.gguf  a converted projector
+//!     ggml-sampler/v1/resolved/QUANT+mmproj the same, with the projector last
 //! ```
 //!
-//! All but the last two are `huggingface_hub`'s layout, and its locks.
+//! All but the last four are `huggingface_hub`'s layout, and its locks.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -19,7 +21,7 @@ use std::path::{Path, PathBuf};
 use super::client::{Listing, RemoteFile, is_checksum};
 use super::{Progress, Repo, Report, Stage};
 use crate::Result;
-use crate::convert::{Quant, at, partial_file};
+use crate::files::{at, partial_file};
 
 /// A converter whose output differs needs another version here.
 const OURS: &str = "ggml-sampler/v1";
@@ -31,10 +33,12 @@ pub(super) struct Cache {
 }
 
 impl Cache {
-    pub fn new(root: &Path, repo: &Repo) -> Self {
+    pub fn new(root: &Path, repo: &Repo, with_projector: bool) -> Self {
         let name = format!("models--{}--{}", repo.owner(), repo.name());
         let dir = root.join(&name);
-        let resolved = dir.join(OURS).join("resolved").join(repo.quant().unwrap_or("default"));
+        let record =
+            [repo.quant().unwrap_or("default"), if with_projector { "+mmproj" } else { "" }].concat();
+        let resolved = dir.join(OURS).join("resolved").join(record);
         Self { dir, locks: root.join(".locks").join(name), resolved }
     }
 
@@ -47,15 +51,15 @@ impl Cache {
     }
 
     /// The directory of one conversion.
-    pub fn converted(&self, commit: &str, quant: Quant) -> PathBuf {
-        self.dir.join(OURS).join(commit).join(quant.to_string())
+    pub fn converted(&self, commit: &str, kind: &str) -> PathBuf {
+        self.dir.join(OURS).join(commit).join(kind)
     }
 
     /// What the model resolved to before, if all its files are still whole.
-    pub fn resolved(&self) -> Option<PathBuf> {
+    pub fn resolved(&self) -> Option<Vec<PathBuf>> {
         let files: Vec<(PathBuf, u64)> = serde_json::from_slice(&fs::read(&self.resolved).ok()?).ok()?;
         let whole = files.iter().all(|(path, size)| has_size(&self.dir.join(path), *size));
-        files.first().filter(|_| whole).map(|(path, _)| self.dir.join(path))
+        (whole && !files.is_empty()).then(|| files.iter().map(|(path, _)| self.dir.join(path)).collect())
     }
 
     pub fn set_resolved(&self, paths: &[PathBuf]) -> Result<()> {

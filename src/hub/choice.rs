@@ -45,13 +45,35 @@ pub(super) fn choose(repo: &Repo, files: &[&str]) -> Result<Choice> {
     }
 }
 
+/// The projector that goes with the GGUF `model`. It is the one whose path is most like the model's, and among those the
+/// one in F16, which every backend runs well.
+pub(super) fn projector<'a>(model: &str, files: &[&'a str]) -> Option<&'a str> {
+    let words =
+        |path: &str| path.to_ascii_uppercase().split(['-', '.', '/']).map(str::to_owned).collect::<Vec<_>>();
+    let types = ["F16", "BF16", "F32", "Q8_0"];
+    let (model, is_type) = (words(model), |word: &String| types.contains(&word.as_str()));
+    let rank = |path: &&str| {
+        let words = words(path);
+        let n_foreign = words.iter().filter(|word| !is_type(word) && !model.contains(word)).count();
+        (
+            n_foreign,
+            types.iter().position(|kind| words.iter().any(|word| word == kind)).unwrap_or(types.len()),
+        )
+    };
+    files.iter().copied().filter(|path| path.strip_suffix(".gguf").is_some_and(is_projector)).min_by_key(rank)
+}
+
+fn is_projector(path: &str) -> bool {
+    path.rsplit('/').next().is_some_and(|name| name.to_ascii_lowercase().contains("mmproj"))
+}
+
 impl<'a> Gguf<'a> {
     /// The model whose only or first file is `path`, if all of it is among `files`.
     fn starting_at(path: &'a str, files: &[&str]) -> Option<Self> {
         let stem = path.strip_suffix(".gguf")?;
         let name = stem.rsplit('/').next()?.to_ascii_lowercase();
         // Projectors for images and audio, and importance matrices, are GGUFs but not models.
-        if name.contains("mmproj") || name.starts_with("imatrix") || name.ends_with("imatrix") {
+        if is_projector(stem) || name.starts_with("imatrix") || name.ends_with("imatrix") {
             return None;
         }
         let Some((stem, number, count)) = split_shard(stem) else {

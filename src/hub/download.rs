@@ -11,7 +11,7 @@ use ureq::http::StatusCode;
 use super::cache::create_parent;
 use super::client::{Client, RemoteFile, bad_data, network};
 use super::{HubError, Progress, Report, Stage};
-use crate::convert::{INCOMPLETE, at};
+use crate::files::{INCOMPLETE, at};
 use crate::{Error, Result};
 
 /// How many attempts in a row may fail without getting further.

@@ -14,14 +14,15 @@ mod client;
 mod download;
 mod source;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fmt, fs};
 
 use self::cache::Cache;
 use self::choice::Choice;
 use self::client::{Client, Listing};
 pub use self::source::{ModelSource, Repo};
-use crate::convert::{self, Quant, at};
+use crate::convert::{self, Quant};
+use crate::files::at;
 use crate::{Error, Result};
 
 /// Why a model could not be fetched.
@@ -75,6 +76,14 @@ pub enum HubError {
         /// The GGUF files that it has, and the quantisations that its safetensors convert to.
         available: Vec<String>,
     },
+
+    /// A projector was asked for, and the repository has none.
+    #[error("{model} reads no images: its repository has no projector")]
+    #[non_exhaustive]
+    NoProjector {
+        /// The model's name.
+        model: String,
+    },
 }
 
 fn list(available: &[String]) -> String {
@@ -108,6 +117,8 @@ pub struct Progress<'a> {
 }
 
 type Report<'a> = &'a mut dyn FnMut(Progress<'_>);
+/// Takes the weights that are converted, and their total.
+type Counter<'a> = &'a mut dyn FnMut(u64, u64);
 
 /// A Hugging Face hub, and the cache of its files that other Hugging Face clients share.
 #[derive(Clone)]
@@ -183,30 +194,50 @@ impl Hub {
     /// # Errors
     /// [`Error::Hub`], [`Error::Convert`], and [`Error::Io`] for a missing path or a full disk.
     pub fn resolve(&self, source: &ModelSource, mut progress: impl FnMut(Progress<'_>)) -> Result<PathBuf> {
-        let repo = match source {
-            ModelSource::Path(path) => return source::existing(path),
-            ModelSource::Repo(repo) => repo,
-        };
-        let cache = Cache::new(&self.cache_dir, repo);
-        if let Some(path) = cache.resolved().filter(|_| !self.refresh) {
-            return Ok(path);
+        match source {
+            ModelSource::Path(path) => source::existing(path),
+            ModelSource::Repo(repo) => Ok(self.files(repo, false, &mut progress)?.remove(0)),
+        }
+    }
+
+    /// As [`resolve`](Self::resolve), for a model that reads images. Returns its file and that of its projector, which
+    /// are of the same revision.
+    ///
+    /// # Errors
+    /// As [`resolve`](Self::resolve), and [`HubError::NoProjector`] before any weights are fetched.
+    pub fn resolve_with_projector(
+        &self,
+        repo: &Repo,
+        mut progress: impl FnMut(Progress<'_>),
+    ) -> Result<(PathBuf, PathBuf)> {
+        let files = self.files(repo, true, &mut progress)?;
+        Ok((files[0].clone(), files[files.len() - 1].clone()))
+    }
+
+    /// The model's shards, and then its projector if that is wanted.
+    fn files(&self, repo: &Repo, with_projector: bool, progress: Report<'_>) -> Result<Vec<PathBuf>> {
+        let cache = Cache::new(&self.cache_dir, repo, with_projector);
+        if let Some(files) = cache.resolved().filter(|_| !self.refresh) {
+            return Ok(files);
         }
         let from_cache = |progress: Report<'_>, otherwise: Error| {
             let Some(listing) = cache.listing() else { return Err(otherwise) };
-            match (Job { repo, cache: &cache, listing, client: None }).run(progress) {
+            match (Job { repo, cache: &cache, listing, client: None, with_projector }).run(progress) {
                 Err(Error::Hub(_)) => Err(otherwise),
                 result => result,
             }
         };
         if self.offline {
-            return from_cache(&mut progress, HubError::Offline { model: repo.to_string() }.into());
+            return from_cache(progress, HubError::Offline { model: repo.to_string() }.into());
         }
         let client = Client::new(&self.endpoint, self.token.as_deref(), repo);
         match client.listing() {
-            Ok(listing) => Job { repo, cache: &cache, listing, client: Some(&client) }.run(&mut progress),
+            Ok(listing) => {
+                Job { repo, cache: &cache, listing, client: Some(&client), with_projector }.run(progress)
+            }
             Err(error @ Error::Hub(HubError::Network { .. })) if !self.refresh => {
                 tracing::warn!("{error}; looking for {repo} in the cache");
-                from_cache(&mut progress, error)
+                from_cache(progress, error)
             }
             Err(error) => Err(error),
         }
@@ -230,22 +261,30 @@ struct Job<'a> {
     cache: &'a Cache,
     listing: Listing,
     client: Option<&'a Client<'a>>,
+    with_projector: bool,
 }
 
 impl Job<'_> {
-    fn run(&self, progress: Report<'_>) -> Result<PathBuf> {
+    fn run(&self, progress: Report<'_>) -> Result<Vec<PathBuf>> {
         let names: Vec<_> = self.listing.files.iter().map(|file| file.path.as_str()).collect();
         let files = match choice::choose(self.repo, &names)? {
             Choice::Gguf(shards) => {
-                shards.iter().map(|name| self.fetch(name, progress)).collect::<Result<_>>()?
+                let projector = || choice::projector(&shards[0], &names).ok_or_else(|| self.no_projector());
+                let projector = self.with_projector.then(projector).transpose()?;
+                let names = shards.iter().map(String::as_str).chain(projector);
+                names.map(|name| self.fetch(name, progress)).collect::<Result<_>>()?
             }
-            Choice::Convert(quant) => vec![self.convert(quant, progress)?],
+            Choice::Convert(quant) => self.convert(quant, progress)?,
         };
         if self.client.is_some() {
             self.cache.set_main(&self.listing.commit)?;
             self.cache.set_resolved(&files)?;
         }
-        Ok(files[0].clone())
+        Ok(files)
+    }
+
+    fn no_projector(&self) -> Error {
+        HubError::NoProjector { model: self.repo.to_string() }.into()
     }
 
     fn has(&self, name: &str) -> bool {
@@ -273,16 +312,59 @@ impl Job<'_> {
         Ok(path)
     }
 
-    fn convert(&self, quant: Quant, progress: Report<'_>) -> Result<PathBuf> {
-        let name = format!("{}-{quant}.gguf", self.repo.name());
-        let output = self.cache.converted(&self.listing.commit, quant).join(&name);
+    fn convert(&self, quant: Quant, progress: Report<'_>) -> Result<Vec<PathBuf>> {
+        let name = self.repo.name();
+        let model = |snapshot: &Path, output: &Path, report: Counter<'_>| {
+            convert::convert(snapshot, output, quant, report)
+        };
+        let projector = |snapshot: &Path, output: &Path, report: Counter<'_>| {
+            convert::convert_projector(snapshot, output, report)
+        };
+        // The projector comes first, since a model that has none is refused before its weights are downloaded.
+        let projector = self
+            .with_projector
+            .then(|| self.converted("mmproj", &format!("mmproj-{name}-F16.gguf"), projector, progress));
+        let projector = projector.transpose()?;
+        let model = self.converted(&quant.to_string(), &format!("{name}-{quant}.gguf"), model, progress)?;
+        Ok([model].into_iter().chain(projector).collect())
+    }
+
+    /// The file `name` in the directory for conversions of this `kind`. If it is not there, `convert` makes it.
+    fn converted(
+        &self,
+        kind: &str,
+        name: &str,
+        convert: impl Fn(&Path, &Path, Counter<'_>) -> Result<()>,
+        progress: Report<'_>,
+    ) -> Result<PathBuf> {
+        let dir = self.cache.converted(&self.listing.commit, kind);
+        let output = dir.join(name);
         if output.exists() {
             return Ok(output);
         }
+        let snapshot = self.fetch_checkpoint(progress)?;
+        let _lock = self.cache.lock(name, name, progress)?;
+        if !output.exists() {
+            // Under the lock, whatever is in the directory was left by a process that was killed.
+            if dir.exists() {
+                fs::remove_dir_all(&dir).map_err(at(&dir))?;
+            }
+            fs::create_dir_all(&dir).map_err(at(&dir))?;
+            convert(&snapshot, &output, &mut |done, total| {
+                progress(Progress { stage: Stage::Convert, file: name, done, total })
+            })?;
+        }
+        Ok(output)
+    }
+
+    /// The snapshot, with all that a conversion reads.
+    fn fetch_checkpoint(&self, progress: Report<'_>) -> Result<PathBuf> {
         // Another architecture is refused before its weights are downloaded.
         let snapshot = self.cache.snapshot(&self.listing.commit);
         self.fetch("config.json", progress)?;
-        convert::Config::read(&snapshot)?;
+        if !convert::has_projector(&snapshot)? && self.with_projector {
+            return Err(self.no_projector());
+        }
         for name in convert::SIDE_FILES.into_iter().filter(|name| self.has(name)) {
             self.fetch(name, progress)?;
         }
@@ -294,19 +376,6 @@ impl Job<'_> {
                 self.fetch(&shard, progress)?;
             }
         }
-
-        let _lock = self.cache.lock(&name, &name, progress)?;
-        if !output.exists() {
-            // Under the lock, whatever is in the directory was left by a process that was killed.
-            let dir = self.cache.converted(&self.listing.commit, quant);
-            if dir.exists() {
-                fs::remove_dir_all(&dir).map_err(at(&dir))?;
-            }
-            fs::create_dir_all(&dir).map_err(at(&dir))?;
-            convert::convert(&snapshot, &output, quant, |done, total| {
-                progress(Progress { stage: Stage::Convert, file: &name, done, total });
-            })?;
-        }
-        Ok(output)
+        Ok(snapshot)
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::{Hub, Progress};
-use crate::convert::at;
+use crate::files::at;
 use crate::{Error, Result};
 
 /// A model's file, or its name on Hugging Face.

@@ -14,6 +14,9 @@ pub struct Row<'a> {
     prompt_len: usize,
     mask: Option<&'a [u32]>,
     state: Option<State>,
+    /// The furthest that [`last`](Self::last) looks back. Inputs have room for a context's worth of tokens, and a text
+    /// can outgrow that.
+    pub(crate) reach: usize,
     pub(crate) seed: u64,
     pub(crate) stream: u32,
     pub(crate) min_keep: usize,
@@ -23,7 +26,17 @@ pub struct Row<'a> {
 impl<'a> Row<'a> {
     /// The row that draws the token after `history`, all of which counts as output.
     pub fn new(history: &'a [Token]) -> Self {
-        Self { history, prompt_len: 0, mask: None, state: None, seed: 0, stream: 0, min_keep: 1, n_vocab: 0 }
+        Self {
+            history,
+            prompt_len: 0,
+            mask: None,
+            state: None,
+            reach: usize::MAX,
+            seed: 0,
+            stream: 0,
+            min_keep: 1,
+            n_vocab: 0,
+        }
     }
 
     /// Counts the first `len` tokens as prompt, or all of them if there are fewer.
@@ -44,14 +57,14 @@ impl<'a> Row<'a> {
         Self { state, ..self }
     }
 
-    /// Every token before the one to be drawn.
+    /// Every token before the one to be drawn. Images are left out, and [discarded](crate::Context::discard) tokens are not.
     pub fn history(&self) -> &'a [Token] {
         self.history
     }
 
-    /// The last `n` tokens of the history, or all of it.
+    /// The last `n` tokens of the history, or all of it, but no more than the context holds.
     pub fn last(&self, n: usize) -> &'a [Token] {
-        &self.history[self.history.len().saturating_sub(n)..]
+        &self.history[self.history.len().saturating_sub(n.min(self.reach))..]
     }
 
     /// The history after the prompt.

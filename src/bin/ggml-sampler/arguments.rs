@@ -10,7 +10,8 @@ pub const HELP: &str =
     "As in llama.cpp, a long flag may have a single dash, or underscores: -ngl 99, --top_k 20.";
 
 /// Flags of llama.cpp that model cards use and we lack, and what to do about each.
-const ADVICE: [(&[&str], &str); 9] = [
+const ADVICE: [(&[&str], &str); 10] = [
+    (&["audio", "video"], "only images are supported"),
     (
         &["i", "interactive", "if", "interactive-first", "ins", "instruct", "mli", "multiline-input"],
         "the command answers one turn: leave it out, and give earlier turns with --request",
@@ -25,7 +26,7 @@ const ADVICE: [(&[&str], &str); 9] = [
         &["cmoe", "cpu-moe", "ncmoe", "n-cpu-moe"],
         "use --override-tensor exps=CPU, with a pattern for the layers",
     ),
-    (&["co", "color", "prio", "keep", "fit"], "the command has no such setting: leave it out"),
+    (&["co", "color", "prio", "fit"], "the command has no such setting: leave it out"),
 ];
 
 /// Turns `-ngl` into `--ngl` wherever a flag may stand, and the subcommand has one of that name.

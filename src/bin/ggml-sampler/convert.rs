@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ggml_sampler::convert::{Quant, convert};
-use ggml_sampler::hub::{ModelSource, Stage};
+use ggml_sampler::convert::{Quant, convert, convert_projector, has_projector};
+use ggml_sampler::hub::{HubError, ModelSource, Repo, Stage};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::input::at;
@@ -17,7 +17,7 @@ pub struct Args {
     /// A directory with config.json, tokenizer.json and safetensors, or OWNER/REPO on Hugging Face
     model: String,
 
-    /// The GGUF to write [default: NAME-TYPE.gguf]
+    /// The GGUF to write. A projector goes beside it, as mmproj-NAME-F16.gguf [default: NAME-TYPE.gguf]
     #[arg(short, long, visible_alias = "outfile", value_name = "FILE")]
     output: Option<PathBuf>,
 
@@ -26,43 +26,68 @@ pub struct Args {
     quant: Quant,
 }
 
+/// Where one of the files to write comes from.
+enum Origin {
+    Cached(PathBuf),
+    Model,
+    Projector,
+}
+
 pub fn run(args: &Args) -> Result<()> {
     let directory = Path::new(&args.model);
-    let (name, fetched) = if directory.is_dir() {
+    let (name, model, projector) = if directory.is_dir() {
         let full = directory.canonicalize().map_err(at(directory))?;
-        (full.file_name().unwrap_or("model".as_ref()).display().to_string(), None)
-    } else if let Ok(source @ ModelSource::Repo(_)) = format!("{}:{}", args.model, args.quant).parse() {
-        (
-            args.model.rsplit('/').next().unwrap_or_default().to_owned(),
-            Some(progress::resolve(&source, false)?),
-        )
+        let name = full.file_name().unwrap_or("model".as_ref()).display().to_string();
+        (name, Origin::Model, has_projector(directory)?.then_some(Origin::Projector))
+    } else if let Ok(repo) = format!("{}:{}", args.model, args.quant).parse::<Repo>() {
+        let name = repo.name().to_owned();
+        let (model, projector) = match progress::resolve_with_projector(&repo, false) {
+            Ok((model, projector)) => (model, Some(projector)),
+            Err(error @ ggml_sampler::Error::Hub(_)) => {
+                let model = progress::resolve(&ModelSource::Repo(repo), false)?;
+                if !matches!(error, ggml_sampler::Error::Hub(HubError::NoProjector { .. })) {
+                    output::warn(&format!("could not look for a projector: {error}"));
+                }
+                (model, None)
+            }
+            Err(error) => return Err(error.into()),
+        };
+        (name, Origin::Cached(model), projector.map(Origin::Cached))
     } else {
         return Err(Error::Input(format!("{} is neither a directory nor OWNER/REPO", args.model)));
     };
     let target = args.output.clone().unwrap_or_else(|| format!("{name}-{}.gguf", args.quant).into());
+    let projector =
+        projector.map(|origin| (origin, target.with_file_name(format!("mmproj-{name}-F16.gguf"))));
 
-    // Everything unfinished lies in one directory, which is removed on failure and on Ctrl-C.
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, interrupted.clone()).map_err(at(&target))?;
     }
-    let scratch = tempfile::tempdir_in(target.parent().unwrap_or(Path::new("."))).map_err(at(&target))?;
-    let partial = scratch.path().join("model.gguf");
-    let bar = progress::bar(Stage::Convert, &name);
-    let report = |done, total| {
-        bar.set_length(total);
-        bar.set_position(done);
-        if interrupted.load(Ordering::Relaxed) {
-            bar.finish_and_clear();
-            let _ = fs::remove_dir_all(scratch.path());
-            std::process::exit(130);
+    for (origin, target) in [(model, target)].into_iter().chain(projector) {
+        // Everything unfinished lies in one directory, which is removed on failure and on Ctrl-C.
+        let scratch = tempfile::tempdir_in(target.parent().unwrap_or(Path::new("."))).map_err(at(&target))?;
+        let partial = scratch.path().join("model.gguf");
+        let bar = progress::bar(Stage::Convert, &name);
+        let report = |done, total| {
+            bar.set_length(total);
+            bar.set_position(done);
+            if interrupted.load(Ordering::Relaxed) {
+                bar.finish_and_clear();
+                let _ = fs::remove_dir_all(scratch.path());
+                std::process::exit(130);
+            }
+        };
+        match origin {
+            Origin::Cached(cached) => {
+                fs::copy(cached, &partial).map(|size| report(size, size)).map_err(at(&target))?
+            }
+            Origin::Model => convert(directory, &partial, args.quant, report)?,
+            Origin::Projector => convert_projector(directory, &partial, report)?,
         }
-    };
-    match fetched {
-        Some(cached) => fs::copy(cached, &partial).map(|size| report(size, size)).map_err(at(&target))?,
-        None => convert(directory, &partial, args.quant, report)?,
+        fs::rename(&partial, &target).map_err(at(&target))?;
+        drop(bar);
+        output::text(&format!("{}\n", target.display()))?;
     }
-    fs::rename(&partial, &target).map_err(at(&target))?;
-    drop(bar);
-    Ok(output::text(&format!("{}\n", target.display()))?)
+    Ok(())
 }

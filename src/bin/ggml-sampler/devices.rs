@@ -40,6 +40,10 @@ fn threads(text: &str) -> Result<Option<usize>, std::num::ParseIntError> {
 }
 
 impl Flags {
+    pub fn threads(&self) -> Option<usize> {
+        self.threads.flatten()
+    }
+
     /// The devices that were named, or else those of the servers and what `local` picks.
     fn chosen(&self, local: impl Fn(&Device) -> bool) -> Result<Vec<Device>> {
         let remote =

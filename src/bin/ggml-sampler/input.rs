@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
 
@@ -15,6 +15,14 @@ pub fn open(path: &Path) -> Result<Box<dyn BufRead>> {
         return Ok(Box::new(io::stdin().lock()));
     }
     Ok(Box::new(BufReader::new(File::open(path).map_err(at(path))?)))
+}
+
+/// The files of a flag that, as in llama.cpp, may list several with commas.
+pub fn paths(list: &Path) -> Vec<PathBuf> {
+    match list.to_str().filter(|_| !list.exists()) {
+        Some(text) => text.split(',').map(PathBuf::from).collect(),
+        None => vec![list.to_owned()],
+    }
 }
 
 /// A file's text, without a byte-order mark.

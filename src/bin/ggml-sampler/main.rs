@@ -1,5 +1,6 @@
 //! The `ggml-sampler` command. It parses and prints; the library does the work.
 
+mod adapters;
 mod arguments;
 mod convert;
 mod devices;
@@ -9,7 +10,9 @@ mod input;
 mod model;
 mod output;
 mod progress;
+mod projector;
 mod prompt;
+mod rope;
 mod rpc_server;
 mod sample;
 mod sampling;
@@ -63,7 +66,7 @@ enum Command {
     /// List the devices, and whether each runs a chain
     #[command(allow_negative_numbers = true)]
     Devices(Box<devices::Shape>),
-    /// Convert a Llama-architecture model from safetensors to GGUF
+    /// Convert a model of Llama's or SmolVLM's architecture from safetensors to GGUF
     Convert(convert::Args),
     /// Serve this machine's devices to `--rpc` clients
     RpcServer(rpc_server::Args),

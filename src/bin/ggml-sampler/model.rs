@@ -1,10 +1,13 @@
 //! The flags for loading a model and for its context.
 
 use ggml_sampler::hub::ModelSource;
-use ggml_sampler::{CacheType, ContextParams, Device, Form, LoadMode, Model, ModelParams, Screen, SplitMode};
+use ggml_sampler::{
+    Adapters, CacheType, ContextParams, Device, Form, LoadMode, Model, ModelParams, Projector, Screen,
+    SplitMode,
+};
 
 use crate::arguments::{one_of, set};
-use crate::{Result, devices, progress};
+use crate::{Error, Result, adapters, devices, progress, projector, rope};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
@@ -84,6 +87,20 @@ pub struct Flags {
     override_tensor: Vec<(String, String)>,
     #[command(flatten)]
     pub devices: devices::Flags,
+    #[command(flatten)]
+    adapters: adapters::Flags,
+    #[command(flatten)]
+    projector: projector::Flags,
+    #[command(flatten)]
+    rope: rope::Flags,
+}
+
+/// The target model, with what was loaded beside it.
+pub struct Loaded {
+    pub model: Model,
+    pub adapters: Adapters,
+    /// There is one if the prompt has images.
+    pub projector: Option<Projector>,
 }
 
 const CACHE_TYPES: &[(&str, CacheType)] = &[
@@ -143,7 +160,7 @@ fn placement(text: &str) -> Result<(String, String), &'static str> {
 
 impl Flags {
     /// Loads the target model.
-    pub fn load(&self, devices: Option<&[Device]>, with_mtp: bool) -> Result<Model> {
+    pub fn load(&self, devices: Option<&[Device]>, with_mtp: bool, has_images: bool) -> Result<Loaded> {
         let mut params = self
             .placed(devices, self.n_gpu_layers)
             .load_mtp(with_mtp)
@@ -151,7 +168,26 @@ impl Flags {
         for (pattern, device) in &self.override_tensor {
             params = params.override_tensor(pattern, Device::by_name(device)?);
         }
-        Ok(Model::load_with(progress::resolve(&self.model, self.offline)?, params)?)
+        let (path, projector) = match (&self.model, self.projector.mmproj.clone()) {
+            (ModelSource::Repo(repo), None) if has_images => {
+                progress::resolve_with_projector(repo, self.offline)
+                    .map(|(model, projector)| (model, Some(projector)))?
+            }
+            (_, None) if has_images => {
+                return Err(Error::Input(
+                    "an image needs the model's projector: give its file with --mmproj".into(),
+                ));
+            }
+            (source, None) => self
+                .projector
+                .check_unused()
+                .and_then(|()| Ok((progress::resolve(source, self.offline)?, None)))?,
+            (source, named) => (progress::resolve(source, self.offline)?, named),
+        };
+        let model = Model::load_with(path, params)?;
+        let projector =
+            projector.map(|path| self.projector.load(&model, path, self.devices.threads())).transpose()?;
+        Ok(Loaded { adapters: self.adapters.load(&model)?, projector, model })
     }
 
     pub fn load_draft(
@@ -229,7 +265,8 @@ impl Flags {
             Some(0) => model.n_ctx_train(),
             Some(n) => n,
         };
-        let params = self.devices.context().n_ctx(n_ctx).reproducible(self.reproducible);
+        let params =
+            self.devices.context().n_ctx(n_ctx).reproducible(self.reproducible).rope(self.rope.rope());
         let params = set(params, self.batch_size, ContextParams::n_batch);
         let params = set(params, self.ubatch_size, ContextParams::n_ubatch);
         let params = set(params, self.cache_type_k, ContextParams::cache_type_k);

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use ggml_sampler::hub::{Hub, ModelSource, Stage};
+use ggml_sampler::hub::{Hub, ModelSource, Progress, Repo, Stage};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::{Result, output};
@@ -29,17 +29,29 @@ fn styled(template: &str, len: u64) -> ProgressBar {
 
 /// The model's GGUF, fetched and converted if need be.
 pub fn resolve(source: &ModelSource, offline: bool) -> Result<PathBuf> {
+    Ok(match source {
+        ModelSource::Repo(_) => hub(offline)?.resolve(source, bars())?,
+        _ => source.resolve(bars())?,
+    })
+}
+
+/// Likewise, with its projector.
+pub fn resolve_with_projector(repo: &Repo, offline: bool) -> ggml_sampler::Result<(PathBuf, PathBuf)> {
+    hub(offline)?.resolve_with_projector(repo, bars())
+}
+
+fn hub(offline: bool) -> ggml_sampler::Result<Hub> {
+    Hub::from_env().map(|hub| if offline { hub.offline(true) } else { hub })
+}
+
+/// Shows a bar for each piece of work in turn.
+fn bars() -> impl FnMut(Progress<'_>) {
     let mut shown: Option<(Stage, String, ProgressBar)> = None;
-    let show = |progress: ggml_sampler::hub::Progress<'_>| {
+    move |progress| {
         shown.take_if(|(stage, file, _)| (*stage, file.as_str()) != (progress.stage, progress.file));
         let start = || (progress.stage, progress.file.to_owned(), bar(progress.stage, progress.file));
         let (.., bar) = shown.get_or_insert_with(start);
         bar.set_length(progress.total);
         bar.set_position(progress.done);
-    };
-    let path = match source {
-        ModelSource::Repo(_) if offline => Hub::from_env()?.offline(true).resolve(source, show)?,
-        _ => source.resolve(show)?,
-    };
-    Ok(path)
+    }
 }

@@ -3,11 +3,15 @@
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
-use ggml_sampler::Model;
-use ggml_sampler::chat::{ChatTemplate, Conversation, Message};
+use ggml_sampler::chat::{ChatTemplate, Conversation, Message, Part, Role};
+use ggml_sampler::{Image, Model, Prompt, TokenizeFlags};
 use serde_json::{Map, Value};
 
+use crate::model::Loaded;
 use crate::{Error, Result, input};
+
+/// Where an image goes in a prompt, as in llama.cpp.
+const IMAGE_MARKER: &str = "<__media__>";
 
 #[derive(clap::Args)]
 #[group(id = "asking")]
@@ -19,6 +23,9 @@ pub struct Flags {
     /// The prompt, from a file, without its last line break
     #[arg(short, long, conflicts_with = "prompt")]
     file: Option<PathBuf>,
+    /// An image for it; may be repeated. Images come before its text, unless that has a <__media__> for each
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// A system message before it
     #[arg(long, visible_alias = "sys", value_name = "TEXT", allow_hyphen_values = true, group = "chat")]
     system_prompt: Option<String>,
@@ -60,12 +67,47 @@ impl Flags {
             || self.chat_template_kwargs.is_some()
     }
 
+    pub fn has_images(&self) -> bool {
+        !self.image.is_empty()
+    }
+
+    fn images(&self) -> Result<Vec<Image>> {
+        Ok(self
+            .image
+            .iter()
+            .flat_map(|list| input::paths(list))
+            .map(Image::open)
+            .collect::<Result<_, _>>()?)
+    }
+
+    /// The prompt's text, with the images in their places.
+    pub fn with_images(&self, text: String) -> Result<Vec<Part>> {
+        let images = self.images()?.into_iter().map(Part::from);
+        match (text.matches(IMAGE_MARKER).count(), images.len()) {
+            (0, _) | (_, 0) => Ok(images.chain([text.into()]).collect()),
+            (n_markers, n_images) if n_markers == n_images => {
+                let pairs = text.split(IMAGE_MARKER).zip(images.map(Some).chain([None]));
+                Ok(pairs.flat_map(|(text, image)| [Some(text.into()), image]).flatten().collect())
+            }
+            (n_markers, n_images) => Err(Error::Input(format!(
+                "the prompt has {n_markers} of {IMAGE_MARKER}, for {n_images} of --image"
+            ))),
+        }
+    }
+
     /// The flags over `conversation`.
     pub fn chat(&self, mut conversation: Conversation) -> Result<Chat> {
         let n_system = conversation.messages.iter().take_while(|message| message.role.instructs()).count();
         if self.is_given() || conversation.messages.is_empty() {
-            conversation.messages.splice(n_system.., [Message::user(self.text()?)]);
+            conversation
+                .messages
+                .splice(n_system.., [Message::from_parts(Role::User, self.with_images(self.text()?)?)]);
             conversation.continue_final_message = false;
+        } else if self.has_images() {
+            let question = conversation.messages.iter_mut().rfind(|message| message.role == Role::User);
+            let question = question
+                .ok_or_else(|| Error::Input("--image: the request has no message of the user's".into()))?;
+            question.images.splice(..0, self.images()?.into_iter().map(|image| (0, image)));
         }
         if let Some(system) = &self.system_prompt {
             conversation.messages.splice(..n_system, [Message::system(system)]);
@@ -111,8 +153,34 @@ fn template_source(path: &Path) -> Result<String> {
     })
 }
 
+/// The tokens of a raw prompt, in which the names of control tokens count.
+pub fn raw_prompt(parts: &[Part], Loaded { model, projector, .. }: &Loaded) -> Result<Prompt> {
+    let tokenize = |text: &str, flags| model.tokenize_with(text, flags | TokenizeFlags::PARSE_SPECIAL);
+    let (start, rest) = match parts {
+        [Part::Text(text), rest @ ..] => (text.as_str(), rest),
+        _ => ("", parts),
+    };
+    rest.iter().try_fold(Prompt::from(tokenize(start, TokenizeFlags::ADD_SPECIAL)?), |prompt, part| {
+        Ok(match (part, projector) {
+            (Part::Text(text), _) => prompt.then(tokenize(text, TokenizeFlags::empty())?),
+            (Part::Image(image), Some(projector)) => prompt.then(projector.prompt(image)?),
+            _ => unreachable!("the other parts are images, for which a projector was loaded"),
+        })
+    })
+}
+
+/// A raw prompt to read.
+pub fn raw_text(parts: &[Part]) -> String {
+    parts.iter().map(|part| if let Part::Text(text) = part { text } else { IMAGE_MARKER }).collect()
+}
+
 impl Chat {
-    pub fn template(&self, model: &Model) -> Result<ChatTemplate> {
+    pub fn template(&self, loaded: &Loaded) -> Result<ChatTemplate> {
+        let template = self.compile(&loaded.model)?;
+        Ok(loaded.projector.iter().try_fold(template, ChatTemplate::projector)?)
+    }
+
+    fn compile(&self, model: &Model) -> Result<ChatTemplate> {
         match &self.template {
             Some((path, source)) => ChatTemplate::new(model, source).map_err(input::at(path)),
             None if model.chat_template().is_none() => Err(Error::Input(

@@ -1,11 +1,12 @@
 //! `score`: the probability of a text, or of each choice after a prompt.
 
-use ggml_sampler::chat::Conversation;
+use ggml_sampler::chat::{Conversation, Part};
 use ggml_sampler::generate::{Generator, Scores, Scoring, TokenScore};
-use ggml_sampler::{Context, Layout, Model, Screen, Token, TokenKind, TokenizeFlags, Vocabulary};
+use ggml_sampler::{Context, Layout, Model, Prompt, Screen, Token, TokenKind, Vocabulary};
 use serde::Serialize;
 
 use crate::arguments::unescape;
+use crate::model::Loaded;
 use crate::prompt::{self, Chat};
 use crate::{Error, Result, model, output, progress};
 
@@ -35,6 +36,7 @@ pub struct Args {
 }
 
 enum Source {
+    Raw(Vec<Part>),
     Text(String),
     Chat(Box<Chat>),
 }
@@ -62,18 +64,17 @@ pub fn run(mut args: Args) -> Result<()> {
     args.model.batch_size = args.model.batch_size.or(Some(args.model.pass_size().max(1)));
     // Whatever can be refused without a model is, before one is downloaded.
     let source = args.source()?;
-    let model = args.model.load(args.model.devices.for_model()?.as_deref(), false)?;
+    let loaded =
+        args.model.load(args.model.devices.for_model()?.as_deref(), false, args.prompt.has_images())?;
     let prompt = match source {
-        Source::Text(text) if args.prompt.raw => {
-            model.tokenize_with(&text, TokenizeFlags::ADD_SPECIAL | TokenizeFlags::PARSE_SPECIAL)?
-        }
-        Source::Text(text) => model.tokenize(&text)?,
-        Source::Chat(chat) => chat.template(&model)?.prompt_tokens(&chat.conversation)?,
+        Source::Raw(parts) => prompt::raw_prompt(&parts, &loaded)?,
+        Source::Text(text) => loaded.model.tokenize(&text)?.into(),
+        Source::Chat(chat) => chat.template(&loaded)?.prompt(&chat.conversation)?,
     };
     if args.choice.is_empty() {
-        args.score_text(&model, &prompt)
+        args.score_text(&loaded, prompt.tokens())
     } else {
-        args.score_choices(&model, &prompt)
+        args.score_choices(&loaded, prompt)
     }
 }
 
@@ -88,18 +89,22 @@ impl Args {
             return refuse(
                 "without --choice the text is scored as it is, with no template or system message",
             );
-        } else if !self.choice.is_empty() && !self.prompt.raw {
+        } else if self.choice.is_empty() && self.prompt.has_images() {
+            return refuse("--image: an image is not scored, so give what follows it with --choice");
+        } else if self.prompt.raw {
+            return Ok(Source::Raw(self.prompt.with_images(self.prompt.text()?)?));
+        } else if !self.choice.is_empty() {
             return Ok(Source::Chat(self.prompt.chat(Conversation::new([]))?.into()));
         }
         Ok(Source::Text(self.prompt.text()?))
     }
 
-    fn score_text(&self, model: &Model, tokens: &[Token]) -> Result<()> {
+    fn score_text(&self, loaded: &Loaded, tokens: &[Token]) -> Result<()> {
         let (first, rest) = tokens.split_at(tokens.len().min(1));
         if rest.is_empty() {
             return Err(Error::Input("the text needs two tokens, since the first has no probability".into()));
         }
-        let scores = self.score(model, first, &[rest])?.remove(0);
+        let scores = self.score(loaded, first.into(), &[rest])?.remove(0);
         if self.json {
             let logprobs =
                 [None].into_iter().chain(scores.tokens.iter().map(|score| Some(score.logprob))).collect();
@@ -112,17 +117,18 @@ impl Args {
         ))?)
     }
 
-    fn score_choices(&self, model: &Model, prompt: &[Token]) -> Result<()> {
+    fn score_choices(&self, loaded: &Loaded, prompt: Prompt) -> Result<()> {
+        let model = &loaded.model;
         let choices = self
             .choice
             .iter()
             .map(|text| model.vocabulary().tokenize(text))
             .collect::<Result<Vec<_>, _>>()?;
-        let Some(&last) = prompt.last() else {
+        let Some(&last) = prompt.tokens().last() else {
             return Err(Error::Input("the prompt is empty, and the model has no start token for a choice to follow; use --raw -p with its end token, such as '<|endoftext|>'".into()));
         };
         warn_of_split_token(model.vocabulary(), last, &self.choice);
-        let all = self.score(model, prompt, &Vec::from_iter(choices.iter().map(Vec::as_slice)))?;
+        let all = self.score(loaded, prompt, &Vec::from_iter(choices.iter().map(Vec::as_slice)))?;
         let best = all.iter().map(Scores::logprob).fold(f64::MIN, f64::max);
         let total: f64 = all.iter().map(|scores| (scores.logprob() - best).exp()).sum();
         if !self.json {
@@ -142,25 +148,26 @@ impl Args {
     }
 
     /// Scores each choice, and shows how far that has come.
-    fn score(&self, model: &Model, prompt: &[Token], choices: &[&[Token]]) -> Result<Vec<Scores>> {
+    fn score(&self, loaded: &Loaded, prompt: Prompt, choices: &[&[Token]]) -> Result<Vec<Scores>> {
+        let (model, n_prompt) = (&loaded.model, prompt.tokens().len());
         let (longest, n_tokens) =
             choices.iter().fold((0, 0), |(max, sum), tokens| (tokens.len().max(max), sum + tokens.len()));
-        let n_seq = self.model.n_sequences_for(model, prompt.len() + longest).min(self.model.pass_size());
+        let n_seq = self.model.n_sequences_for(model, n_prompt + longest).min(self.model.pass_size());
         let n_seq = n_seq.min(choices.len()).clamp(1, MAX_SEQUENCES);
         let n_rows = self.n_sampling_outputs_max.unwrap_or(default_rows(model).min(n_tokens));
         let params = self
             .model
-            .context(model, prompt.len(), longest, n_seq)
+            .context(model, n_prompt, longest, n_seq)
             .n_seq_max(n_seq)
             .n_sampling_outputs_max(n_rows);
         let ctx = Context::new(model, Layout::default().scoring(0), params)?;
-        if let (len, n_ctx) = (prompt.len() + longest, ctx.limits().n_ctx)
+        if let (len, n_ctx) = (n_prompt + longest, ctx.limits().n_ctx)
             && len > n_ctx
         {
             let advice = if len <= model.n_ctx_train() {
                 "raise -c"
             } else {
-                "that is more than the model was trained for, so split the text"
+                "that is more than the model was trained for, so split the text, or see --rope-scale"
             };
             return Err(Error::Input(format!(
                 "there are {len} tokens, and the context holds {n_ctx}; {advice}"
@@ -168,14 +175,16 @@ impl Args {
         }
 
         let (mut generator, mut all) = (Generator::new(ctx), vec![Scores::default(); choices.len()]);
-        let bar = progress::scoring(prompt.len() + n_tokens);
-        generator.submit_scoring(Scoring::choices(prompt, choices.iter().copied()))?;
+        let bar = progress::scoring(n_prompt + n_tokens);
+        generator.submit_scoring(
+            Scoring::choices(prompt, choices.iter().copied()).adapters(loaded.adapters.clone()),
+        )?;
         while !generator.is_idle() {
             for event in generator.step() {
                 let event = event.map_err(|failure| failure.error)?;
                 all[event.index].tokens.extend(event.samples.iter().flatten().filter_map(TokenScore::of));
             }
-            let n_read = generator.context().history(0)?.len().min(prompt.len());
+            let n_read = generator.context().history(0)?.len().min(n_prompt);
             bar.set_position((n_read + all.iter().map(|scores| scores.tokens.len()).sum::<usize>()) as u64);
         }
         Ok(all)

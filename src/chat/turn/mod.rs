@@ -20,12 +20,12 @@ use super::{ChatTemplate, Conversation};
 use crate::constraint::schema::{Unit, leading_text};
 use crate::constraint::{Constraint, GrammarCache, Relaxation};
 use crate::generate::Request;
-use crate::{Chain, Error, Result, SamplingParams, Token, Vocabulary};
+use crate::{Chain, Error, Prompt, Result, SamplingParams, Token, Vocabulary};
 
 /// The assistant's next turn in a [`Conversation`], from [`ChatTemplate::turn`].
 #[derive(Clone)]
 pub struct Turn {
-    prompt: Vec<Token>,
+    prompt: Prompt,
     vocabulary: Vocabulary,
     constraint: Option<Box<dyn Constraint>>,
     reader: Option<TurnReader>,
@@ -36,7 +36,7 @@ impl ChatTemplate {
     /// Prepares the assistant's next turn. Its grammar is compiled on this thread, unless `grammars` has it.
     ///
     /// # Errors
-    /// As [`prompt_tokens`](Self::prompt_tokens). [`Error::ToolSchema`] if a tool's schema is refused,
+    /// As [`prompt`](Self::prompt). [`Error::ToolSchema`] if a tool's schema is refused,
     /// [`Error::Grammar`] if the turn's grammar does not compile, and [`Error::Invalid`] if the conversation
     /// asks for something that this template rules out.
     pub fn turn(&self, conversation: &Conversation, grammars: &GrammarCache) -> Result<Turn> {
@@ -48,7 +48,7 @@ impl ChatTemplate {
                 "it must be made for this model",
             ));
         }
-        let (prompt, text) = self.tokens_and_text(conversation)?;
+        let (prompt, text) = self.prompt_and_text(conversation)?;
         let (constraint, reader, relaxations) = Default::default();
         let mut turn = Turn { prompt, vocabulary: vocabulary.clone(), constraint, reader, relaxations };
         let is_constrained = !conversation.tools.is_empty()
@@ -159,6 +159,11 @@ impl Turn {
 
     /// The prompt's tokens.
     pub fn prompt(&self) -> &[Token] {
+        self.prompt.tokens()
+    }
+
+    /// Those tokens with their images, for [`Batch::images`](crate::Batch::images).
+    pub fn prompt_with_images(&self) -> &Prompt {
         &self.prompt
     }
 
@@ -183,7 +188,7 @@ impl Turn {
 impl fmt::Debug for Turn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Turn")
-            .field("prompt_tokens", &self.prompt.len())
+            .field("prompt_tokens", &self.prompt().len())
             .field("constrained", &self.constraint.is_some())
             .finish_non_exhaustive()
     }

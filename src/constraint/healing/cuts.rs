@@ -1,6 +1,6 @@
 //! The places where the token that holds the first byte after a prompt may start.
 
-use crate::{Token, TokenKind, Vocabulary};
+use crate::{Prompt, Token, TokenKind, Vocabulary};
 
 /// The most cuts of one prompt. Each costs a forward pass.
 const MAX_CUTS: usize = 8;
@@ -27,14 +27,16 @@ pub(crate) struct Cuts {
 }
 
 impl Cuts {
-    /// `None` if the only cut is the prompt as it is. Its first token stays, and so does any that is not text.
+    /// `None` if the only cut is the prompt as it is. Its first token stays, and so do the one after an image and any that is not text.
     pub(crate) fn new(vocabulary: &Vocabulary, prompt: &[Token]) -> Option<Self> {
         // The middle goes on from the prefix, so the prefix's end moves behind the last marker.
         let (text, markers) = prompt.split_at(vocabulary.end_of_prefix(prompt).unwrap_or(prompt.len()));
         let is_text = |&token: &Token| {
             vocabulary.kind(token) == Some(TokenKind::Text) && !vocabulary.marks_infill(token)
         };
-        let n_text = text[1..].iter().rev().take_while(|token| is_text(token)).count();
+        // A row needs a token of text to follow.
+        let first = text.iter().rposition(|&token| Prompt::is_placeholder(token)).map_or(0, |last| last + 1);
+        let n_text = text.get(first + 1..)?.iter().rev().take_while(|token| is_text(token)).count();
         let (before, tail) = text.split_at(text.len() - n_text.min(vocabulary.max_token_len() + 1));
 
         let mut cuts = find(vocabulary, tail);

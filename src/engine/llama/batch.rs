@@ -1,53 +1,74 @@
-//! Tokens in the form that `llama_decode` takes.
+//! Tokens and embeddings, in the form that llama.cpp decodes.
 
-use std::ptr;
+use std::ptr::NonNull;
 
 use ggml_sys as sys;
 
-use crate::StepToken;
+use crate::{Error, Result, StepToken};
 
-/// The arrays behind a `llama_batch`, kept from one step to the next.
-#[derive(Default)]
-pub(super) struct RawBatch {
-    tokens: Vec<sys::llama_token>,
-    positions: Vec<sys::llama_pos>,
-    outputs: Vec<i8>,
-    states: Vec<f32>,
-    n_seqs: Vec<i32>,
-    seqs: Vec<sys::llama_seq_id>,
-    seq_lists: Vec<*mut sys::llama_seq_id>,
-}
+/// Owns a `llama_batch_ext`, which is kept from one pass to the next.
+pub(super) struct RawBatch(NonNull<sys::llama_batch_ext>);
 
 impl RawBatch {
-    /// A batch of `tokens`, which is valid until `self` is used again.
-    pub(super) fn fill<'a>(&mut self, tokens: impl Iterator<Item = StepToken<'a>>) -> sys::llama_batch {
-        for array in [&mut self.tokens, &mut self.positions, &mut self.n_seqs, &mut self.seqs] {
-            array.clear();
-        }
-        self.outputs.clear();
-        self.states.clear();
+    /// # Safety
+    /// The context is valid, and outlives the batch.
+    pub(super) unsafe fn new(context: *mut sys::llama_context) -> Self {
+        // SAFETY: as the caller promises.
+        Self(
+            NonNull::new(unsafe { sys::llama_batch_ext_init(context) })
+                .expect("llama.cpp allocates with `new`"),
+        )
+    }
+
+    /// A batch of `tokens`, which is valid until `self` is used again. Their images are encoded if need be.
+    pub(super) fn fill<'a>(
+        &mut self,
+        tokens: impl Iterator<Item = StepToken<'a>>,
+    ) -> Result<*mut sys::llama_batch_ext> {
+        // SAFETY: the batch is valid.
+        unsafe { sys::llama_batch_ext_clear(self.0.as_ptr()) };
         for token in tokens {
-            self.tokens.push(token.token as i32);
-            self.positions.push(token.position as i32);
-            self.outputs.push(token.output.is_some().into());
-            self.states.extend_from_slice(token.state);
-            self.n_seqs.push(token.seqs.len() as i32);
-            self.seqs.extend(token.seqs.iter().map(|&seq| seq as i32));
+            let mut positions = [token.place.position; 4];
+            let embedding = match token.span {
+                None => token.state,
+                Some(span) => {
+                    let (shape, row, all) = (span.shape(), token.place.row, span.embeddings()?);
+                    if let Some(n_columns) = shape.n_columns {
+                        let time = token.place.position;
+                        positions = [time, time + row / n_columns, time + row % n_columns, 0];
+                    }
+                    all.chunks(all.len() / shape.n_tokens).nth(row).expect("the row is within the span")
+                }
+            };
+            if !sys::catch(|| self.add(&token, embedding, positions.map(|n| n as i32)))
+                .map_err(super::thrown)?
+            {
+                return Err(Error::Backend("llama.cpp has refused a token of the batch".into()));
+            }
         }
-        self.seq_lists.clear();
-        let mut next = self.seqs.as_mut_ptr();
-        for &n_seqs in &self.n_seqs {
-            self.seq_lists.push(next);
-            next = next.wrapping_add(n_seqs as usize);
+        Ok(self.0.as_ptr())
+    }
+
+    fn add(&mut self, token: &StepToken<'_>, embedding: &[f32], positions: [sys::llama_pos; 4]) -> bool {
+        let (batch, seq) = (self.0.as_ptr(), token.seqs[0] as i32);
+        let row = sys::llama_embd { data: embedding.as_ptr(), n_rows: 1, n_embd: embedding.len() };
+        // SAFETY: the batch is valid, and checks each index and id. It copies the embedding, and at most four positions.
+        unsafe {
+            let index = match token.span {
+                Some(_) => sys::llama_batch_ext_add(batch, seq),
+                None => sys::llama_batch_ext_add_token(batch, seq, token.token as i32),
+            };
+            token.seqs[1..].iter().all(|&seq| sys::llama_batch_ext_add_seq(batch, index, seq as i32))
+                && (embedding.is_empty() || sys::llama_batch_ext_set_embd_token(batch, index, row))
+                && sys::llama_batch_ext_set_pos(batch, index, positions.as_ptr())
+                && sys::llama_batch_ext_set_output_logits(batch, index, token.output.is_some())
         }
-        sys::llama_batch {
-            n_tokens: self.tokens.len() as i32,
-            token: self.tokens.as_mut_ptr(),
-            embd: if self.states.is_empty() { ptr::null_mut() } else { self.states.as_mut_ptr() },
-            pos: self.positions.as_mut_ptr(),
-            n_seq_id: self.n_seqs.as_mut_ptr(),
-            seq_id: self.seq_lists.as_mut_ptr(),
-            logits: self.outputs.as_mut_ptr(),
-        }
+    }
+}
+
+impl Drop for RawBatch {
+    fn drop(&mut self) {
+        // SAFETY: the batch is ours.
+        unsafe { sys::llama_batch_ext_free(self.0.as_ptr()) }
     }
 }

@@ -2,9 +2,12 @@
 //!
 //! A step that is split into several calls must be known to fit before the first of them.
 
+use std::ops::Range;
+
 /// Which cell holds each token of each sequence. The numbers are ours, not llama.cpp's.
 pub(super) struct Cells {
-    sequences: Vec<Vec<u32>>,
+    /// Each token's position and cell.
+    sequences: Vec<Vec<(u32, u32)>>,
     /// For each cell, the number of sequences that share it.
     users: Vec<u16>,
     free: Vec<u32>,
@@ -24,15 +27,19 @@ impl Cells {
     }
 
     /// Adds a token that llama.cpp found room for.
-    pub(super) fn push(&mut self, seqs: &[usize]) {
+    pub(super) fn push(&mut self, seqs: &[usize], position: usize) {
         let cell = self.free.pop().expect("llama.cpp's cache has as many cells");
         self.users[cell as usize] = seqs.len() as u16;
-        seqs.iter().for_each(|&seq| self.sequences[seq].push(cell));
+        seqs.iter().for_each(|&seq| self.sequences[seq].push((position as u32, cell)));
     }
 
-    pub(super) fn truncate(&mut self, seq: usize, len: usize) {
+    /// Takes positions out of a sequence, and moves the later ones up.
+    pub(super) fn remove(&mut self, seq: usize, positions: Range<usize>) {
         let cells = &mut self.sequences[seq];
-        for cell in cells.drain(len.min(cells.len())..) {
+        let [start, end] = [positions.start, positions.end]
+            .map(|bound| cells.partition_point(|&(at, _)| (at as usize) < bound));
+        cells[end..].iter_mut().for_each(|(at, _)| *at -= positions.len() as u32);
+        for (_, cell) in cells.drain(start..end) {
             self.users[cell as usize] -= 1;
             self.free.extend((self.users[cell as usize] == 0).then_some(cell));
         }
@@ -41,6 +48,6 @@ impl Cells {
     /// Lets the empty sequence `to` share the cells of `from`.
     pub(super) fn share(&mut self, from: usize, to: usize) {
         self.sequences[to] = self.sequences[from].clone();
-        self.sequences[to].iter().for_each(|&cell| self.users[cell as usize] += 1);
+        self.sequences[to].iter().for_each(|&(_, cell)| self.users[cell as usize] += 1);
     }
 }

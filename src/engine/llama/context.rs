@@ -1,5 +1,6 @@
 //! A `llama_context` with the head in its graph.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -11,20 +12,23 @@ use super::memory::Memory;
 use super::options::Options;
 use super::reproducible::Rewriter;
 use super::screen::{ScreenPolicy, kernel_of};
-use super::{Layers, Model, mtp, passes, reason, thrown};
-use crate::engine::{Engine, HiddenStates};
+use super::{Layers, Model, header, mtp, passes, reason, thrown};
+use crate::engine::{Engine, HiddenStates, Identity, Place};
 use crate::graph::log::capture_errors;
 use crate::graph::{Threads, rpc};
 use crate::head::Head;
+use crate::prompt::Span;
 use crate::{
-    ContextParams, Device, Error, Form, HeadParams, Layout, Limits, Result, Screen, Screening, Step,
-    StepToken, Unscreened, Vocabulary,
+    Adapters, ContextParams, Device, Error, Form, HeadParams, Layout, Limits, Result, Screen, Screening,
+    Step, StepToken, Unscreened, Vocabulary,
 };
 
 // Fields drop in order: the context goes before all that it points to.
 pub(crate) struct LlamaEngine {
     memory: Memory,
+    batch: RawBatch,
     context: Handle,
+    adapters: Adapters,
     hook: Hook,
     head: Head,
     rewriter: Option<Arc<Rewriter>>,
@@ -34,7 +38,7 @@ pub(crate) struct LlamaEngine {
     device: Device,
     options: Options,
     params: ContextParams,
-    batch: RawBatch,
+    obstacle_to_moving_keys: Option<&'static str>,
     layers: Layers,
     states: Option<HiddenStates>,
     /// Whether the next pass will reserve again, and so free buffers.
@@ -72,7 +76,10 @@ impl LlamaEngine {
         };
         // SAFETY: the model and the options are valid, and only the context is made. The samplers and threads
         // outlive it.
-        let raw = unsafe { super::create(|| sys::llama_init_from_model(model.raw(), raw)) };
+        let raw = unsafe {
+            let _adapter_list = model.adapter_list().read();
+            super::create(|| sys::llama_init_from_model(model.raw(), raw))
+        };
         let context = raw.map(|raw| Handle { raw, model: model.clone() });
         rpc::forget_graphs(model.devices());
         hook.take_error()?;
@@ -98,8 +105,11 @@ impl LlamaEngine {
         if let (Screen::On, Err(reason)) = (params.screen, &policy) {
             return Err(Error::Unscreened(reason.clone()));
         }
-        let batch = RawBatch::default();
+        // SAFETY: the context is valid, and the engine drops it after the batch.
+        let batch = unsafe { RawBatch::new(context.raw()) };
         Ok(Self {
+            adapters: Adapters::none(),
+            obstacle_to_moving_keys: hook.obstacle_to_moving_keys(),
             memory,
             context,
             hook,
@@ -165,43 +175,64 @@ impl LlamaEngine {
                 "an MTP layer reads a token only with the hidden state before it",
             ));
         }
-        self.hook.clear();
-        let batch = self.batch.fill(tokens.clone().inspect(|token| self.hook.expect(token)));
+        self.start(tokens.clone())?;
         let context = self.context.raw();
-        // SAFETY: the batch was checked against the limits, and its arrays are alive.
-        let (status, errors) = capture_errors(|| sys::catch(|| unsafe { sys::llama_decode(context, batch) }));
-        if std::mem::take(&mut self.will_reserve) {
-            rpc::forget_graphs(self.context.model.devices());
-        }
-        self.hook.take_error()?;
-        match status.map_err(thrown)? {
-            0 => self.hook.check_done()?,
-            1 => return Err(Error::CacheFull),
-            _ => return Err(Error::Backend(reason(&errors))),
-        }
         // SAFETY: the states are this context's, and it has just decoded the tokens.
         self.states
             .as_mut()
             .map_or(Ok(()), |states| unsafe { mtp::read_states(context, self.layers, tokens, states) })
     }
 
+    /// Hands llama.cpp one batch. Returns the errors that it logged even so.
+    fn start<'a>(&mut self, tokens: impl Iterator<Item = StepToken<'a>> + Clone) -> Result<Vec<String>> {
+        self.hook.clear();
+        let is_causal = !tokens.clone().next().is_some_and(|token| passes::is_lone(&token));
+        let batch = self.batch.fill(tokens.inspect(|token| self.hook.expect(token)))?;
+        let (context, _adapter_list) = (self.context.raw(), self.context.model.adapter_list().read());
+        // SAFETY: the batch was checked against the limits, and one that is not causal fits a pass.
+        let (status, errors) = capture_errors(|| {
+            sys::catch(|| unsafe {
+                if sys::llama_get_causal_attn(context) != is_causal {
+                    sys::llama_set_causal_attn(context, is_causal);
+                }
+                sys::llama_process(context, sys::LLAMA_PROCESS_TYPE_DECODE, batch)
+            })
+        });
+        if std::mem::take(&mut self.will_reserve) {
+            rpc::forget_graphs(self.context.model.devices());
+        }
+        self.hook.take_error()?;
+        match status.map_err(thrown)? {
+            0 => self.hook.check_done().map(|()| errors),
+            1 => Err(Error::CacheFull),
+            _ => Err(Error::Backend(reason(&errors))),
+        }
+    }
+
+    /// Waits for what was started, and tells whether it failed since.
+    fn wait(&mut self) -> Result<()> {
+        // SAFETY: the context is valid.
+        let finished = sys::catch(|| unsafe { sys::llama_synchronize(self.context.raw()) });
+        let computed = self.rewriter.as_ref().map_or(Ok(()), |rewriter| rewriter.take_error());
+        finished.map_err(thrown).and(computed)
+    }
+
     fn run_split(&mut self, step: &Step<'_>) -> Result<()> {
         self.memory.begin_step(step.n_tokens())?;
         let Options { kind, limits, raw } = self.options;
-        for (index, pass) in
-            passes::split(step.tokens(), kind, limits.n_seq_max, raw.n_ubatch as usize).iter().enumerate()
-        {
-            if let Err(error) = self.run(pass.iter().copied()) {
-                self.memory.forget_snapshots();
-                // A full cache promises that nothing has changed.
-                let late = index > 0 && matches!(error, Error::CacheFull);
-                return Err(if late {
-                    Error::Backend("llama.cpp ran out of room within a batch".into())
-                } else {
-                    error
-                });
-            }
-            self.memory.record_pass(pass);
+        let passes = passes::split(step.tokens(), kind, limits.n_seq_max, raw.n_ubatch as usize);
+        for (index, pass) in passes.iter().enumerate() {
+            let Err(error) = self.run(pass.iter().copied()) else {
+                self.memory.record_pass(pass);
+                continue;
+            };
+            self.memory.forget_snapshots();
+            // A full cache promises that nothing has changed.
+            let is_late = index > 0 && matches!(error, Error::CacheFull);
+            return Err(match is_late && !self.memory.take_back(&passes[..index].concat()) {
+                true => Error::Backend("llama.cpp ran out of room within a batch".into()),
+                false => error,
+            });
         }
         Ok(())
     }
@@ -254,15 +285,17 @@ impl Engine for LlamaEngine {
         if let (true, Ok(policy), Some(nodes)) = (screens, &mut self.policy, self.hook.screen()) {
             policy.open(&nodes.screener, &self.head, &mut self.threads);
         }
-        let result =
-            if self.options.kind.needs_splitting() { self.run_split(step) } else { self.run(step.tokens()) };
-        // SAFETY: the context is valid.
-        let finished = sys::catch(|| unsafe { sys::llama_synchronize(self.context.raw()) });
+        let has_lone_span = step.batch.spans.iter().any(|span| !span.shape().is_causal);
+        let result = if self.options.kind.needs_splitting() || has_lone_span {
+            self.run_split(step)
+        } else {
+            self.run(step.tokens())
+        };
+        let finished = self.wait();
         if let (true, Ok(policy), Some(nodes)) = (screens, &mut self.policy, self.hook.screen()) {
             policy.close(&nodes.screener.finish(), step.n_outputs(), &mut self.head.reports);
         }
-        let computed = self.rewriter.as_ref().map_or(Ok(()), |rewriter| rewriter.take_error());
-        finished.map_err(thrown).and(result).and(computed)
+        result.and(finished)
     }
 
     fn screening(&self) -> Result<Screening, Unscreened> {
@@ -292,9 +325,74 @@ impl Engine for LlamaEngine {
         self.memory.save(seq)
     }
 
-    fn load(&mut self, seq: usize, state: &[u8]) -> Result<()> {
+    fn load(&mut self, seq: usize, state: &[u8], positions: &[usize]) -> Result<()> {
         let _lock = self.context.model.lock();
-        self.memory.load(seq, state)
+        self.memory.load(seq, state, positions)
+    }
+
+    fn identity(&self) -> Result<Identity> {
+        let model = &self.context.model;
+        let (name, fingerprint) = (header::file_name(model.path()), model.fingerprint()?.to_string());
+        Ok(Identity { name, fingerprint, settings: self.options.describe(model, &self.params) })
+    }
+
+    fn check_discard(&self, n_following: usize) -> Result<()> {
+        let obstacle = self.memory.obstacle_to_discarding(n_following).or(self.obstacle_to_moving_keys);
+        obstacle.map_or(Ok(()), |obstacle| Err(Error::Unmovable(obstacle)))
+    }
+
+    fn discard(&mut self, seq: usize, range: Range<usize>, is_shared: bool) -> Result<()> {
+        let _lock = self.context.model.lock();
+        self.memory.discard(seq, range, is_shared)?;
+        // Nothing but a pass makes llama.cpp rotate the keys, so a token is decoded and taken back. It rotates them
+        // before it looks for room, and only logs a failure.
+        let (position, seqs) = (self.memory.len(seq), &[seq]);
+        let place = Place { index: position, position, row: 0 };
+        let token =
+            StepToken { token: 0, position, seqs, output: None, history: &[], state: &[], place, span: None };
+        self.will_reserve = true;
+        let started = self.start([token].into_iter());
+        self.wait()?;
+        self.memory.remove_from(seq, position);
+        match started {
+            Ok(errors) if !errors.is_empty() => Err(Error::Backend(reason(&errors))),
+            Ok(_) | Err(Error::CacheFull) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn check_span(&self, span: &Span) -> Result<()> {
+        let (shape, n_ubatch) = (span.shape(), self.options.raw.n_ubatch);
+        if span.model_id != self.context.model.id() {
+            Err(Error::invalid("image", "another model's", "its projector was loaded for another `Model`"))
+        } else if !shape.is_causal && shape.n_tokens > n_ubatch as usize {
+            let rule = format_args!("this model must read an image's {} tokens in one pass", shape.n_tokens);
+            Err(Error::invalid("n_ubatch", n_ubatch, rule))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_adapters(&self, adapters: &Adapters) -> Result<()> {
+        adapters.check(&self.context.model)?;
+        match self.params.screen {
+            Screen::On if adapters.change("output.weight") => {
+                Err(Error::Unscreened(Unscreened::Operation("an adapter".into())))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn set_adapters(&mut self, adapters: &Adapters) -> bool {
+        if self.adapters.is(adapters) {
+            return false;
+        }
+        // SAFETY: they were checked, and the engine keeps them. No older graph runs again, as llama.cpp will reserve.
+        unsafe { adapters.apply(self.context.raw()) };
+        (self.adapters, self.will_reserve) = (adapters.clone(), true);
+        self.rewriter.iter().for_each(|rewriter| rewriter.expect_another_graph());
+        self.hook.forget_output_layer();
+        true
     }
 
     fn save_state(&mut self, seq: usize) -> Result<Vec<u8>> {

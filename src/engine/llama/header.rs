@@ -1,14 +1,17 @@
 //! Checks on a GGUF header, for faults that llama.cpp would meet only while it computes, or reports
 //! with no more than the text of an assertion.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{CStr, CString};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::ptr::{self, NonNull};
 
 use ggml_sys as sys;
 
 use super::mtp;
+use crate::Error;
+use crate::files::at;
 use crate::graph::log::capture_errors;
 
 pub(super) const HAS_ENCODER: &str = "it has an encoder, and only decoder-only models are supported";
@@ -22,11 +25,16 @@ const EPSILONS: [&str; 3] =
 const ROPE_SCALINGS: [&CStr; 4] = [c"none", c"linear", c"yarn", c"longrope"];
 
 /// llama.cpp takes a file with neither of these to hold just the multi-token-prediction layers.
-const FIRST_NORMS: [&CStr; 2] = [c"blk.0.attn_norm.weight", c"blk.0.hc_attn_norm.weight"];
+const FIRST_NORMS: [&str; 2] = ["blk.0.attn_norm.weight", "blk.0.hc_attn_norm.weight"];
+
+/// A tensor's lengths, that of a row first.
+pub(super) type Shape = [i64; 4];
 
 /// What a model's files hold.
 pub(super) struct Contents {
     pub(super) shards: Vec<PathBuf>,
+    /// By the tensor's name.
+    pub(super) shapes: HashMap<String, Shape>,
     /// Whether there are just multi-token-prediction layers. llama.cpp would follow null pointers to the others.
     pub(super) is_mtp_only: bool,
     /// With LongRoPE, the room for a sequence above which llama.cpp takes the other factors.
@@ -87,16 +95,18 @@ pub(super) fn check(path: &Path) -> Result<Contents, String> {
 
     let shards = shards(path, header.n_shards());
     let others = shards[1..].iter().map(|shard| Header::read(shard)).collect::<Result<Vec<_>, _>>()?;
-    let has_tensor = |name| others.iter().chain([&header]).any(|shard| shard.has_tensor(name));
+    let tensors = others.iter().chain([&header]).flat_map(Header::tensors);
+    let shapes: HashMap<_, _> = tensors.map(|(name, _, shape)| (name, shape)).collect();
+    let has_tensor = |name| shapes.contains_key(name);
     let is_mtp_only = mtp::ARCHITECTURES.contains(&&*architecture.to_string_lossy())
         && header.number(&key("nextn_predict_layers")) > Some(0)
         && !FIRST_NORMS.into_iter().any(has_tensor);
     let short_rope_limit = header
         .number(&key("rope.scaling.original_context_length"))
         .or(header.number(&key("context_length")))
-        .filter(|_| has_tensor(c"rope_factors_long.weight"))
+        .filter(|_| has_tensor("rope_factors_long.weight"))
         .map(|limit| limit as usize);
-    Ok(Contents { shards, is_mtp_only, short_rope_limit })
+    Ok(Contents { shards, shapes, is_mtp_only, short_rope_limit })
 }
 
 /// The files of a model, of which `first` is one. llama.cpp loads shards only if their names end so.
@@ -110,14 +120,27 @@ fn shards(first: &Path, count: u16) -> Vec<PathBuf> {
     }
 }
 
+/// Opens a file of weights. `fail` makes the error for something else, such as a directory.
+pub(super) fn open(path: &Path, fail: impl Fn(String) -> Error) -> crate::Result<File> {
+    if path.metadata().map_err(at(path))?.is_file() {
+        File::open(path).map_err(at(path))
+    } else {
+        Err(fail("it is not a file".into()))
+    }
+}
+
+pub(super) fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().display().to_string()
+}
+
 pub(super) fn c_path(path: &Path) -> CString {
     CString::new(path.as_os_str().as_encoded_bytes()).expect("a path that opens has no NUL")
 }
 
-struct Header(NonNull<sys::gguf_context>);
+pub(super) struct Header(NonNull<sys::gguf_context>);
 
 impl Header {
-    fn read(path: &Path) -> Result<Self, String> {
+    pub(super) fn read(path: &Path) -> Result<Self, String> {
         let path = c_path(path);
         let params = sys::gguf_init_params { no_alloc: true, ctx: ptr::null_mut() };
         // SAFETY: `path` is a C string.
@@ -137,9 +160,21 @@ impl Header {
         }
     }
 
-    fn has_tensor(&self, name: &CStr) -> bool {
+    pub(super) fn has_key(&self, key: &CStr) -> bool {
         // SAFETY: the header is valid.
-        unsafe { sys::gguf_find_tensor(self.0.as_ptr(), name.as_ptr()) >= 0 }
+        unsafe { sys::gguf_find_key(self.0.as_ptr(), key.as_ptr()) >= 0 }
+    }
+
+    /// Each tensor's name, type and shape.
+    pub(super) fn tensors(&self) -> impl Iterator<Item = (String, sys::ggml_type, Shape)> {
+        let raw = self.0.as_ptr();
+        // SAFETY: the header is valid, each index is in range, and a tensor has four dimensions.
+        unsafe {
+            (0..sys::gguf_get_n_tensors(raw)).map(move |index| {
+                let name = crate::graph::nodes::text(sys::gguf_get_tensor_name(raw, index));
+                (name, sys::gguf_get_tensor_type(raw, index), *sys::gguf_get_tensor_ne(raw, index).cast())
+            })
+        }
     }
 
     fn n_shards(&self) -> u16 {
@@ -148,7 +183,7 @@ impl Header {
         self.find("split.count", sys::GGUF_TYPE_UINT16).map_or(1, read)
     }
 
-    fn flag(&self, key: &str) -> Option<bool> {
+    pub(super) fn flag(&self, key: &str) -> Option<bool> {
         let index = self.find(key, sys::GGUF_TYPE_BOOL)?;
         // SAFETY: the value has this type.
         Some(unsafe { sys::gguf_get_val_bool(self.0.as_ptr(), index) })
@@ -160,7 +195,7 @@ impl Header {
         Some(unsafe { sys::gguf_get_val_u32(self.0.as_ptr(), index) })
     }
 
-    fn float(&self, key: &str) -> Option<f32> {
+    pub(super) fn float(&self, key: &str) -> Option<f32> {
         let index = self.find(key, sys::GGUF_TYPE_FLOAT32)?;
         // SAFETY: the value has this type.
         Some(unsafe { sys::gguf_get_val_f32(self.0.as_ptr(), index) })
@@ -183,7 +218,7 @@ impl Header {
         }
     }
 
-    fn string(&self, key: &str) -> Option<&CStr> {
+    pub(super) fn string(&self, key: &str) -> Option<&CStr> {
         let index = self.find(key, sys::GGUF_TYPE_STRING)?;
         // SAFETY: the value has this type, and the header owns it.
         Some(unsafe { CStr::from_ptr(sys::gguf_get_val_str(self.0.as_ptr(), index)) })

@@ -3,6 +3,7 @@
 //! llama.cpp accepts several such requests that it cannot honour, and then computes on a wrong state.
 //! The rules here keep to those that are exact.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use ggml_sys as sys;
@@ -118,7 +119,7 @@ impl Memory {
         Some(Self { context, raw: NonNull::new(raw)?, kind, n_snapshots: vec![0; n_seq_max], cells })
     }
 
-    fn len(&self, seq: usize) -> usize {
+    pub(super) fn len(&self, seq: usize) -> usize {
         // SAFETY: the memory is valid. An empty sequence's last position is -1.
         (unsafe { sys::llama_memory_seq_pos_max(self.raw.as_ptr(), seq as i32) } + 1) as usize
     }
@@ -135,17 +136,33 @@ impl Memory {
     /// Call after each of those passes.
     pub(super) fn record_pass(&mut self, tokens: &[StepToken<'_>]) {
         if let Some(cells) = &mut self.cells {
-            tokens.iter().for_each(|token| cells.push(token.seqs));
+            tokens.iter().for_each(|token| cells.push(token.seqs, token.place.position));
         }
-        // A pass takes a snapshot after each of a sequence's last tokens.
+        // A pass takes a snapshot after each of a sequence's last tokens. llama.cpp finds them by position, which an
+        // image's need not have in a row.
         let seq = tokens[0].seqs[0];
-        let n_tokens = tokens.iter().filter(|token| token.seqs[0] == seq).count();
-        self.n_snapshots[seq] = self.kind.n_snapshots.min(n_tokens - 1);
+        let own = tokens.iter().rev().filter(|token| token.seqs[0] == seq);
+        let n_tokens = own.take_while(|token| token.span.is_none()).count();
+        self.n_snapshots[seq] = self.kind.n_snapshots.min(n_tokens.saturating_sub(1));
     }
 
     /// Call after a pass has failed, which leaves the states in doubt.
     pub(super) fn forget_snapshots(&mut self) {
         self.n_snapshots.fill(0);
+    }
+
+    /// Undoes the passes that decoded `tokens`. False, with nothing changed, unless the memory is a plain cache.
+    pub(super) fn take_back(&mut self, tokens: &[StepToken<'_>]) -> bool {
+        let mut firsts = vec![None; self.n_snapshots.len()];
+        for token in tokens.iter().rev() {
+            token.seqs.iter().for_each(|&seq| firsts[seq] = Some(token.place.position));
+        }
+        !self.kind.recurrent
+            && self.kind.window.is_none()
+            && firsts
+                .into_iter()
+                .enumerate()
+                .all(|(seq, first)| first.is_none_or(|first| self.remove_from(seq, first)))
     }
 
     /// Drops the tokens from `len` on, or all if what is left could not be continued.
@@ -189,11 +206,58 @@ impl Memory {
         self.read(seq, WHOLE)
     }
 
-    pub(super) fn load(&mut self, seq: usize, state: &[u8]) -> Result<()> {
+    pub(super) fn load(&mut self, seq: usize, state: &[u8], positions: &[usize]) -> Result<()> {
         self.write(seq, state, WHOLE)?;
-        let len = self.len(seq);
-        self.cells.iter_mut().for_each(|cells| (0..len).for_each(|_| cells.push(&[seq])));
+        if self.len(seq) != positions.last().map_or(0, |last| last + 1) {
+            self.remove_from(seq, 0);
+            return Err(Error::Backend("the saved memory is not that of its history".into()));
+        }
+        self.cells
+            .iter_mut()
+            .for_each(|cells| positions.iter().for_each(|&position| cells.push(&[seq], position)));
         Ok(())
+    }
+
+    /// Why tokens cannot be discarded where so many follow them, if this kind of memory rules that out.
+    pub(super) fn obstacle_to_discarding(&self, n_following: usize) -> Option<&'static str> {
+        // SAFETY: the memory is valid.
+        let can_shift = unsafe { sys::llama_memory_can_shift(self.raw.as_ptr()) };
+        match self.kind.window {
+            _ if self.kind.recurrent => Some("the model has a recurrent state"),
+            Some(Window::Chunked(_)) => Some("the model attends within fixed chunks"),
+            Some(_) if !self.kind.swa_full => Some("a sliding window needs swa_full"),
+            _ if !can_shift => {
+                Some("llama.cpp cannot move this model's positions, as is so for all with M-RoPE")
+            }
+            // The cells before them may have left the window, and be gone.
+            Some(Window::Sliding(n)) if n_following < n => {
+                Some("a whole sliding window of tokens must follow them")
+            }
+            _ => None,
+        }
+    }
+
+    /// Takes positions out of a sequence, and moves the later ones up. llama.cpp rotates their keys only before the next
+    /// pass, and until then the sequence must not be saved or copied.
+    pub(super) fn discard(&mut self, seq: usize, range: Range<usize>, is_shared: bool) -> Result<()> {
+        let (memory, len, [id, start, end]) =
+            (self.raw.as_ptr(), self.len(seq), [seq, range.start, range.end].map(|n| n as i32));
+        // SAFETY: the memory is valid, and keeps no recurrent state.
+        if !sys::catch(|| unsafe { sys::llama_memory_seq_rm(memory, id, start, end) })
+            .map_err(super::thrown)?
+        {
+            return Err(Error::Backend("llama.cpp has refused to remove the tokens".into()));
+        }
+        if is_shared {
+            self.copy(seq, seq, WHOLE)?;
+        }
+        if let Some(cells) = &mut self.cells {
+            cells.remove(seq, if is_shared { 0..usize::MAX } else { range.clone() });
+            (0..len - range.len()).filter(|_| is_shared).for_each(|position| cells.push(&[seq], position));
+        }
+        // SAFETY: the memory can shift, and no other sequence has these cells.
+        sys::catch(|| unsafe { sys::llama_memory_seq_add(memory, id, end, -1, start - end) })
+            .map_err(super::thrown)
     }
 
     /// The part of a sequence that cannot be truncated.
@@ -225,8 +289,8 @@ impl Memory {
         first_held <= first_needed && first_held < position
     }
 
-    fn remove_from(&mut self, seq: usize, position: usize) -> bool {
-        self.cells.iter_mut().for_each(|cells| cells.truncate(seq, position));
+    pub(super) fn remove_from(&mut self, seq: usize, position: usize) -> bool {
+        self.cells.iter_mut().for_each(|cells| cells.remove(seq, position..usize::MAX));
         // SAFETY: the memory is valid.
         sys::catch(|| unsafe { sys::llama_memory_seq_rm(self.raw.as_ptr(), seq as i32, position as i32, -1) })
             == Ok(true)

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod adapter;
 mod batch;
 mod cells;
 mod context;
@@ -13,17 +14,23 @@ mod mtp;
 mod options;
 mod params;
 mod passes;
+#[cfg(feature = "images")]
+mod projector;
 mod recommended;
 mod reproducible;
+mod rope;
 mod screen;
 mod tokenizer;
 
 use std::ptr::NonNull;
 
+pub use adapter::Adapter;
 pub(crate) use context::LlamaEngine;
 pub use model::Model;
 pub(crate) use mtp::Layers;
 pub use params::{LoadMode, ModelParams, SplitMode};
+#[cfg(feature = "images")]
+pub use projector::{Projector, ProjectorParams};
 pub use tokenizer::TokenizeFlags;
 
 use crate::graph::log::capture_errors;

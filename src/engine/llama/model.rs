@@ -6,13 +6,15 @@ use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ggml_sys as sys;
+use parking_lot::{Mutex, RwLock};
 
 use super::screen::SharedSketch;
 use super::tokenizer::Vocab;
 use super::{ModelParams, TokenizeFlags, header};
+use crate::files::{at, fingerprint};
 use crate::graph::rpc;
 use crate::{Device, Error, Result, Token, Vocabulary};
 
@@ -32,6 +34,10 @@ struct Inner {
     metadata: BTreeMap<String, String>,
     contents: header::Contents,
     loads_mtp: bool,
+    /// The shards stay open, so that the fingerprint is of what was loaded even if they are replaced.
+    files: Mutex<Vec<File>>,
+    fingerprint: OnceLock<blake3::Hash>,
+    adapter_list: RwLock<()>,
 }
 
 impl Model {
@@ -57,10 +63,7 @@ impl Model {
         Device::try_cpu()?;
         let devices = params.offload_devices()?;
         devices.iter().try_for_each(Device::start)?;
-        let io = |source| Error::Io { path: path.into(), source };
-        if !File::open(path).and_then(|file| file.metadata()).map_err(io)?.is_file() {
-            return Err(fail("it is not a file".into()));
-        }
+        header::open(path, fail)?;
         let (name, contents) = (header::c_path(path), header::check(path).map_err(fail)?);
 
         let remote = devices.iter().any(Device::is_remote);
@@ -88,6 +91,11 @@ impl Model {
             .map_err(|exception| fail(format!("its vocabulary is damaged: {exception}")))?;
         let (sketch, path) = (SharedSketch::new(&contents.shards)?, path.into());
         let loads_mtp = params.load_mtp;
+        let files = contents
+            .shards
+            .iter()
+            .map(|shard| File::open(shard).map_err(at(shard)))
+            .collect::<Result<_>>()?;
         Ok(Self(Arc::new(Inner {
             weights,
             path,
@@ -98,6 +106,9 @@ impl Model {
             metadata,
             contents,
             loads_mtp,
+            files: Mutex::new(files),
+            fingerprint: OnceLock::new(),
+            adapter_list: RwLock::default(),
         })))
     }
 
@@ -237,6 +248,26 @@ impl Model {
 
     pub(super) fn raw(&self) -> *mut sys::llama_model {
         self.0.weights.raw()
+    }
+
+    /// Differs from that of every other model that is loaded.
+    pub(super) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// Identifies the weights, across processes.
+    pub(super) fn fingerprint(&self) -> Result<blake3::Hash> {
+        if let Some(known) = self.0.fingerprint.get() {
+            return Ok(*known);
+        }
+        let read = fingerprint(&mut self.0.files.lock()).map_err(at(self.path()))?;
+        Ok(*self.0.fingerprint.get_or_init(|| read))
+    }
+
+    /// Guards llama.cpp's list of the model's adapters, which a context reads whenever it reserves. It is taken after
+    /// the RPC lock.
+    pub(super) fn adapter_list(&self) -> &RwLock<()> {
+        &self.0.adapter_list
     }
 
     pub(super) fn contents(&self) -> &header::Contents {

@@ -1,11 +1,12 @@
 //! [`ContextParams`] in llama.cpp's terms, with a check for each value that it would abort on.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use ggml_sys as sys;
 
 use super::memory::Kind;
-use super::{Layers, Model};
+use super::{Layers, Model, rope};
 use crate::{CacheType, ContextParams, Error, Form, Irreproducible, Limits, Result};
 
 /// llama.cpp's `LLAMA_MAX_SEQ`.
@@ -74,7 +75,7 @@ impl Options {
         let threads = params.n_threads()? as i32;
         // llama.cpp aborts unless it has an output for every sequence.
         let n_outputs = limits.n_sampling_outputs_max.max(n_seq_max) as u32;
-        let raw = sys::llama_context_params {
+        let mut raw = sys::llama_context_params {
             n_ctx: n_cells as u32,
             n_batch: most as u32,
             n_ubatch: n_ubatch as u32,
@@ -100,7 +101,34 @@ impl Options {
             // SAFETY: no preconditions.
             ..unsafe { sys::llama_context_default_params() }
         };
+        rope::apply(&params.rope, model, &mut raw)?;
         Ok(Self { raw, limits, kind })
+    }
+
+    /// The settings that shape a sequence's memory, as far as they differ from their defaults. Saved sequences hold
+    /// these names and values.
+    pub(super) fn describe(&self, model: &Model, params: &ContextParams) -> BTreeMap<String, String> {
+        // llama.cpp reads only its own version of a sequence's memory. A new one needs a migration of saved sequences.
+        const _: () = assert!(sys::LLAMA_STATE_SEQ_VERSION == 4);
+        let cache_type = |kind: Option<CacheType>| {
+            kind.filter(|&kind| kind != CacheType::F16).map(|kind| format!("{kind:?}"))
+        };
+        let n_caches = if self.kind.unified { 1 } else { self.limits.n_seq_max };
+        let is_long =
+            |&limit: &usize| (self.raw.n_ctx as usize / n_caches).next_multiple_of(CACHE_GRANULE) > limit;
+        let settings = [
+            ("cache_type_k", cache_type(params.cache_type_k)),
+            ("cache_type_v", cache_type(params.cache_type_v)),
+            ("flash_attention", (params.flash_attention == Some(false)).then(|| "off".into())),
+            ("number of separate caches", (n_caches > 1).then(|| n_caches.to_string())),
+            ("reproducible mode", params.reproducible.then(|| "on".into())),
+            (
+                "LongRoPE context",
+                model.contents().short_rope_limit.filter(is_long).map(|limit| format!("over {limit}")),
+            ),
+        ];
+        let settings = settings.into_iter().chain(rope::describe(&params.rope));
+        settings.filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
     }
 
     /// The most rows that llama.cpp builds a graph for.

@@ -3,6 +3,8 @@
 //! To see whether a batch fits, llama.cpp first places all of its micro-batches. In a sliding-window
 //! cache that trial evicts cells for good, among them some that the first micro-batch attends to. And
 //! a micro-batch of several sequences moves other recurrent states aside without their snapshots.
+//!
+//! A span whose tokens all see each other needs a pass of its own on any memory.
 
 use super::memory::Kind;
 use crate::StepToken;
@@ -15,9 +17,35 @@ pub(super) fn split<'a>(
     n_seq_max: usize,
     n_ubatch: usize,
 ) -> Vec<Vec<StepToken<'a>>> {
-    let groups =
-        if kind.mixes_lengths() { outputs_last(tokens, n_seq_max) } else { by_sequence(tokens, n_seq_max) };
-    groups.iter().flat_map(|group| group.rchunks(n_ubatch).rev()).map(<[_]>::to_vec).collect()
+    let (early, late) = lone_spans_first(tokens.collect(), n_seq_max);
+    let in_one_pass =
+        |a: &StepToken<'_>, b: &StepToken<'_>| if is_lone(b) { b.place.row > 0 } else { !is_lone(a) };
+    let groups = early.chunk_by(in_one_pass).chain([&late[..]]).flat_map(|run| match run.iter().copied() {
+        tokens if kind.mixes_lengths() => outputs_last(tokens, n_seq_max),
+        tokens => by_sequence(tokens, n_seq_max),
+    });
+    groups.flat_map(|group| group.rchunks(n_ubatch).rev().map(<[_]>::to_vec).collect::<Vec<_>>()).collect()
+}
+
+/// Whether a token is part of a span that needs a pass of its own.
+pub(super) fn is_lone(token: &StepToken<'_>) -> bool {
+    token.span.is_some_and(|span| !span.shape().is_causal)
+}
+
+/// Such spans, with all that comes before them in their sequences, and then the other tokens.
+fn lone_spans_first(
+    tokens: Vec<StepToken<'_>>,
+    n_seq_max: usize,
+) -> (Vec<StepToken<'_>>, Vec<StepToken<'_>>) {
+    let mut is_awaited = vec![false; n_seq_max];
+    let (mut early, mut late): (Vec<_>, Vec<_>) = tokens.into_iter().rev().partition(|token| {
+        let is_early = is_lone(token) || token.seqs.iter().any(|&seq| is_awaited[seq]);
+        token.seqs.iter().for_each(|&seq| is_awaited[seq] = is_early);
+        is_early
+    });
+    early.reverse();
+    late.reverse();
+    (early, late)
 }
 
 /// One group, which ends with every token from its sequences' first output on.

@@ -19,6 +19,8 @@ pub(in crate::generate) struct Speculator {
     pacer: Pacer,
     /// For each slot that the drafter has begun, how long its history was when the drafter last saw it.
     n_seen: Vec<Option<usize>>,
+    /// How often the target had reserved again by its last pass.
+    n_reserves: usize,
 }
 
 impl Speculator {
@@ -39,7 +41,14 @@ impl Speculator {
         let n_slots = limits.n_seq_max / speculation.branches;
         drafter.attach(target, &speculation, n_slots)?;
         let (acceptance, pacer) = Default::default();
-        Ok(Self { drafter, speculation, acceptance, pacer, n_seen: vec![None; n_slots] })
+        Ok(Self {
+            drafter,
+            speculation,
+            acceptance,
+            pacer,
+            n_seen: vec![None; n_slots],
+            n_reserves: target.stats().reserves,
+        })
     }
 
     pub fn set_layout(&mut self, layout: &Layout) -> Result<()> {
@@ -54,7 +63,7 @@ impl Speculator {
         if self.n_seen[slot].replace(0).is_some() {
             self.drafter.end(slot);
         }
-        self.drafter.begin(slot, job.prompt(), &job.chain, job.constraint.as_deref())
+        self.drafter.begin(slot, &job.text(job.prompt()), &job.chain, job.constraint.as_deref())
     }
 
     pub fn follow(&mut self, target: &Context) {
@@ -67,7 +76,7 @@ impl Speculator {
         }
         if job.is_finished() {
             let (prompt, output) = job.tokens().split_at(job.prompt().len());
-            self.drafter.learn(prompt, output);
+            self.drafter.learn(&job.text(prompt), output);
         }
         self.drafter.end(slot);
     }
@@ -91,17 +100,19 @@ impl Speculator {
             if fixed { Some(vec![0.0; max_nodes]) } else { self.pacer.begin_step(step, max_nodes) };
         let Some(min_chances) = min_chances.as_deref() else { return Ok(()) };
 
+        let sampling: Vec<_> =
+            entries.iter_mut().filter(|entry| entry.samples(slots.job(entry.slot))).collect();
+        let texts: Vec<_> =
+            sampling.iter().map(|entry| slots.job(entry.slot)).map(|job| job.text(job.tokens())).collect();
         let mut drafts = Vec::with_capacity(n_rows);
-        for (i, entry) in entries.iter_mut().filter(|entry| entry.samples(slots.job(entry.slot))).enumerate()
-        {
+        for (i, (entry, history)) in sampling.into_iter().zip(&texts).enumerate() {
             let (slot, job) = (entry.slot, slots.job(entry.slot));
             let nodes = max_tokens.min(spare / n_rows + usize::from(i < spare % n_rows));
             // The last row's sample is output too, so it needs a place.
-            let budget =
-                Budget { nodes, depth: job.room() - 1, branches, n_vocab: limits.n_vocab, min_chances };
+            let depth = (job.room() - 1).min(job.reach() - entry.tokens.end);
+            let budget = Budget { nodes, depth, branches, n_vocab: limits.n_vocab, min_chances };
             if budget.nodes > 0 && budget.depth > 0 {
-                let history = job.tokens();
-                self.n_seen[slot] = Some(history.len());
+                self.n_seen[slot] = Some(job.tokens().len());
                 drafts.push(Draft {
                     slot,
                     history,
@@ -125,9 +136,13 @@ impl Speculator {
         Ok(())
     }
 
-    /// Learns the cost of a width. Tokens that draw nothing cost otherwise, so such batches do not count.
-    pub fn record_pass(&mut self, batch: &Batch, time: Duration) {
-        if batch.entries().iter().all(|entry| entry.output.is_some() && entry.purpose == Purpose::Draw) {
+    /// Learns the cost of a width. A batch with tokens that draw nothing costs otherwise, and so does one that reserves.
+    pub fn record_pass(&mut self, target: &Context, batch: &Batch, time: Duration) {
+        let has_reserved =
+            std::mem::replace(&mut self.n_reserves, target.stats().reserves) != self.n_reserves;
+        if !has_reserved
+            && batch.entries().iter().all(|entry| entry.output.is_some() && entry.purpose == Purpose::Draw)
+        {
             self.pacer.record_pass(batch.len(), time.as_secs_f64());
         }
     }

@@ -1,17 +1,19 @@
 //! `generate`: text from a model.
 
+mod cache;
 mod constraint;
 mod question;
 mod report;
 mod speculation;
 
 use ggml_sampler::generate::Request;
-use ggml_sampler::{Layout, Model, SamplingParams, TokenizeFlags};
+use ggml_sampler::{Context, Layout, Model, SamplingParams};
 
 use self::question::Question;
 use self::report::Report;
 use crate::arguments::unescape;
-use crate::{Error, Result, model, output, sampling};
+use crate::model::Loaded;
+use crate::{Error, Result, model, output, prompt, sampling};
 
 /// The widest top-k that is worth narrowing to.
 const MAX_NARROW: i64 = 1024;
@@ -59,6 +61,8 @@ pub struct Args {
     constraint: constraint::Flags,
     #[command(flatten)]
     speculation: speculation::Flags,
+    #[command(flatten)]
+    cache: cache::Flags,
 }
 
 pub fn run(mut args: Args) -> Result<()> {
@@ -72,26 +76,32 @@ pub fn run(mut args: Args) -> Result<()> {
     let devices = args.model.devices.for_model()?;
     args.model.n_rs_seq = args.model.n_rs_seq.or(args.speculation.n_rs_seq());
 
-    let model = args.model.load(devices.as_deref(), args.speculation.uses_own_layer())?;
+    let has_images = args.question.prompt.has_images()
+        || matches!(&question, Question::Chat(chat) if chat.conversation.has_images());
+    let loaded = args.model.load(devices.as_deref(), args.speculation.uses_own_layer(), has_images)?;
+    let model = &loaded.model;
     if args.question.print_prompt {
         return Ok(output::text(&match question {
-            Question::Raw(text) => text,
+            Question::Raw(parts) => prompt::raw_text(&parts),
             Question::Middle { prefix, suffix } => {
                 let tokens = model.infill_prompt(&prefix, &suffix)?;
                 let pieces: Vec<_> =
                     tokens.iter().filter_map(|&token| model.vocabulary().bytes(token)).collect();
                 String::from_utf8_lossy(&pieces.concat()).into_owned()
             }
-            Question::Chat(chat) => chat.template(&model)?.prompt_text(&chat.conversation)?,
+            Question::Chat(chat) => chat.template(&loaded)?.prompt_text(&chat.conversation)?,
         })?);
     }
     let draft = args.speculation.load(&args.model, devices.as_deref())?;
-    let mut params = early_params.map_or_else(|| args.params(asked.as_ref(), Some(&model)), Ok)?;
-    if args.model.needs_device_form(&model) {
+    let mut params = early_params.map_or_else(|| args.params(asked.as_ref(), Some(model)), Ok)?;
+    if args.model.needs_device_form(model) {
         narrow(&mut params);
     }
-    let (request, n_prompt, is_constrained) = args.request(&model, question, grammar, &params)?;
-    let request = request
+    let (request, is_constrained) = args.request(&loaded, question, grammar, &params)?;
+    let n_prompt = request.prompt().tokens().len();
+    let request = args
+        .cache
+        .with_shift(request, model)
         .jump_forward(!args.constraint.no_jump_forward)
         .control_text(args.special)
         .heal(args.question.heal);
@@ -112,14 +122,22 @@ pub fn run(mut args: Args) -> Result<()> {
     let n_samples = params.n.unwrap_or(1);
     let n_output = params.max_tokens.unwrap_or(1024);
     let screen = args.model.screen(n_output.saturating_mul(n_samples), is_constrained);
-    let context = args.model.context(&model, n_prompt, n_output, n_samples).screen(screen);
+    let context = args.model.context(model, n_prompt, n_output, n_samples).screen(screen);
+    let mut prefill = None;
+    let prepare = |ctx: &mut Context| {
+        ctx.set_adapters(loaded.adapters.clone())?;
+        args.cache.prefill(ctx, request.prompt()).map(|done| prefill = done)
+    };
     let mut generator =
-        args.speculation.generator(&model, draft.as_ref(), &layout, context, n_samples, n_given)?;
+        args.speculation.generator((model, draft.as_ref()), &layout, context, n_samples, n_given, prepare)?;
 
     let mut report = Report::new(&params, args.json);
-    for event in generator.generate(request)? {
-        report.add(event?)?;
+    for event in generator.generate(request.clone())? {
+        let mut event = event?;
+        prefill.iter().for_each(|prefill| prefill.count_in(&mut event));
+        report.add(event)?;
     }
+    args.cache.finish(&mut generator, &request)?;
     report.close(generator.context(), screen);
     Ok(())
 }
@@ -160,32 +178,31 @@ impl Args {
         Ok(params)
     }
 
-    /// The request for `question`, the length of its prompt, and whether it is constrained.
+    /// The request for `question`, and whether it is constrained.
     fn request(
         &self,
-        model: &Model,
+        loaded: &Loaded,
         question: Question,
         grammar: Option<constraint::Source>,
         params: &SamplingParams,
-    ) -> Result<(Request, usize, bool)> {
+    ) -> Result<(Request, bool)> {
+        let model = &loaded.model;
         let prompt = match question {
-            Question::Raw(text) => {
-                model.tokenize_with(&text, TokenizeFlags::ADD_SPECIAL | TokenizeFlags::PARSE_SPECIAL)?
-            }
-            Question::Middle { prefix, suffix } => model.infill_prompt(&prefix, &suffix)?,
+            Question::Raw(parts) => prompt::raw_prompt(&parts, loaded)?,
+            Question::Middle { prefix, suffix } => model.infill_prompt(&prefix, &suffix)?.into(),
             Question::Chat(chat) if self.question.needs_turn() => {
-                let template = chat.template(model)?;
+                let template = chat.template(loaded)?;
                 let turn = self.constraint.turn(grammar, chat.conversation, &template, model)?;
                 if self.special && turn.reader().is_some() {
                     return Err(Error::Input("--special: reasoning and calls are split off by those tokens; see `tokens` under --json".into()));
                 }
-                return Ok((turn.request_with(params)?, turn.prompt().len(), turn.constraint().is_some()));
+                return Ok((turn.request_with(params)?, turn.constraint().is_some()));
             }
-            Question::Chat(chat) => chat.template(model)?.prompt_tokens(&chat.conversation)?,
+            Question::Chat(chat) => chat.template(loaded)?.prompt(&chat.conversation)?,
         };
-        let (n_prompt, constraint) = (prompt.len(), self.constraint.constraint(grammar, model)?);
+        let constraint = self.constraint.constraint(grammar, model)?;
         let (request, is_constrained) =
             (Request::from_params(prompt, params, Some(model.vocabulary()))?, constraint.is_some());
-        Ok((constraint.into_iter().fold(request, Request::constraint), n_prompt, is_constrained))
+        Ok((constraint.into_iter().fold(request, Request::constraint), is_constrained))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use ggml_sampler::chat::{Conversation, RequestBody};
+use ggml_sampler::chat::{Conversation, Part, RequestBody};
 use serde_json::{Map, Value};
 
 use crate::arguments::one_of;
@@ -33,7 +33,7 @@ pub struct Flags {
     pub print_prompt: bool,
     /// Flags of llama.cpp for what the command always does
     #[arg(long, short = 'e', hide_short_help = true)]
-    #[arg(visible_aliases = ["escape", "no-display-prompt", "no-context-shift", "no-warmup"])]
+    #[arg(visible_aliases = ["escape", "no-display-prompt", "no-warmup"])]
     jinja: bool,
     /// As in llama.cpp, but the command always answers one turn
     #[arg(long, visible_alias = "cnv", hide_short_help = true, group = "chat")]
@@ -45,7 +45,7 @@ pub struct Flags {
 
 /// What the model is asked.
 pub enum Question {
-    Raw(String),
+    Raw(Vec<Part>),
     Middle { prefix: String, suffix: String },
     Chat(Box<Chat>),
 }
@@ -105,8 +105,11 @@ impl Flags {
             None => self.prompt.text()?,
         };
         Ok(match suffix {
+            Some(_) if self.prompt.has_images() => {
+                return Err(Error::Input("a prompt with a suffix has no images".into()));
+            }
             Some(suffix) => Question::Middle { prefix: text, suffix },
-            None => Question::Raw(text),
+            None => Question::Raw(self.prompt.with_images(text)?),
         })
     }
 }

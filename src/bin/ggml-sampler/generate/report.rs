@@ -215,6 +215,9 @@ fn summarize(Finish { reason, seed, stats, .. }: &Finish) {
     if stats.drafted > 0 {
         summary += &format!(", {} of {} drafted accepted", stats.accepted, stats.drafted);
     }
+    if stats.discarded > 0 {
+        summary += &format!(", {} discarded from the context", stats.discarded);
+    }
     if *reason == FinishReason::Length {
         summary += ", cut off by -n or -c";
     }

@@ -2,7 +2,7 @@
 
 use ggml_sampler::generate::{Generator, ModelDrafter, NgramDrafter, Speculation};
 use ggml_sampler::hub::ModelSource;
-use ggml_sampler::{Context, ContextParams, Device, Layout, Model};
+use ggml_sampler::{Context, ContextParams, Device, Layout, Model, Rope};
 
 use crate::arguments::set;
 use crate::{Result, model};
@@ -86,15 +86,16 @@ impl Flags {
             .transpose()
     }
 
-    /// A generator that runs as many of `n_samples` at once as fit, with some rows to spare if those fit too.
+    /// A generator that runs as many of `n_samples` at once as fit, with some rows to spare if those fit too. Its
+    /// context goes through `prepare` first.
     pub fn generator(
         &self,
-        target: &Model,
-        draft: Option<&Model>,
+        (target, draft): (&Model, Option<&Model>),
         layout: &Layout,
         params: ContextParams,
         n_samples: usize,
         n_spare_rows: usize,
+        prepare: impl FnOnce(&mut Context) -> Result<()>,
     ) -> Result<Generator> {
         let speculation = Speculation::default().fixed(self.draft_fixed);
         let speculation =
@@ -111,13 +112,14 @@ impl Flags {
         let target_params =
             target_params.n_sampling_outputs_max(self.n_sampling_outputs_max.unwrap_or(n_rows));
         let mut ctx = Context::new(target, layout, target_params)?;
+        prepare(&mut ctx)?;
         Ok(if let Some(draft) = draft {
             // A draft's rounding cannot change the text.
             let params = params.reproducible(false);
             let drafter = if self.draft_mtp {
                 ModelDrafter::mtp(draft, &mut ctx, speculation, params)?
             } else {
-                let params = speculation.draft_params(params, n_slots);
+                let params = speculation.draft_params(params.rope(Rope::default()), n_slots);
                 ModelDrafter::new(Context::new(draft, speculation.draft_layout(layout), params)?)
             };
             let drafter = set(drafter, self.draft_p_min, ModelDrafter::p_min);

@@ -3,6 +3,7 @@
 //! Attention and matrix products are the two operations whose rounding does. Their nodes become custom ones in
 //! place, so a graph keeps its size. Every other operation must be one that is known to treat tokens alike.
 
+mod adapters;
 mod attention;
 mod mixer;
 mod probe;
@@ -79,6 +80,8 @@ impl Rewriter {
     /// where it is.
     pub(super) unsafe fn rewrite(&self, model_nodes: &[*mut sys::ggml_tensor]) -> Result<()> {
         use sys::*;
+        // SAFETY: as the caller promises.
+        unsafe { adapters::sort_terms(model_nodes) };
         let (mut row_lengths, mut is_cut) = (Vec::new(), false);
         for &node in model_nodes {
             // SAFETY: as the caller promises, the node and its sources are live, and nothing else is using them.
@@ -117,6 +120,11 @@ impl Rewriter {
         let first = first.get_or_insert_with(|| row_lengths.clone());
         let is_alike = if is_cut { first.starts_with(&row_lengths) } else { *first == row_lengths };
         if is_alike { Ok(()) } else { Err(Irreproducible::Shape.into()) }
+    }
+
+    /// Lets the next graph differ from those before it.
+    pub(super) fn expect_another_graph(&self) {
+        *self.row_lengths.lock() = None;
     }
 
     /// What has gone wrong in the nodes since this was last asked.

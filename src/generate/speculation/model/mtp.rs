@@ -108,7 +108,8 @@ impl ModelDrafter {
             else {
                 continue;
             };
-            if history.len() > limits.n_ctx {
+            // The layer cannot read an image, and its cache is not shifted with the target's.
+            if history.len() > limits.n_ctx || !target.is_plain(seq) {
                 continue;
             }
             // Beyond the batch's first token the cache holds the last draft, which was read with guessed states.

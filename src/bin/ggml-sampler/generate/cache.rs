@@ -1,0 +1,92 @@
+//! The flags for keeping a prompt's cache in a file, and for going on past the end of the context.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use ggml_sampler::generate::{Event, Generator, Request};
+use ggml_sampler::{Context, Model, Prompt};
+
+use crate::Result;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Cache")]
+#[group(id = "caching")]
+pub struct Flags {
+    /// Keep the prompt's cache in this file, and start from as much of it as a later prompt shares
+    #[arg(long, value_name = "FILE")]
+    prompt_cache: Option<PathBuf>,
+    /// Keep the output there too
+    #[arg(long, requires = "prompt_cache", conflicts_with = "prompt_cache_ro")]
+    prompt_cache_all: bool,
+    /// Read that file, and leave it as it is
+    #[arg(long, requires = "prompt_cache")]
+    prompt_cache_ro: bool,
+    /// When the context is full, discard the older half of it and go on
+    #[arg(long, overrides_with = "no_context_shift")]
+    context_shift: bool,
+    /// Stop there [default]
+    #[arg(long)]
+    no_context_shift: bool,
+    /// The tokens at the start that are never discarded; -1 is the whole prompt [default: 0, or a start token]
+    #[arg(long, value_name = "N", requires = "context_shift", value_parser = clap::value_parser!(i64).range(-1..))]
+    keep: Option<i64>,
+}
+
+/// What reading the prompt took, before the generator had it.
+pub struct Prefill {
+    n_cached: usize,
+    n_passes: usize,
+    time: Duration,
+}
+
+impl Flags {
+    pub fn with_shift(&self, request: Request, model: &Model) -> Request {
+        let prompt = request.prompt().tokens();
+        let n_start = usize::from(prompt.first().copied() == model.bos_token());
+        let n_keep =
+            usize::try_from(self.keep.unwrap_or(0)).map_or(prompt.len(), |n| n.saturating_add(n_start));
+        if self.context_shift { request.context_shift(n_keep) } else { request }
+    }
+
+    /// Has the context read the prompt, from the file as far as that goes, and brings the file up to date.
+    ///
+    /// This is done before anything is generated, since not every model's memory can be cut back to its prompt.
+    pub fn prefill(&self, ctx: &mut Context, prompt: &Prompt) -> Result<Option<Prefill>> {
+        // The generator says what is wrong with a prompt that does not fit.
+        let fits = prompt.tokens().len() < ctx.limits().n_ctx;
+        let (Some(path), start) = (self.prompt_cache.as_ref().filter(|_| fits), Instant::now()) else {
+            return Ok(None);
+        };
+        // As in llama.cpp, an empty file is a new cache.
+        let is_new = path.metadata().map_or(true, |file| file.is_file() && file.len() == 0);
+        if !is_new || self.prompt_cache_ro {
+            ctx.load(0, path)?;
+        }
+        let n_cached = ctx.prefill(0, prompt)?;
+        if !self.prompt_cache_ro && (is_new || n_cached < ctx.history(0)?.len()) {
+            ctx.save(0, &[], path)?;
+        }
+        Ok(Some(Prefill { n_cached, n_passes: ctx.stats().forward_passes, time: start.elapsed() }))
+    }
+
+    /// Saves the output too, if that was asked for.
+    pub fn finish(&self, generator: &mut Generator, request: &Request) -> Result<()> {
+        if let Some(path) = self.prompt_cache.as_ref().filter(|_| self.prompt_cache_all) {
+            generator.save(request, path)?;
+        }
+        Ok(())
+    }
+}
+
+impl Prefill {
+    /// Counts it in a sample's statistics, in which the whole prompt would otherwise have been cached.
+    pub fn count_in(&self, event: &mut Event) {
+        let Some(finish) = &mut event.finish else { return };
+        finish.stats.first_token += self.time;
+        finish.stats.elapsed += self.time;
+        if event.index == 0 {
+            finish.stats.cached_tokens = finish.stats.cached_tokens.min(self.n_cached);
+            finish.stats.forward_passes += self.n_passes;
+        }
+    }
+}

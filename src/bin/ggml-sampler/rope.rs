@@ -1,0 +1,60 @@
+//! The flags that stretch a model's rotary positions.
+
+use ggml_sampler::{Rope, RopeScaling};
+
+use crate::arguments::{one_of, set};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Longer contexts (each defaults to what the model's file says)")]
+#[group(id = "stretching")]
+pub struct Flags {
+    /// How positions are stretched
+    #[arg(long, value_name = "KIND", value_parser = one_of(SCALINGS))]
+    rope_scaling: Option<RopeScaling>,
+    /// Make the context N times as long; give its size with -c
+    #[arg(long, value_name = "N", conflicts_with = "rope_freq_scale")]
+    rope_scale: Option<f32>,
+    /// Make it 1/N times as long
+    #[arg(long, value_name = "N")]
+    rope_freq_scale: Option<f32>,
+    /// The base of the frequencies
+    #[arg(long, value_name = "N")]
+    rope_freq_base: Option<f32>,
+    /// The context that the model was trained for, before any stretching
+    #[arg(long, value_name = "N")]
+    yarn_orig_ctx: Option<usize>,
+    /// How far high frequencies are spared, from 0 to 1
+    #[arg(long, value_name = "N")]
+    yarn_ext_factor: Option<f32>,
+    /// What rotated queries and keys are multiplied by
+    #[arg(long, value_name = "N")]
+    yarn_attn_factor: Option<f32>,
+    /// Frequencies that turn more often than this in the original context are not stretched
+    #[arg(long, value_name = "N")]
+    yarn_beta_fast: Option<f32>,
+    /// Frequencies that turn less often than this are stretched in full
+    #[arg(long, value_name = "N")]
+    yarn_beta_slow: Option<f32>,
+}
+
+const SCALINGS: &[(&str, RopeScaling)] =
+    &[("none", RopeScaling::None), ("linear", RopeScaling::Linear), ("yarn", RopeScaling::Yarn)];
+
+impl Flags {
+    /// llama.cpp's ways to ask for the file's value are 0, and for YaRN's factors -1.
+    pub fn rope(&self) -> Rope {
+        let unless = |value: Option<f32>, unset: f32| value.filter(|&value| value != unset);
+        let rope = set(Rope::default(), self.rope_scaling, Rope::scaling);
+        let rope = set(
+            rope,
+            unless(self.rope_freq_scale, 0.0).or(self.rope_scale.map(f32::recip)),
+            Rope::freq_scale,
+        );
+        let rope = set(rope, unless(self.rope_freq_base, 0.0), Rope::freq_base);
+        let rope = set(rope, self.yarn_orig_ctx.filter(|&n| n > 0), Rope::yarn_orig_ctx);
+        let rope = set(rope, unless(self.yarn_ext_factor, -1.0), Rope::yarn_ext_factor);
+        let rope = set(rope, unless(self.yarn_attn_factor, -1.0), Rope::yarn_attn_factor);
+        let rope = set(rope, unless(self.yarn_beta_fast, -1.0), Rope::yarn_beta_fast);
+        set(rope, unless(self.yarn_beta_slow, -1.0), Rope::yarn_beta_slow)
+    }
+}

@@ -1,0 +1,97 @@
+//! The LoRA adapters that a context or a request uses together.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+#[cfg(feature = "llama")]
+use super::llama::Adapter;
+
+/// LoRA adapters, each with a scale. The default is none. Cheap to clone.
+///
+/// Two sets are equal if they have files of the same contents at the same scales, in any order.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Adapters {
+    pub(crate) names: AdapterNames,
+    /// In the order of the names.
+    #[cfg(feature = "llama")]
+    pub(super) loaded: Arc<[Adapter]>,
+}
+
+impl Adapters {
+    /// The most adapters in use at once. For some architectures, llama.cpp's graphs have no room for many more.
+    pub const MAX: usize = 8;
+
+    /// No adapter.
+    pub fn none() -> Self {
+        Self::default()
+    }
+
+    /// Adds an adapter, whose change to the weights is multiplied by `scale`. With 0 it is left out, and one that is
+    /// there already has the sum of its scales. The set is checked when a context or a generator is given it.
+    #[cfg(feature = "llama")]
+    pub fn with(self, adapter: &Adapter, scale: f32) -> Self {
+        let mut all: Vec<_> = self.names.0.iter().cloned().zip(self.loaded.iter().cloned()).collect();
+        let name = adapter.name(scale);
+        match all.binary_search_by(|(other, _)| other.fingerprint.cmp(&name.fingerprint)) {
+            Ok(index) => all[index].0.scale += scale,
+            Err(index) => all.insert(index, (name, adapter.clone())),
+        }
+        let (names, loaded): (Vec<_>, Vec<_>) = all.into_iter().filter(|(name, _)| name.scale != 0.0).unzip();
+        Self { names: AdapterNames(names.into()), loaded: loaded.into() }
+    }
+
+    /// Whether there is no adapter.
+    pub fn is_empty(&self) -> bool {
+        self.names.0.is_empty()
+    }
+}
+
+/// The adapter alone, at a scale of 1.
+#[cfg(feature = "llama")]
+impl From<&Adapter> for Adapters {
+    fn from(adapter: &Adapter) -> Self {
+        Self::none().with(adapter, 1.0)
+    }
+}
+
+impl PartialEq for Adapters {
+    fn eq(&self, other: &Self) -> bool {
+        self.names == other.names
+    }
+}
+
+impl fmt::Debug for Adapters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Adapters({})", self.names)
+    }
+}
+
+/// What a cache remembers of the adapters that made it, sorted by fingerprint. It keeps no weights loaded.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct AdapterNames(pub Arc<[AdapterName]>);
+
+/// Saved sequences hold these fields by name.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct AdapterName {
+    /// Only for messages.
+    pub file: String,
+    pub fingerprint: String,
+    pub scale: f32,
+}
+
+impl PartialEq for AdapterName {
+    fn eq(&self, other: &Self) -> bool {
+        (self.scale, &self.fingerprint) == (other.scale, &other.fingerprint)
+    }
+}
+
+impl fmt::Display for AdapterNames {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let each =
+            self.0.iter().map(|name| format!("{} ({:.8}) at {}", name.file, name.fingerprint, name.scale));
+        f.write_str(&each.reduce(|all, next| format!("{all} and {next}")).unwrap_or("no adapter".into()))
+    }
+}

@@ -1,0 +1,83 @@
+//! Puts the terms that several adapters add to one product into a fixed order.
+//!
+//! llama.cpp adds them in the order of a hash table of addresses, which differs from one process to the next. A sum
+//! rounds by its order.
+
+use std::{ptr, slice};
+
+use ggml_sys as sys;
+
+type Node = *mut sys::ggml_tensor;
+
+/// The nodes of `scale * B * (A * input)`.
+#[derive(Clone, Copy)]
+struct Term {
+    down: Node,
+    up: Node,
+    scale: Node,
+}
+
+/// # Safety
+/// The nodes are those of a graph that is not allocated yet, with their weights in the CPU's memory. Nothing else is
+/// using them.
+pub(super) unsafe fn sort_terms(nodes: &[Node]) {
+    let (mut sum, mut terms) = (ptr::null_mut(), Vec::new());
+    for &node in nodes {
+        // SAFETY: as the caller promises. The terms of one sum have the same input, and results of the same shape.
+        unsafe {
+            let Some(term) = Term::added_by(&*node) else { continue };
+            if (*node).src[0] != sum || terms.last().is_some_and(|last: &Term| last.input() != term.input()) {
+                terms.clear();
+            }
+            sum = node;
+            terms.push(term);
+            // An insertion sort, in which the nodes keep their places in the graph and trade their weights.
+            for pair in terms.windows(2).rev().take_while(|pair| pair[0].key() > pair[1].key()) {
+                pair[0].trade(pair[1]);
+            }
+        }
+    }
+}
+
+/// Each method needs what [`sort_terms`] does.
+impl Term {
+    unsafe fn added_by(node: &sys::ggml_tensor) -> Option<Self> {
+        // SAFETY: a node's sources are null or live, and a name ends in a NUL.
+        unsafe {
+            let scale = node.src[1]
+                .as_ref()
+                .filter(|scale| (node.op, scale.op) == (sys::GGML_OP_ADD, sys::GGML_OP_SCALE))?;
+            let up = &*scale.src[0];
+            let name = std::ffi::CStr::from_ptr(up.src[0].as_ref()?.name.as_ptr());
+            name.to_bytes().ends_with(b".lora_b").then_some(Self {
+                down: up.src[1],
+                up: scale.src[0],
+                scale: node.src[1],
+            })
+        }
+    }
+
+    unsafe fn input(self) -> Node {
+        // SAFETY: the node is live.
+        unsafe { (*self.down).src[1] }
+    }
+
+    /// What decides the term's value. Terms with equal keys may come in any order.
+    unsafe fn key<'a>(self) -> (i32, [&'a [u8]; 2]) {
+        // SAFETY: the first source of either product is an adapter's weights, which outlive the graph.
+        unsafe {
+            let bytes =
+                |weights: Node| slice::from_raw_parts((*weights).data.cast(), sys::ggml_nbytes(weights));
+            ((*self.scale).op_params[0], [self.up, self.down].map(|product| bytes((*product).src[0])))
+        }
+    }
+
+    unsafe fn trade(self, other: Self) {
+        // SAFETY: the nodes are live. The first products have the same input, so they can trade all that they are.
+        unsafe {
+            ptr::swap(self.down, other.down);
+            ptr::swap(&raw mut (*self.up).src[0], &raw mut (*other.up).src[0]);
+            ptr::swap(&raw mut (*self.scale).op_params, &raw mut (*other.scale).op_params);
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! A run of embeddings that a model reads in place of tokens.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock, Weak};
+
+use blake3::Hash;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::{Result, Token};
+
+/// The placeholders that are in use anywhere in the process.
+static IN_USE: Mutex<BTreeMap<Token, (Hash, SpanShape, Weak<Placeholder>)>> = Mutex::new(BTreeMap::new());
+
+/// How a span lies in a sequence. Saved sequences hold these fields by name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct SpanShape {
+    pub n_tokens: usize,
+    /// With M-RoPE the embeddings form a grid this wide, and all have the same position in time.
+    pub n_columns: Option<usize>,
+    /// Otherwise each embedding attends to the whole span, which must then be in one pass.
+    pub is_causal: bool,
+}
+
+impl SpanShape {
+    /// How far the span moves the position of what follows it.
+    pub(crate) fn n_positions(self) -> usize {
+        self.n_columns.map_or(self.n_tokens, |n_columns| n_columns.max(self.n_tokens.div_ceil(n_columns)))
+    }
+
+    /// Whether a cache can be cut back to any part of it.
+    pub(crate) fn can_be_cut(self) -> bool {
+        self.is_causal && self.n_columns.is_none()
+    }
+}
+
+/// The id that stands for a span's embeddings. Nothing else gets it while a prompt or a sequence holds this.
+pub(crate) struct Placeholder {
+    pub token: Token,
+    /// Of all that decides the embeddings.
+    pub digest: Hash,
+    pub shape: SpanShape,
+}
+
+impl Placeholder {
+    pub(crate) const FIRST: Token = 1 << 31;
+
+    /// The placeholder that is in use for this digest, or else a new one.
+    pub(crate) fn of(digest: Hash, shape: SpanShape) -> Arc<Self> {
+        let mut token =
+            Token::from_le_bytes(*digest.as_bytes().first_chunk().expect("a digest has 32 bytes"));
+        let mut in_use = IN_USE.lock();
+        loop {
+            token |= Self::FIRST;
+            let Some((other, its_shape, holder)) = in_use.get(&token) else {
+                let placeholder = Arc::new(Self { token, digest, shape });
+                in_use.insert(token, (digest, shape, Arc::downgrade(&placeholder)));
+                return placeholder;
+            };
+            match ((*other, *its_shape) == (digest, shape)).then(|| holder.upgrade()).flatten() {
+                Some(placeholder) => return placeholder,
+                None => token = token.wrapping_add(1),
+            }
+        }
+    }
+}
+
+impl Drop for Placeholder {
+    fn drop(&mut self) {
+        IN_USE.lock().remove(&self.token);
+    }
+}
+
+type Encode = Box<dyn FnMut() -> Result<Vec<f32>> + Send>;
+
+/// A span, whose embeddings are computed when they are first needed.
+#[cfg_attr(not(feature = "images"), allow(dead_code))]
+pub(crate) struct Span {
+    pub placeholder: Arc<Placeholder>,
+    /// The loaded model that the embeddings are for.
+    pub model_id: usize,
+    /// It holds the pixels, and is dropped once it has run.
+    encode: Mutex<Option<Encode>>,
+    embeddings: OnceLock<Vec<f32>>,
+}
+
+impl std::fmt::Debug for Span {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Span").field(&self.placeholder.token).field(&self.shape()).finish()
+    }
+}
+
+impl Span {
+    #[cfg(feature = "images")]
+    pub(crate) fn new(placeholder: Arc<Placeholder>, model_id: usize, encode: Encode) -> Self {
+        Self { placeholder, model_id, encode: Mutex::new(Some(encode)), embeddings: OnceLock::new() }
+    }
+
+    pub(crate) fn shape(&self) -> SpanShape {
+        self.placeholder.shape
+    }
+
+    #[cfg(feature = "images")]
+    pub(crate) fn is_encoded(&self) -> bool {
+        self.embeddings.get().is_some()
+    }
+
+    /// One row for each token.
+    pub(crate) fn embeddings(&self) -> Result<&[f32]> {
+        let mut encode = self.encode.lock();
+        let encoded = encode.as_mut().map(|encode| encode()).transpose()?;
+        *encode = None;
+        Ok(self.embeddings.get_or_init(|| encoded.expect("the first call has encoded them")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn digests_that_start_alike_get_different_ids() {
+        let shape = SpanShape { n_tokens: 1, n_columns: None, is_causal: true };
+        let digest = |last| Hash::from_bytes(std::array::from_fn(|i| if i < 31 { 0xff } else { last }));
+        let [first, second, again] = [0, 1, 1].map(|last| Placeholder::of(digest(last), shape));
+        assert_eq!(
+            [first.token, second.token, again.token],
+            [Token::MAX, Placeholder::FIRST, Placeholder::FIRST]
+        );
+        drop(first);
+        assert_eq!(Placeholder::of(digest(2), shape).token, Token::MAX);
+    }
+}
