@@ -349,8 +349,8 @@ pub enum Unscreened {
     /// A sampler takes tensors, which hold every logit.
     #[error("a sampler in the layout takes tensors")]
     Tensors,
-    /// Something other than a scale or a soft cap stands between the weights and the logits.
-    #[error("its logits go through {0}, and only a scale and a soft cap can be followed")]
+    /// Something other than an adapter, a scale or a soft cap stands between the weights and the logits.
+    #[error("its logits go through {0}, and only adapters, a scale and a soft cap can be followed")]
     Operation(String),
     /// The weights' type or their layout in memory.
     #[error("its weights are stored as {0}")]

@@ -9,7 +9,7 @@ mod safetensors;
 use std::fs;
 use std::path::PathBuf;
 
-use ggml_sampler::convert::{ConvertError, Quant, convert};
+use ggml_sampler::convert::{ConvertError, Quant, convert, convert_projector};
 use ggml_sampler::{Error, Result};
 use peer::Peer;
 use serde_json::json;
@@ -218,4 +218,30 @@ fn a_truncated_or_overwritten_file_is_named() {
         fs::write(&file, whole).unwrap();
     }
     folder.convert(Quant::Q8_0).unwrap();
+}
+
+#[test]
+fn a_projector_is_converted_apart_from_its_language_model() {
+    let projector = |checkpoint: &Checkpoint| {
+        let folder = Folder::new(checkpoint);
+        let output = folder.0.path().join("mmproj.gguf");
+        let result = convert_projector(folder.0.path(), &output, |_, _| ());
+        assert_eq!(output.exists(), result.is_ok());
+        result.map_err(|error| error.to_string())
+    };
+    let seeing = || Checkpoint::new().with_vision();
+    assert_eq!(converted(&seeing(), Quant::Q8_0), converted(&Checkpoint::new(), Quant::Q8_0));
+    assert_eq!(projector(&seeing()), Ok(()));
+    assert!(projector(&Checkpoint::new()).unwrap_err().contains("no projector"));
+    for (key, value, reason) in [
+        ("hidden_act", json!("relu"), "hidden_act"),
+        ("image_size", json!(32), "tiles of 16 pixels"),
+        ("patch_size", json!(0), "patch_size"),
+        ("num_hidden_layers", json!(2), "layers.1.layer_norm1.weight is missing"),
+    ] {
+        let mut checkpoint = seeing();
+        checkpoint.config["vision_config"][key] = value;
+        let error = projector(&checkpoint).unwrap_err();
+        assert!(error.contains(reason), "{error}");
+    }
 }

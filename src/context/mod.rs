@@ -167,7 +167,6 @@ impl Context {
     ///
     /// # Errors
     /// If an adapter was loaded for another model, a scale is not finite, or there are more than [`Adapters::MAX`].
-    /// [`Error::Unscreened`] if one changes the output layer under [`Screen::On`](crate::Screen::On).
     pub fn set_adapters(&mut self, adapters: impl Into<Adapters>) -> Result<()> {
         let adapters = adapters.into();
         self.engine.check_adapters(&adapters).map(|()| self.switch_adapters(adapters))

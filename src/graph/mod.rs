@@ -44,7 +44,7 @@ pub use layers::{Rope, RopePairs};
 pub use log::log_to_tracing;
 pub use memory::{Buffer, Weights};
 #[cfg(feature = "llama")]
-pub(crate) use output_layer::{Bypass, OutputLayer, Product, Site, Transform};
+pub(crate) use output_layer::{Bypass, OutputLayer, Product, Site, Terms, Transform};
 pub(crate) use raw::{Argument, CustomOp, Foreign, try_build};
 pub use rows::Permutation;
 pub use rpc::serve;

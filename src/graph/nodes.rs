@@ -21,6 +21,36 @@ pub(crate) unsafe fn text(name: *const c_char) -> String {
     unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()
 }
 
+/// Whether a tensor is one of the two factors of a LoRA adapter.
+pub(crate) fn is_adapters(tensor: &sys::ggml_tensor) -> bool {
+    let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&tensor.name)).unwrap_or_default().to_bytes();
+    tensor.op == sys::GGML_OP_NONE && (name.ends_with(b".lora_a") || name.ends_with(b".lora_b"))
+}
+
+/// The nodes of `scale * B * (A * input)`, which a LoRA adapter adds to a product.
+#[derive(Clone, Copy)]
+pub(crate) struct AdapterTerm {
+    pub down: *mut sys::ggml_tensor,
+    pub up: *mut sys::ggml_tensor,
+    pub scale: *mut sys::ggml_tensor,
+}
+
+impl AdapterTerm {
+    /// The term that `node` adds to its first source, if that is what it does.
+    ///
+    /// # Safety
+    /// Its sources are null or live, and so are theirs.
+    pub(crate) unsafe fn added_by(node: &sys::ggml_tensor) -> Option<Self> {
+        // SAFETY: as the caller promises, and a scale has a source.
+        unsafe {
+            let is_sum =
+                |scale: &&sys::ggml_tensor| (node.op, scale.op) == (sys::GGML_OP_ADD, sys::GGML_OP_SCALE);
+            let up = node.src[1].as_ref().filter(is_sum)?.src[0];
+            is_adapters((*up).src[0].as_ref()?).then_some(Self { down: (*up).src[1], up, scale: node.src[1] })
+        }
+    }
+}
+
 /// How many consecutive rows of weights must stay together for ggml to multiply any of them. The error names a way of
 /// storing them in which rows cannot be taken apart.
 ///

@@ -135,7 +135,25 @@ fn check(bytes: &[u8]) -> Result<ImageFormat, ImageError> {
     let format =
         image::guess_format(bytes).ok().filter(ImageFormat::reading_enabled).ok_or(ImageError::Format)?;
     let (width, height) = decoder(bytes, format)?.dimensions();
-    check_size(width, height).map(|()| format)
+    check_size(width, height)?;
+    // The decoder would fill in the rest with grey.
+    if format == ImageFormat::Jpeg && !has_jpeg_ending(bytes) {
+        return Err(ImageError::Damaged("the file is cut short".into()));
+    }
+    Ok(format)
+}
+
+/// Whether the marker that ends a JPEG follows the start of its pixels. A thumbnail before them has such a marker too.
+fn has_jpeg_ending(bytes: &[u8]) -> bool {
+    const START_OF_SCAN: u8 = 0xda;
+    let mut rest = &bytes[2..];
+    while let [0xff, kind, high, low, ..] = *rest
+        && kind != START_OF_SCAN
+    {
+        let len = if kind == 0xff { 1 } else { 2 + usize::from(u16::from_be_bytes([high, low])) };
+        rest = rest.get(len..).unwrap_or_default();
+    }
+    rest.windows(2).any(|pair| pair == [0xff, 0xd9])
 }
 
 fn check_size(width: u32, height: u32) -> Result<(), ImageError> {

@@ -3,16 +3,20 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+#[path = "../common/companions.rs"]
+mod companions;
 mod generate;
+mod images;
 #[path = "../common/predictor.rs"]
 mod predictor;
 mod requests;
 mod sample;
 mod score;
+mod sequences;
 mod tools;
 
 use std::io::Write;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
 
@@ -34,9 +38,14 @@ fn run(args: &[&str], input: impl AsRef<[u8]>) -> Run {
     let (mut stdin, input) = (child.stdin.take().unwrap(), input.as_ref().to_vec());
     // A command that fails early does not read it.
     std::thread::spawn(move || stdin.write_all(&input));
-    let output = child.wait_with_output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Run { code: output.status.code(), out: text(output.stdout), err: text(output.stderr) }
+    child.wait_with_output().unwrap().into()
+}
+
+impl From<Output> for Run {
+    fn from(output: Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: output.status.code(), out: text(output.stdout), err: text(output.stderr) }
+    }
 }
 
 impl Run {

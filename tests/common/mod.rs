@@ -1,4 +1,4 @@
-//! Models for tests and benchmarks: tiny random ones, and SmolLM2.
+//! Models for tests and benchmarks: tiny random ones, SmolLM2 and SmolVLM.
 
 // Each test program uses its own part of this module.
 #![allow(dead_code, unused_imports)]
@@ -17,7 +17,7 @@ mod smollm2 {
 
     use ggml_sampler::Error;
     use ggml_sampler::convert::Quant;
-    use ggml_sampler::hub::{HubError, ModelSource};
+    use ggml_sampler::hub::{Hub, HubError, ModelSource};
 
     /// The sizes of SmolLM2-Instruct.
     #[derive(Debug, Clone, Copy)]
@@ -36,8 +36,22 @@ mod smollm2 {
             Size::B1_7 => "1.7B",
         };
         let name = format!("HuggingFaceTB/SmolLM2-{size}-Instruct:{quant}");
-        match name.parse::<ModelSource>().and_then(|source| source.resolve(|_| ())) {
-            Ok(path) => Some(path),
+        if_served(&name, name.parse::<ModelSource>().and_then(|source| source.resolve(|_| ())))
+    }
+
+    pub const SMOLVLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
+
+    /// Likewise for SmolVLM, with its projector.
+    pub fn smolvlm() -> Option<(PathBuf, PathBuf)> {
+        if_served(
+            SMOLVLM,
+            Hub::from_env().and_then(|hub| hub.resolve_with_projector(&SMOLVLM.parse()?, |_| ())),
+        )
+    }
+
+    fn if_served<T>(name: &str, resolved: Result<T, Error>) -> Option<T> {
+        match resolved {
+            Ok(files) => Some(files),
             Err(Error::Hub(
                 error @ (HubError::Offline { .. } | HubError::Network { .. } | HubError::Refused { .. }),
             )) => {

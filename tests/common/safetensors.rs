@@ -82,6 +82,41 @@ impl Checkpoint {
         Self { config, tokenizer, tensors: tensors.collect(), n_shards: 1 }
     }
 
+    /// The same language model within SmolVLM, with an encoder of one layer for tiles of 16 pixels.
+    pub fn with_vision(mut self) -> Self {
+        let vision = json!({
+            "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2,
+            "image_size": 16, "patch_size": 4,
+        });
+        self.config = json!({"model_type": "idefics3", "scale_factor": 2, "text_config": self.config, "vision_config": vision});
+        self.tensors = self
+            .tensors
+            .into_iter()
+            .map(|(name, tensor)| (name.replace("model.", "model.text_model."), tensor))
+            .collect();
+        let mut add = |name: String, shape: &[usize]| {
+            self.tensors.insert(name, (shape.to_vec(), vec![0.1; shape.iter().product()]))
+        };
+        let attention = ["q", "k", "v", "out"]
+            .map(|part| (format!("encoder.layers.0.self_attn.{part}_proj"), &[32, 32][..]));
+        let others = [
+            ("embeddings.patch_embedding", &[32, 3, 4, 4][..]),
+            ("encoder.layers.0.layer_norm1", &[32]),
+            ("encoder.layers.0.layer_norm2", &[32]),
+            ("encoder.layers.0.mlp.fc1", &[48, 32]),
+            ("encoder.layers.0.mlp.fc2", &[32, 48]),
+            ("post_layernorm", &[32]),
+        ];
+        for (name, shape) in attention.into_iter().chain(others.map(|(name, shape)| (name.to_owned(), shape)))
+        {
+            add(format!("model.vision_model.{name}.weight"), shape);
+            add(format!("model.vision_model.{name}.bias"), &shape[..1]);
+        }
+        add("model.vision_model.embeddings.position_embedding.weight".into(), &[16, 32]);
+        add("model.connector.modality_projection.proj.weight".into(), &[64, 128]);
+        self
+    }
+
     /// The repository's files, by name.
     pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
         let mut files = BTreeMap::from([
@@ -89,6 +124,12 @@ impl Checkpoint {
             ("tokenizer.json".to_owned(), self.tokenizer.to_string().into_bytes()),
             ("chat_template.jinja".to_owned(), b"{{ messages[0].content }}".to_vec()),
         ]);
+        if self.config.get("vision_config").is_some() {
+            let [size, tile] = [32, 16].map(|side| json!({"longest_edge": side}));
+            let settings = json!({"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5], "size": size, "max_image_size": tile});
+            files.insert("preprocessor_config.json".into(), settings.to_string().into_bytes());
+            files.insert("generation_config.json".into(), br#"{"eos_token_id": 2}"#.into());
+        }
         let mut weight_map = BTreeMap::new();
         for shard in 0..self.n_shards {
             let file = match self.n_shards {

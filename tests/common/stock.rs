@@ -91,6 +91,55 @@ impl Stock {
         assert_eq!(unsafe { sys::llama_decode(self.raw, batch) }, 0);
     }
 
+    /// Has mtmd's own helper encode an image with the projector in `path`, and decode it in `seq`.
+    #[cfg(feature = "images")]
+    pub fn decode_image(
+        &mut self,
+        seq: usize,
+        path: &std::path::Path,
+        [width, height]: [u32; 2],
+        pixels: &[u8],
+    ) {
+        unsafe extern "C" {
+            fn mtmd_helper_eval_chunks(
+                projector: *mut sys::mtmd_context,
+                context: *mut sys::llama_context,
+                chunks: *const sys::mtmd_input_chunks,
+                position: i32,
+                seq: i32,
+                n_batch: i32,
+                has_output: bool,
+                next_position: *mut i32,
+            ) -> i32;
+        }
+        assert_eq!(pixels.len() as u32, 3 * width * height);
+        let (path, position) =
+            (std::ffi::CString::new(path.to_str().unwrap()).unwrap(), &mut self.lengths[seq]);
+        // SAFETY: each object is valid until it is freed here, and the bitmap has all its pixels.
+        unsafe {
+            let params = sys::mtmd_context_params {
+                use_gpu: false,
+                n_threads: 1,
+                ..sys::mtmd_context_params_default()
+            };
+            let projector = sys::mtmd_init_from_file(path.as_ptr(), self.model.as_raw(), params);
+            assert!(!projector.is_null());
+            let (bitmap, chunks) =
+                (sys::mtmd_bitmap_init(width, height, pixels.as_ptr()), sys::mtmd_input_chunks_init());
+            let part = sys::mtmd_input_part { text: ptr::null(), bitmap };
+            assert_eq!(sys::mtmd_tokenize_from_parts(projector, chunks, &ptr::from_ref(&part), 1, false), 0);
+            assert_eq!(
+                mtmd_helper_eval_chunks(
+                    projector, self.raw, chunks, *position, seq as i32, 256, false, position
+                ),
+                0
+            );
+            sys::mtmd_input_chunks_free(chunks);
+            sys::mtmd_bitmap_free(bitmap);
+            sys::mtmd_free(projector);
+        }
+    }
+
     pub fn clear(&mut self, seq: usize) {
         // SAFETY: the context is valid.
         assert!(unsafe { sys::llama_memory_seq_rm(sys::llama_get_memory(self.raw), seq as i32, -1, -1) });

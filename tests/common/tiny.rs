@@ -78,6 +78,7 @@ pub struct Tiny {
     controls: Vec<String>,
     user_defined: Vec<String>,
     short_rope_limit: Option<u32>,
+    has_m_rope: bool,
 }
 
 impl Tiny {
@@ -101,6 +102,7 @@ impl Tiny {
             controls: Vec::new(),
             user_defined: Vec::new(),
             short_rope_limit: None,
+            has_m_rope: false,
         }
     }
 
@@ -149,6 +151,11 @@ impl Tiny {
     /// LongRoPE, whose factors change for a context of over `limit` tokens. For a Llama.
     pub fn long_rope(self, limit: u32) -> Self {
         Self { short_rope_limit: Some(limit), ..self }
+    }
+
+    /// Qwen2-VL's positions, which have a row and a column too. For [`Arch::Dense`].
+    pub fn m_rope(self) -> Self {
+        Self { has_m_rope: true, ..self }
     }
 
     /// The model's file, which is kept in the target directory between runs.
@@ -201,6 +208,7 @@ impl Tiny {
 
     fn describe(&self, header: &mut Header) {
         let name = match self.arch {
+            Arch::Dense if self.has_m_rope => "qwen2vl",
             Arch::Dense if matches!(self.output, Output::Divided(_)) => "granite",
             Arch::Dense if self.output == Output::Biased => "qwen2",
             Arch::Dense | Arch::MixtureOfExperts => "llama",
@@ -234,6 +242,9 @@ impl Tiny {
         if let Some(limit) = self.short_rope_limit {
             header.set("llama.rope.scaling.type", "longrope");
             header.set("llama.rope.scaling.original_context_length", limit);
+        }
+        if self.has_m_rope {
+            header.set("qwen2vl.rope.dimension_sections", vec![4, 6, 6, 0]);
         }
         header.set("general.name", "tiny");
         sizes.into_iter().for_each(|(key, size)| header.set(&format!("{name}.{key}"), size as u32));

@@ -290,3 +290,31 @@ fn a_full_disk_or_a_killed_conversion_leaves_no_broken_entry() {
     setup.resolve("owner/repo:F16").unwrap();
     assert_eq!((setup.cached("F16.gguf").len(), setup.cached(".incomplete").len()), (1, 0));
 }
+
+#[test]
+fn a_projector_is_fetched_only_when_it_is_wanted() {
+    let both = |hub: &Hub, name: &str| hub.resolve_with_projector(&name.parse().unwrap(), |_| ());
+    let names =
+        |(model, projector): (PathBuf, PathBuf)| [model, projector].map(|path| file_name(&path).to_owned());
+    let projectors =
+        ["mmproj-m-2B-f16.gguf", "mmproj-m-4B-BF16.gguf", "mmproj-m-4B-Q8_0.gguf", "mmproj-m-4B-f16.gguf"];
+    let setup = Setup::ggufs(&[&projectors[..], &["m-4B-Q8_0.gguf"]].concat());
+    setup.resolve("owner/repo").unwrap();
+    assert_eq!(setup.cached(".gguf"), ["m-4B-Q8_0.gguf"]);
+    for hub in [setup.hub.clone(), setup.hub.clone().offline(true)] {
+        assert_eq!(names(both(&hub, "owner/repo").unwrap()), ["m-4B-Q8_0.gguf", "mmproj-m-4B-f16.gguf"]);
+    }
+
+    // The checkpoint that a conversion has left is enough for the projector's.
+    let setup = Setup::new(Checkpoint::new().with_vision().files());
+    setup.resolve("owner/repo").unwrap();
+    assert_eq!(
+        names(both(&setup.hub.clone().offline(true), "owner/repo:F16").unwrap()),
+        ["repo-F16.gguf", "mmproj-repo-F16.gguf"]
+    );
+
+    for setup in [Setup::ggufs(&["m-Q8_0.gguf"]), Setup::new(Checkpoint::new().files())] {
+        assert!(matches!(both(&setup.hub, "owner/repo"), Err(Error::Hub(HubError::NoProjector { .. }))));
+        assert!(setup.cached(".gguf").is_empty() && setup.cached(".safetensors").is_empty());
+    }
+}

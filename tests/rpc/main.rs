@@ -2,6 +2,9 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[cfg(all(feature = "images", feature = "grammar"))]
+#[path = "../common/companions.rs"]
+mod companions;
 #[path = "../common/relay.rs"]
 mod relay;
 #[path = "../common/server.rs"]
@@ -12,6 +15,8 @@ mod stock;
 mod workload;
 
 mod connections;
+#[cfg(all(feature = "images", feature = "grammar"))]
+mod everything;
 mod reallocation;
 mod sharing;
 mod traffic;

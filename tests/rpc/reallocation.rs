@@ -51,7 +51,7 @@ fn assert_passed(output: &Output) {
     assert!(passed, "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
 }
 
-fn never_reallocates(body: impl FnOnce(Vec<Device>)) {
+pub fn never_reallocates(body: impl FnOnce(Vec<Device>)) {
     in_child(body).inspect(assert_passed);
 }
 

@@ -1,6 +1,6 @@
 //! A LoRA adapter's weights, loaded beside a model's.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
@@ -31,8 +31,6 @@ struct Loaded {
     model: Model,
     path: PathBuf,
     fingerprint: blake3::Hash,
-    /// The names of the weights that it changes.
-    changed: Vec<String>,
 }
 
 // SAFETY: llama.cpp only reads a loaded adapter.
@@ -50,7 +48,7 @@ impl Adapter {
         let path = path.as_ref();
         let fail = |reason| Error::Adapter { path: path.into(), reason };
         let file = header::open(path, fail)?;
-        let changed = Header::read(path).and_then(|header| check(&header, model)).map_err(fail)?;
+        Header::read_whole(path).and_then(|header| check(&header, model)).map_err(fail)?;
         let (name, fingerprint) = (header::c_path(path), fingerprint(&mut [file]).map_err(at(path))?);
 
         let _locks = (model.lock(), model.adapter_list().write());
@@ -62,7 +60,6 @@ impl Adapter {
             model: model.clone(),
             path: path.into(),
             fingerprint,
-            changed,
         })))
     }
 
@@ -122,11 +119,6 @@ impl Adapters {
         self == other && self.loaded.iter().zip(&*other.loaded).all(|(a, b)| Arc::ptr_eq(&a.0, &b.0))
     }
 
-    /// Whether any of them changes these weights.
-    pub(super) fn change(&self, weights: &str) -> bool {
-        self.loaded.iter().any(|adapter| adapter.0.changed.iter().any(|name| name == weights))
-    }
-
     /// # Safety
     /// The context is valid, and is on the model that these were checked for. They outlive its use of them.
     pub(super) unsafe fn apply(&self, context: *mut sys::llama_context) {
@@ -137,8 +129,8 @@ impl Adapters {
     }
 }
 
-/// Refuses what llama.cpp would load, and then either leave out or abort on. Returns the weights that it changes.
-fn check(header: &Header, model: &Model) -> Result<Vec<String>, String> {
+/// Refuses what llama.cpp would load, and then either leave out or abort on.
+fn check(header: &Header, model: &Model) -> Result<(), String> {
     let text = |key| header.string(key).map(|text| text.to_string_lossy()).unwrap_or_default();
     let (theirs, ours) =
         (text("general.architecture"), model.metadata("general.architecture").unwrap_or_default());
@@ -152,7 +144,7 @@ fn check(header: &Header, model: &Model) -> Result<Vec<String>, String> {
         return Err("its alpha is not finite".into());
     }
 
-    let mut pairs = HashMap::<String, [Option<Shape>; 2]>::new();
+    let mut pairs = BTreeMap::<String, [Option<Shape>; 2]>::new();
     for (name, kind, shape) in header.tensors() {
         let mut halves = [".lora_a", ".lora_b"].into_iter().enumerate();
         let Some((half, weights)) =
@@ -167,10 +159,10 @@ fn check(header: &Header, model: &Model) -> Result<Vec<String>, String> {
         }
         pairs.entry(weights.to_owned()).or_default()[half] = Some(shape);
     }
-    let mut changed: Vec<_> = pairs.keys().cloned().collect();
-    changed.sort_unstable();
-    changed.iter().try_for_each(|name| check_pair(name, pairs[name], &model.contents().shapes))?;
-    if changed.is_empty() { Err("it holds no weights".into()) } else { Ok(changed) }
+    if pairs.is_empty() {
+        return Err("it holds no weights".into());
+    }
+    pairs.into_iter().try_for_each(|(name, pair)| check_pair(&name, pair, &model.contents().shapes))
 }
 
 fn check_pair(name: &str, pair: [Option<Shape>; 2], shapes: &HashMap<String, Shape>) -> Result<(), String> {

@@ -38,7 +38,8 @@ pub(crate) struct LlamaEngine {
     device: Device,
     options: Options,
     params: ContextParams,
-    obstacle_to_moving_keys: Option<&'static str>,
+    /// See [`movable_caches`](super::rope::movable_caches).
+    movable_caches: Result<usize, &'static str>,
     layers: Layers,
     states: Option<HiddenStates>,
     /// Whether the next pass will reserve again, and so free buffers.
@@ -109,7 +110,7 @@ impl LlamaEngine {
         let batch = unsafe { RawBatch::new(context.raw()) };
         Ok(Self {
             adapters: Adapters::none(),
-            obstacle_to_moving_keys: hook.obstacle_to_moving_keys(),
+            movable_caches: hook.movable_caches(),
             memory,
             context,
             hook,
@@ -337,8 +338,7 @@ impl Engine for LlamaEngine {
     }
 
     fn check_discard(&self, n_following: usize) -> Result<()> {
-        let obstacle = self.memory.obstacle_to_discarding(n_following).or(self.obstacle_to_moving_keys);
-        obstacle.map_or(Ok(()), |obstacle| Err(Error::Unmovable(obstacle)))
+        self.memory.check_discard(n_following, self.movable_caches).map_err(Error::Unmovable)
     }
 
     fn discard(&mut self, seq: usize, range: Range<usize>, is_shared: bool) -> Result<()> {
@@ -374,13 +374,7 @@ impl Engine for LlamaEngine {
     }
 
     fn check_adapters(&self, adapters: &Adapters) -> Result<()> {
-        adapters.check(&self.context.model)?;
-        match self.params.screen {
-            Screen::On if adapters.change("output.weight") => {
-                Err(Error::Unscreened(Unscreened::Operation("an adapter".into())))
-            }
-            _ => Ok(()),
-        }
+        adapters.check(&self.context.model)
     }
 
     fn set_adapters(&mut self, adapters: &Adapters) -> bool {
@@ -391,7 +385,6 @@ impl Engine for LlamaEngine {
         unsafe { adapters.apply(self.context.raw()) };
         (self.adapters, self.will_reserve) = (adapters.clone(), true);
         self.rewriter.iter().for_each(|rewriter| rewriter.expect_another_graph());
-        self.hook.forget_output_layer();
         true
     }
 

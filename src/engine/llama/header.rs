@@ -140,7 +140,7 @@ pub(super) fn c_path(path: &Path) -> CString {
 pub(super) struct Header(NonNull<sys::gguf_context>);
 
 impl Header {
-    pub(super) fn read(path: &Path) -> Result<Self, String> {
+    fn read(path: &Path) -> Result<Self, String> {
         let path = c_path(path);
         let params = sys::gguf_init_params { no_alloc: true, ctx: ptr::null_mut() };
         // SAFETY: `path` is a C string.
@@ -148,6 +148,23 @@ impl Header {
         let (raw, errors) = capture_errors(read);
         let header = NonNull::new(raw.map_err(|exception| exception.0)?).map(Self);
         header.ok_or_else(|| format!("not a whole GGUF file: {}", super::reason(&errors)))
+    }
+
+    /// As [`read`](Self::read), and refuses a file that ends before its tensors do.
+    pub(super) fn read_whole(path: &Path) -> Result<Self, String> {
+        let header = Self::read(path)?;
+        let raw = header.0.as_ptr();
+        // SAFETY: the header is valid, and each index is in range.
+        let needed = unsafe {
+            let end = |index| {
+                sys::gguf_get_tensor_offset(raw, index).saturating_add(sys::gguf_get_tensor_size(raw, index))
+            };
+            (0..sys::gguf_get_n_tensors(raw))
+                .map(|index| end(index).saturating_add(sys::gguf_get_data_offset(raw)))
+                .max()
+        };
+        let (len, needed) = (path.metadata().map_or(0, |file| file.len()), needed.unwrap_or(0) as u64);
+        if len < needed { Err(format!("it is cut short, at {len} of {needed} bytes")) } else { Ok(header) }
     }
 
     /// The index of `key`, if its value has the type `kind`. ggml aborts on reading another type.

@@ -90,19 +90,14 @@ impl Hook {
         self.state.borrow().rows.is_some()
     }
 
-    /// Why the model's keys cannot be moved to other positions, going by the first graph.
-    pub(super) fn obstacle_to_moving_keys(&self) -> Option<&'static str> {
-        self.state.borrow().obstacle_to_moving_keys.flatten()
+    /// What [`movable_caches`](super::rope::movable_caches) made of the first graph, which has been built.
+    pub(super) fn movable_caches(&self) -> Result<usize, &'static str> {
+        self.state.borrow().movable_caches.expect("the subgraph is attached")
     }
 
     /// The screen's nodes, if the hook adds them.
     pub(super) fn screen(&self) -> Option<Ref<'_, ScreenNodes>> {
         Ref::filter_map(self.state.borrow(), |state| state.screen.as_ref()).ok()
-    }
-
-    /// Forgets what the newest graph showed of the output layer, since the next one may differ.
-    pub(super) fn forget_output_layer(&self) {
-        self.state.borrow_mut().screen.iter_mut().for_each(|screen| screen.layer = None);
     }
 
     /// Forgets the outputs of a call that failed.
@@ -187,7 +182,7 @@ struct State {
     rewriter: Option<Arc<Rewriter>>,
     n_shares: usize,
     /// `None` before the first graph.
-    obstacle_to_moving_keys: Option<Option<&'static str>>,
+    movable_caches: Option<Result<usize, &'static str>>,
     /// Whether the current graph has had its first call.
     begun: bool,
     /// The current graph's input that gives the head row of each logits row.
@@ -250,8 +245,7 @@ impl State {
                 if padded.op != sys::GGML_OP_PAD || (*logits).type_ != sys::GGML_TYPE_F32 {
                     return Err(unexpected("a row is not a view of the padded F32 logits"));
                 }
-                self.obstacle_to_moving_keys
-                    .get_or_insert_with(|| super::rope::obstacle_to_moving_keys(all_nodes(graph)));
+                self.movable_caches.get_or_insert_with(|| super::rope::movable_caches(all_nodes(graph)));
                 let n_rows = (*logits).ne[1];
                 let rows = sys::ggml_new_tensor_1d(context, sys::GGML_TYPE_I32, n_rows);
                 sys::ggml_set_input(sys::ggml_set_name(rows, c"sampling_rows".as_ptr()));

@@ -218,23 +218,29 @@ impl Memory {
         Ok(())
     }
 
-    /// Why tokens cannot be discarded where so many follow them, if this kind of memory rules that out.
-    pub(super) fn obstacle_to_discarding(&self, n_following: usize) -> Option<&'static str> {
+    /// Says why not, unless tokens can be discarded where so many follow them, given the graph's `movable_caches`.
+    pub(super) fn check_discard(
+        &self,
+        n_following: usize,
+        movable_caches: Result<usize, &'static str>,
+    ) -> Result<(), &'static str> {
         // SAFETY: the memory is valid.
         let can_shift = unsafe { sys::llama_memory_can_shift(self.raw.as_ptr()) };
-        match self.kind.window {
-            _ if self.kind.recurrent => Some("the model has a recurrent state"),
-            Some(Window::Chunked(_)) => Some("the model attends within fixed chunks"),
-            Some(_) if !self.kind.swa_full => Some("a sliding window needs swa_full"),
-            _ if !can_shift => {
-                Some("llama.cpp cannot move this model's positions, as is so for all with M-RoPE")
+        Err(match self.kind.window {
+            _ if self.kind.recurrent => "the model has a recurrent state",
+            Some(Window::Chunked(_)) => "the model attends within fixed chunks",
+            Some(_) if !self.kind.swa_full => "a sliding window needs swa_full",
+            _ if !can_shift => "llama.cpp cannot move this model's positions, as is so for all with M-RoPE",
+            // It keeps one cache for each kind, and aborts on moving one that has no layer.
+            Some(_) if movable_caches? < 2 => {
+                "llama.cpp needs layers both with and without the sliding window for that"
             }
             // The cells before them may have left the window, and be gone.
             Some(Window::Sliding(n)) if n_following < n => {
-                Some("a whole sliding window of tokens must follow them")
+                "a whole sliding window of tokens must follow them"
             }
-            _ => None,
-        }
+            _ => return movable_caches.map(drop),
+        })
     }
 
     /// Takes positions out of a sequence, and moves the later ones up. llama.cpp rotates their keys only before the next

@@ -21,6 +21,7 @@ use crate::{ContextParams, Device, Error, Image, ImageError, Prompt, Result, Tok
 
 /// Projectors whose spans depend on what comes before them in the prompt, or cannot share a pass with text.
 const UNSUPPORTED: [&str; 3] = ["cogvlm", "deepseek4v", "hunyuanvl"];
+const LACKS_MARKERS: &str = "it is for another model: this one lacks the tokens that mark an image";
 /// The side of a square image that reaches any projector's limit.
 const LARGE: u32 = 4096;
 
@@ -104,7 +105,7 @@ impl Projector {
         let _span = tracing::info_span!("load_projector", path = %path.display()).entered();
         let fail = |reason| Error::Projector { path: path.into(), reason };
         let file = header::open(path, fail)?;
-        Header::read(path).and_then(|header| check(&header)).map_err(fail)?;
+        let kind = Header::read_whole(path).and_then(|header| kind_of(&header)).map_err(fail)?;
         let max_tokens =
             params.image_max_tokens.map(|n| within("image_max_tokens", n, 1 << 16)).transpose()?;
         let digest = digest_of(fingerprint(&mut [file]).map_err(at(path))?, max_tokens.unwrap_or(0));
@@ -137,6 +138,9 @@ impl Projector {
 
         let largest = projector.split(digest, [LARGE; 2], None).map_err(fail)?;
         let n_tokens: usize = largest.spans.iter().map(|span| span.shape().n_tokens).sum();
+        projector
+            .check_pairing(&kind, largest.tokens.len() - n_tokens)
+            .map_err(|reason| fail(reason.into()))?;
         match max_tokens.filter(|&n| n_tokens > 2 * n) {
             Some(n) => {
                 let rule = format_args!("this projector still makes {n_tokens} embeddings of a large image");
@@ -185,6 +189,20 @@ impl Projector {
         self.encoder.model.id() == model.id()
     }
 
+    /// mtmd compares nothing but the two widths, which Gemma's and Qwen's models share with many others. Their projectors
+    /// put one marker on either side of an image, which another model would spell out.
+    fn check_pairing(&self, kind: &str, n_markers: usize) -> Result<(), &'static str> {
+        // SAFETY: the context is valid.
+        let has_m_rope = unsafe { sys::mtmd_decode_use_mrope(self.encoder.raw.as_ptr()) };
+        if (kind.starts_with("gemma") || kind.starts_with("qwen")) && n_markers != 2 {
+            Err(LACKS_MARKERS)
+        } else if kind.starts_with("qwen") && !has_m_rope {
+            Err("it is for another model: this one has no M-RoPE")
+        } else {
+            Ok(())
+        }
+    }
+
     /// Has mtmd cut an image into markers and spans. Without pixels they can be counted, but not encoded.
     fn split(
         &self,
@@ -219,9 +237,7 @@ impl Projector {
             let Some(shape) = chunk.shape(&self.encoder) else {
                 prompt.tokens.extend(chunk.markers().iter().map(|&marker| marker as Token));
                 if chunk.markers().iter().any(|&marker| model.vocabulary().kind(marker as Token).is_none()) {
-                    return Err(
-                        "it is for another model: this one lacks the tokens that mark an image".into()
-                    );
+                    return Err(LACKS_MARKERS.into());
                 }
                 continue;
             };
@@ -249,16 +265,19 @@ fn digest_of(digest: Hash, number: usize) -> Hash {
     blake3::keyed_hash(digest.as_bytes(), &(number as u64).to_le_bytes())
 }
 
-fn check(header: &Header) -> Result<(), String> {
+/// The projector's type, if it is one for images that can be used.
+fn kind_of(header: &Header) -> Result<String, String> {
     if header.flag("clip.has_vision_encoder") != Some(true) {
         return Err(
             "it holds no encoder for images; a projector's file is usually named mmproj-….gguf".into()
         );
     }
     let kind = header.string("clip.projector_type").or(header.string("clip.vision.projector_type"));
-    match kind.map(|kind| kind.to_string_lossy()).filter(|kind| UNSUPPORTED.contains(&&**kind)) {
-        Some(kind) => Err(format!("projectors of the type {kind} are not supported")),
-        None => Ok(()),
+    let kind = kind.unwrap_or_default().to_string_lossy().into_owned();
+    if UNSUPPORTED.contains(&&*kind) {
+        Err(format!("projectors of the type {kind} are not supported"))
+    } else {
+        Ok(kind)
     }
 }
 
@@ -278,7 +297,6 @@ unsafe impl Sync for Encoder {}
 
 impl Encoder {
     fn encode(&self, chunk: &Chunk, n_tokens: usize) -> Result<Vec<f32>> {
-        let _span = tracing::debug_span!("encode_image", tokens = n_tokens).entered();
         let (_running, context) = (self.running.lock(), self.raw.as_ptr());
         // SAFETY: the chunk is one of this context's images, and nothing else is encoding.
         let (status, errors) =
@@ -295,6 +313,7 @@ impl Encoder {
             return Err(Error::Backend("the projector has made embeddings that are not finite".into()));
         }
         self.n_encoded.fetch_add(1, Ordering::Relaxed);
+        tracing::debug!(n_tokens, "encoded a span");
         Ok(embeddings.to_vec())
     }
 }

@@ -1,5 +1,6 @@
 //! Rotary positions in llama.cpp: their settings, and whether cached keys can be moved to other ones.
 
+use std::collections::HashSet;
 use std::ffi::CStr;
 
 use ggml_sys as sys;
@@ -78,27 +79,25 @@ pub(super) fn describe(rope: &Rope) -> impl Iterator<Item = (&'static str, Optio
     numbers.chain([("rope_scaling", rope.scaling.map(|scaling| scaling.to_string()))])
 }
 
-/// Why llama.cpp would spoil the keys of this graph by moving them to other positions, if it would.
+/// The number of caches that a graph stores keys in, or why llama.cpp would spoil those by moving them.
 ///
 /// It moves a key by rotating it once more, with the model's own RoPE. That is right only if the last thing that was
 /// done to every key was a pure rotation.
 ///
 /// # Safety
 /// The nodes are live, and so are their sources.
-pub(super) unsafe fn obstacle_to_moving_keys(nodes: &[*mut sys::ggml_tensor]) -> Option<&'static str> {
+pub(super) unsafe fn movable_caches(nodes: &[*mut sys::ggml_tensor]) -> Result<usize, &'static str> {
+    const UNROTATED: &str = "some layer of this model does not store its keys by rotary positions";
+    // The layers of one cache share their list of cells.
+    let mut cell_lists = HashSet::new();
     // SAFETY: as the caller promises. Each of these operations has the source that is read, and a name ends in a NUL.
     unsafe {
         let is_cache =
             |cache: &sys::ggml_tensor| CStr::from_ptr(cache.name.as_ptr()).to_bytes().starts_with(b"cache_k");
         let stores = nodes.iter().map(|&node| &*node).filter(|node| node.op == sys::GGML_OP_SET_ROWS);
-        let mut stores = stores.filter(|node| node.view_src.as_ref().is_some_and(is_cache)).peekable();
-        let unrotated = "some layer of this model does not store its keys by rotary positions";
-        if stores.peek().is_none() {
-            return Some(unrotated);
-        }
-        stores.find_map(|store| {
+        for store in stores.filter(|node| node.view_src.as_ref().is_some_and(is_cache)) {
             if ![sys::GGML_TYPE_F16, sys::GGML_TYPE_F32].contains(&store.type_) {
-                return Some("llama.cpp moves keys soundly only in a K cache of F16 or F32");
+                return Err("llama.cpp moves keys soundly only in a K cache of F16 or F32");
             }
             let mut key = &*store.src[0];
             while key.op != sys::GGML_OP_ROPE {
@@ -106,15 +105,19 @@ pub(super) unsafe fn obstacle_to_moving_keys(nodes: &[*mut sys::ggml_tensor]) ->
                     sys::GGML_OP_VIEW | sys::GGML_OP_RESHAPE | sys::GGML_OP_CONT => &*key.src[0],
                     // In latent attention, only the key's second part is rotated.
                     sys::GGML_OP_CONCAT => &*key.src[1],
-                    _ => return Some(unrotated),
+                    _ => return Err(UNROTATED),
                 };
             }
             let [freq_scale, ext_factor, attn_factor] =
                 [6, 7, 8].map(|i| f32::from_bits(key.op_params[i] as u32));
             let growth = if ext_factor == 0.0 { 1.0 } else { 1.0 - 0.1 * freq_scale.ln() };
-            ((attn_factor * growth - 1.0).abs() > 1e-6).then_some(
-                "under YaRN or an attention factor, llama.cpp scales every key again when it moves any",
-            )
-        })
+            if (attn_factor * growth - 1.0).abs() > 1e-6 {
+                return Err(
+                    "under YaRN or an attention factor, llama.cpp scales every key again when it moves any",
+                );
+            }
+            cell_lists.insert(store.src[1]);
+        }
     }
+    if cell_lists.is_empty() { Err(UNROTATED) } else { Ok(cell_lists.len()) }
 }

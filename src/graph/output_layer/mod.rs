@@ -1,4 +1,4 @@
-//! The end of a model's graph: one matrix product, then perhaps a scale and a soft cap.
+//! The end of a model's graph: one matrix product, then perhaps what adapters add, a scale and a soft cap.
 
 mod product;
 mod site;
@@ -11,12 +11,15 @@ use ggml_sys as sys;
 pub(crate) use product::Product;
 pub(crate) use site::{Bypass, Site};
 
+/// What each adapter adds to the product of one hidden state, with a value for every token.
+pub(crate) type Terms<'a> = Vec<&'a [f32]>;
+
 /// The nodes that turn hidden states into logits, with weights in the CPU's memory.
 ///
 /// It holds copies of the nodes, so it outlives the graph that it was found in, but not the weights.
 pub(crate) struct OutputLayer {
     weights: sys::ggml_tensor,
-    /// The product, then each elementwise node after it.
+    /// The product, then each elementwise node after it, apart from the sums with [`Terms`].
     nodes: Vec<sys::ggml_tensor>,
     /// How many consecutive rows ggml has interleaved in memory. It is 1 unless it has repacked them.
     pub group: usize,

@@ -31,13 +31,14 @@ impl Product {
         Ok(Self { executor: Executor::alone()?, weights: Vec::new(), out: Vec::new() })
     }
 
-    /// Appends the logits of `ids`, which rise, for hidden state `index` of a batch. Returns how many rows of
-    /// weights that took.
+    /// Appends the logits of `ids`, which rise, for hidden state `index` of a batch, to whose products adapters add
+    /// `terms`. Returns how many rows of weights that took.
     pub(crate) fn logits(
         &mut self,
         layer: &OutputLayer,
         hidden: &[f32],
         index: usize,
+        terms: &[&[f32]],
         ids: &[Token],
         logits: &mut Vec<f32>,
     ) -> Result<usize> {
@@ -58,11 +59,19 @@ impl Product {
             let shortfall = layer.n_rows().wrapping_neg() % 4;
             let n_rows = (piece.len() * group + shortfall).next_multiple_of(RUN) - shortfall;
             let weights = bytemuck::cast_slice(&self.weights);
+            let add_terms = |out: &mut [f32]| {
+                for (ids, out) in piece.iter().zip(out[index * n_rows..].chunks_mut(group)) {
+                    for id in ids.iter().map(|&id| id as usize) {
+                        terms.iter().for_each(|term| out[id % group] += term[id]);
+                    }
+                }
+            };
             layer.multiply(
                 &mut self.executor,
                 &weights[..n_rows * layer.row_bytes()],
                 hidden,
                 &mut self.out,
+                add_terms,
             )?;
             for (ids, out) in piece.iter().zip(self.out[index * n_rows..].chunks(group)) {
                 logits.extend(ids.iter().map(|&id| out[id as usize % group]));
@@ -78,17 +87,19 @@ impl OutputLayer {
     pub(crate) fn all_logits(&self, threads: &mut Threads, hidden: &[f32]) -> Result<Vec<f32>> {
         // SAFETY: the threads are borrowed until the executor is dropped.
         let (mut executor, mut logits) = (unsafe { Executor::new(threads) }?, Vec::new());
-        self.multiply(&mut executor, self.bytes(0..self.n_rows()), hidden, &mut logits)?;
+        self.multiply(&mut executor, self.bytes(0..self.n_rows()), hidden, &mut logits, |_| ())?;
         Ok(logits)
     }
 
-    /// Runs the layer's nodes on `weights`, which are whole groups of its rows, with their alignment.
+    /// Runs the layer's nodes on `weights`, which are whole groups of its rows, with their alignment. `edit` may change
+    /// the products before the other nodes get them.
     fn multiply(
         &self,
         executor: &mut Executor,
         weights: &[u8],
         hidden: &[f32],
         out: &mut Vec<f32>,
+        edit: impl FnOnce(&mut [f32]),
     ) -> Result<()> {
         let (n_rows, n_states) = (weights.len() / self.row_bytes(), hidden.len() / self.width());
         assert!(n_rows > 0 && n_rows.is_multiple_of(self.group) && n_states > 0);
@@ -119,7 +130,9 @@ impl OutputLayer {
         // shapes agree with each other and with the slices, of which only `out` is written.
         unsafe {
             (1..n_nodes).for_each(|index| (*nodes.add(index)).src[0] = nodes.add(index - 1));
-            executor.run((0..n_nodes).map(|index| nodes.add(index)))
+            executor.run([nodes].into_iter())?;
+            edit(std::slice::from_raw_parts_mut(out, n_rows * n_states));
+            if n_nodes > 1 { executor.run((1..n_nodes).map(|index| nodes.add(index))) } else { Ok(()) }
         }
     }
 }

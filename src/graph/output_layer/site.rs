@@ -4,11 +4,11 @@ use std::ops::RangeInclusive;
 
 use ggml_sys as sys;
 
-use super::{OutputLayer, Precision, Transform};
+use super::{OutputLayer, Precision, Terms, Transform};
 use crate::error::Unscreened;
 use crate::graph::builder::Raw;
 use crate::graph::executor::MAX_NODES;
-use crate::graph::nodes::{all_nodes, interleaved_rows, text};
+use crate::graph::nodes::{AdapterTerm, all_nodes, interleaved_rows, text};
 
 /// Scales beyond these could make a finite product overflow or vanish.
 const SCALES: RangeInclusive<f32> = 1e-6..=1e6;
@@ -18,6 +18,8 @@ pub(crate) struct Site {
     cgraph: *mut sys::ggml_cgraph,
     /// The layer's nodes, the product first.
     nodes: Vec<Raw>,
+    /// What adapters add to the product, in order.
+    terms: Vec<AdapterTerm>,
     /// How many nodes the graph had when the layer was found.
     n_before: usize,
     /// The layer's input.
@@ -37,7 +39,7 @@ impl Site {
         // SAFETY: as the caller promises. A node's sources are null or live.
         unsafe {
             let (mut nodes, mut node) = (vec![logits], &*logits);
-            while node.op != sys::GGML_OP_MUL_MAT {
+            while node.op != sys::GGML_OP_MUL_MAT && AdapterTerm::added_by(node).is_none() {
                 let is_tanh =
                     node.op == sys::GGML_OP_UNARY && sys::ggml_get_unary_op(node) == sys::GGML_UNARY_OP_TANH;
                 if !(is_tanh || node.op == sys::GGML_OP_SCALE) || nodes.len() == MAX_NODES {
@@ -46,6 +48,16 @@ impl Site {
                 nodes.insert(0, node.src[0]);
                 node = &*node.src[0];
             }
+            let (mut copies, mut terms) = (Vec::from_iter(nodes.iter().map(|&node| *node)), Vec::new());
+            while let Some(term) = AdapterTerm::added_by(node) {
+                terms.insert(0, term);
+                nodes.insert(0, node.src[0]);
+                node = &*node.src[0];
+            }
+            if node.op != sys::GGML_OP_MUL_MAT {
+                return Err(Unscreened::Operation(text(sys::ggml_op_desc(node))));
+            }
+            copies[0] = *node;
             let [weights, hidden, ..] = node.src;
             let all = all_nodes(cgraph);
             let uses_layer = |other: &&Raw| (***other).src.iter().any(|source| nodes.contains(source));
@@ -60,7 +72,6 @@ impl Site {
                 return Err(Unscreened::Operation("a product of another shape".into()));
             }
 
-            let copies: Vec<_> = nodes.iter().map(|&node| *node).collect();
             let unknown_type = || Unscreened::Storage(text(sys::ggml_type_name((*weights).type_)));
             let layer = OutputLayer {
                 weights: *weights,
@@ -70,7 +81,7 @@ impl Site {
                 is_reproducible: false,
                 nodes: copies,
             };
-            Ok((Self { cgraph, nodes, n_before: all.len(), hidden }, layer))
+            Ok((Self { cgraph, nodes, terms, n_before: all.len(), hidden }, layer))
         }
     }
 
@@ -88,19 +99,44 @@ impl Site {
         let n_added = all.len() - self.n_before - followers.len();
         let first = all.iter().position(|&node| node == self.nodes[0]).expect("the layer is in the graph");
         all[first..].rotate_right(n_added);
-        Ok(Bypass([self.nodes, followers].concat()))
+        // The adapters' terms need only the hidden states. Their memory stays until the layer has added them.
+        all[first..].sort_by_key(|node| {
+            !self.terms.iter().any(|term| [term.down, term.up, term.scale].contains(node))
+        });
+        Ok(Bypass {
+            nodes: [self.nodes, followers].concat(),
+            terms: self.terms.iter().map(|term| term.scale).collect(),
+        })
     }
 }
 
 /// Nodes that an earlier node of their graph can switch off.
-pub(crate) struct Bypass(Vec<Raw>);
+pub(crate) struct Bypass {
+    nodes: Vec<Raw>,
+    /// What adapters add to the product. These run before that earlier node.
+    terms: Vec<Raw>,
+}
 
-// SAFETY: the pointers are followed only in `skip`, whose caller has the nodes to itself.
+// SAFETY: the pointers are followed only while the graph runs, and only `skip` writes, whose caller has the nodes to itself.
 unsafe impl Send for Bypass {}
 // SAFETY: as above.
 unsafe impl Sync for Bypass {}
 
 impl Bypass {
+    /// What each adapter adds to the products of one output, in order.
+    ///
+    /// # Safety
+    /// The CPU is running a node that [`Site::precede`] has placed, and the result does not outlive that.
+    pub(crate) unsafe fn terms<'a>(&self, output: usize) -> Terms<'a> {
+        // SAFETY: each term has been computed, as contiguous rows of F32, and nothing writes to it now.
+        let row = |&term: &Raw| unsafe {
+            let [n_rows, n_outputs, ..] = (*term).ne.map(|n| n as usize);
+            &std::slice::from_raw_parts((*term).data.cast::<f32>(), n_rows * n_outputs)[output * n_rows..]
+                [..n_rows]
+        };
+        self.terms.iter().map(row).collect()
+    }
+
     /// Sets whether the nodes are passed over. The CPU's threads read a node's flag only as they reach it,
     /// which is after they have all left the node before.
     ///
@@ -108,7 +144,7 @@ impl Bypass {
     /// One thread calls this, from a node that [`Site::precede`] has placed, while the CPU runs that node.
     pub(crate) unsafe fn skip(&self, skip: bool) {
         let flag = sys::GGML_TENSOR_FLAG_COMPUTE as i32;
-        for &node in &self.0 {
+        for &node in &self.nodes {
             // SAFETY: as the caller promises.
             unsafe { (*node).flags = if skip { (*node).flags & !flag } else { (*node).flags | flag } };
         }

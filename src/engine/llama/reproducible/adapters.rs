@@ -7,15 +7,9 @@ use std::{ptr, slice};
 
 use ggml_sys as sys;
 
-type Node = *mut sys::ggml_tensor;
+use crate::graph::nodes::AdapterTerm;
 
-/// The nodes of `scale * B * (A * input)`.
-#[derive(Clone, Copy)]
-struct Term {
-    down: Node,
-    up: Node,
-    scale: Node,
-}
+type Node = *mut sys::ggml_tensor;
 
 /// # Safety
 /// The nodes are those of a graph that is not allocated yet, with their weights in the CPU's memory. Nothing else is
@@ -25,8 +19,10 @@ pub(super) unsafe fn sort_terms(nodes: &[Node]) {
     for &node in nodes {
         // SAFETY: as the caller promises. The terms of one sum have the same input, and results of the same shape.
         unsafe {
-            let Some(term) = Term::added_by(&*node) else { continue };
-            if (*node).src[0] != sum || terms.last().is_some_and(|last: &Term| last.input() != term.input()) {
+            let Some(term) = AdapterTerm::added_by(&*node) else { continue };
+            if (*node).src[0] != sum
+                || terms.last().is_some_and(|last: &AdapterTerm| last.input() != term.input())
+            {
                 terms.clear();
             }
             sum = node;
@@ -40,23 +36,7 @@ pub(super) unsafe fn sort_terms(nodes: &[Node]) {
 }
 
 /// Each method needs what [`sort_terms`] does.
-impl Term {
-    unsafe fn added_by(node: &sys::ggml_tensor) -> Option<Self> {
-        // SAFETY: a node's sources are null or live, and a name ends in a NUL.
-        unsafe {
-            let scale = node.src[1]
-                .as_ref()
-                .filter(|scale| (node.op, scale.op) == (sys::GGML_OP_ADD, sys::GGML_OP_SCALE))?;
-            let up = &*scale.src[0];
-            let name = std::ffi::CStr::from_ptr(up.src[0].as_ref()?.name.as_ptr());
-            name.to_bytes().ends_with(b".lora_b").then_some(Self {
-                down: up.src[1],
-                up: scale.src[0],
-                scale: node.src[1],
-            })
-        }
-    }
-
+impl AdapterTerm {
     unsafe fn input(self) -> Node {
         // SAFETY: the node is live.
         unsafe { (*self.down).src[1] }

@@ -39,9 +39,9 @@ impl SlabProduct {
         let (weights, input, group) = unsafe {
             let (weights, input) = (&*node.src[0], &*node.src[1]);
             let whole = weights.view_src.as_ref().unwrap_or(weights);
-            if whole.buffer.is_null()
-                || sys::ggml_backend_buffer_get_usage(whole.buffer) != sys::GGML_BACKEND_BUFFER_USAGE_WEIGHTS
-            {
+            let is_weights = !whole.buffer.is_null()
+                && sys::ggml_backend_buffer_get_usage(whole.buffer) == sys::GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+            if !is_weights && !nodes::is_adapters(whole) {
                 return Err(Irreproducible::Operation("a product of two activations".into()).into());
             }
             (weights, input, nodes::interleaved_rows(whole).map_err(Irreproducible::Storage)?)

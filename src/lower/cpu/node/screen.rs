@@ -19,6 +19,9 @@ use crate::lower::cpu::screen::{Attempt, Ending, MAX_OUTPUTS, Output, Plan, Scre
 use crate::lower::cpu::simd::Isa;
 use crate::program::Op;
 
+/// What an adapter may add to a logit. Beyond this, or if it is NaN, the real head takes over.
+const MAX_TERM: f32 = 1e15;
+
 /// One context's screen: what its nodes are told before a batch, and what they tell after it.
 pub(crate) struct Screener {
     shared: Arc<Shared>,
@@ -124,10 +127,10 @@ impl CustomOp for ScreenStage {
             // Each stage makes the other's counter ready.
             if self.scans {
                 run.next_row.store(0, Ordering::Relaxed);
-                run.scan(&plans, node, thread);
+                run.scan(&plans, node, bypass, thread);
             } else {
                 run.next_chunk.store(0, Ordering::Relaxed);
-                if run.settle(&plans, &kernel.spec, node, &self.shared.workers) {
+                if run.settle(&plans, &kernel.spec, node, bypass, &self.shared.workers) {
                     bypass.skip(true);
                 }
             }
@@ -164,7 +167,7 @@ impl RunningTask {
     ///
     /// # Safety
     /// `node` is the running first stage, and has a row for each plan.
-    unsafe fn scan(&self, plans: &[&Plan], node: &ggml_tensor, thread: usize) {
+    unsafe fn scan(&self, plans: &[&Plan], node: &ggml_tensor, bypass: &Bypass, thread: usize) {
         let rows: PerOutput<_> = (0..plans.len()).filter(|&row| plans[row].scans()).collect();
         let Some(sketch) = self.task.sketch.as_ref().filter(|_| !rows.is_empty()) else { return };
         // SAFETY: the hidden states are only read.
@@ -181,6 +184,8 @@ impl RunningTask {
             }
         }
         let Some(queries) = queries else { return };
+        // SAFETY: the stage is running.
+        let terms: PerOutput<_> = rows.iter().map(|&row| unsafe { bypass.terms(row) }).collect();
         let isa = Isa::widest();
         while let Some(chunk) = claim(&self.next_chunk, sketch.n_chunks()) {
             let tokens = sketch.chunk_tokens(chunk);
@@ -188,7 +193,13 @@ impl RunningTask {
             // SAFETY: the chunk is this thread's, and the rows are distinct.
             let part = |&row: &usize| unsafe { Matrix(node).part_mut(row, tokens.clone()) };
             let mut bounds: PerOutput<_> = rows.iter().map(part).collect();
-            queries.scan(chunk, &mut bounds);
+            queries.scan(chunk, &terms, &mut bounds);
+            let is_tame = |term: &&[f32]| {
+                term.iter().take(tokens.end).skip(tokens.start).all(|value| value.abs() < MAX_TERM)
+            };
+            if !terms.iter().flatten().all(is_tame) {
+                self.progress.lock().has_given_up = true;
+            }
             for (&row, bounds) in rows.iter().zip(bounds) {
                 // SAFETY: as above.
                 let maxima = unsafe { maxima.part_mut(row, blocks.clone()) };
@@ -211,6 +222,7 @@ impl RunningTask {
         plans: &[&Plan],
         spec: &Spec,
         node: &ggml_tensor,
+        bypass: &Bypass,
         workers: &Mutex<Vec<ScreenWorker>>,
     ) -> bool {
         let (task, readback) = (&self.task, spec.draw.expect("the kernel's node draws"));
@@ -231,6 +243,7 @@ impl RunningTask {
                     hidden: matrix(argument::RAW).values(),
                     index: row,
                     length,
+                    terms: bypass.terms(row),
                     bounds: matrix(argument::LOGITS).row_mut(row),
                     maxima: matrix(argument::MAXIMA).part_mut(row, 0..spec.n_tokens.div_ceil(BLOCK)),
                 };

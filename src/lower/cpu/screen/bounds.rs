@@ -7,7 +7,7 @@ use super::rotation::Column;
 use super::sketch::{CHUNK, Chunk, MIDDLE, Sketch};
 use super::{MAX_OUTPUTS, SIGMAS};
 use crate::Token;
-use crate::graph::Transform;
+use crate::graph::{Terms, Transform};
 use crate::lower::cpu::block::for_vectors;
 use crate::lower::cpu::simd::{Isa, Lanes, Vector, vectorize};
 
@@ -23,12 +23,12 @@ pub(in crate::lower::cpu) struct Queries<'a> {
     sketch: &'a Sketch,
     transform: Transform,
     pieces: Vec<Piece>,
-    terms: Vec<Terms>,
+    scalings: Vec<Scaling>,
 }
 
 /// What turns one query's sums of products into logits.
 #[derive(Clone, Copy)]
-struct Terms {
+struct Scaling {
     /// The value of a byte of 1.
     step: f32,
     /// The sum that a row of zeros would give.
@@ -50,7 +50,7 @@ impl<'a> Queries<'a> {
         let rotated = &mut columns;
         vectorize!(sketch.isa, |s| sketch.rotation.apply(s, rotated));
 
-        let (n_states, mut terms) = (states.len(), Vec::new());
+        let (n_states, mut scalings) = (states.len(), Vec::new());
         let mut pieces = vec![[0; COLUMNS]; n_states * sketch.width / COLUMNS];
         for (index, state) in states.enumerate() {
             let length = product(state, state).sqrt();
@@ -67,15 +67,15 @@ impl<'a> Queries<'a> {
                 sum += byte;
             }
             let shift = product(state, &sketch.mean) as f32;
-            terms.push(Terms { step, zero: MIDDLE * sum, shift, length: length as f32 });
+            scalings.push(Scaling { step, zero: MIDDLE * sum, shift, length: length as f32 });
         }
-        Some(Self { sketch, transform, pieces, terms })
+        Some(Self { sketch, transform, pieces, scalings })
     }
 
     /// Writes each query's bounds on the logits of one [chunk](Sketch::chunk_tokens). Those beyond the last token
-    /// mean nothing.
-    pub(in crate::lower::cpu) fn scan(&self, chunk: usize, out: &mut [&mut [f32]]) {
-        let Self { sketch, transform, pieces, terms } = self;
+    /// mean nothing. `added` is empty, or has for each query what adapters add to its products.
+    pub(in crate::lower::cpu) fn scan(&self, chunk: usize, added: &[Terms<'_>], out: &mut [&mut [f32]]) {
+        let Self { sketch, transform, pieces, scalings } = self;
         let (dot, Chunk { tiles, scales }) = (Dot::fastest(), &sketch.chunks[chunk]);
         vectorize!(sketch.isa, |s| {
             // Read at once, the scales cost one wait for memory, and not one for each panel.
@@ -83,18 +83,26 @@ impl<'a> Queries<'a> {
             for ((step, margin), &scale) in steps.iter_mut().zip(&mut margins).zip(scales.as_flattened()) {
                 (*step, *margin) = (scale.step(), SIGMAS * sketch.deviation(scale));
             }
-            let sums = &mut [[0; ROWS]; MAX_OUTPUTS][..terms.len()];
+            let sums = &mut [[0; ROWS]; MAX_OUTPUTS][..scalings.len()];
             for (first, tiles) in (0..).step_by(ROWS).zip(tiles.chunks_exact(sketch.width / COLUMNS)) {
                 dot.run(tiles, pieces, sums);
-                for ((sums, terms), out) in sums.iter().zip(terms).zip(&mut *out) {
+                for (query, ((sums, scaling), out)) in sums.iter().zip(scalings).zip(&mut *out).enumerate() {
                     let mut centred = [0.0; ROWS];
                     for row in 0..ROWS {
-                        centred[row] = (sums[row] as f32 - terms.zero) * terms.step;
+                        centred[row] = (sums[row] as f32 - scaling.zero) * scaling.step;
                     }
                     for_vectors!(s, at in ROWS, {
-                        let estimate = s.load(&centred, at).mul_add(s.load(&steps, first + at), s.splat(terms.shift));
-                        let bound = s.load(&margins, first + at).mul_add(s.splat(terms.length), estimate);
-                        transformed(s, bound, *transform).store(out, first + at);
+                        let estimate = s.load(&centred, at).mul_add(s.load(&steps, first + at), s.splat(scaling.shift));
+                        let bound = s.load(&margins, first + at).mul_add(s.splat(scaling.length), estimate);
+                        bound.store(out, first + at);
+                    });
+                    // A rounded sum never falls when a part of it rises, so these are still bounds.
+                    for term in added.get(query).into_iter().flatten() {
+                        let term = term.get(sketch.chunk_tokens(chunk).start + first..).unwrap_or_default();
+                        out[first..][..ROWS].iter_mut().zip(term).for_each(|(bound, value)| *bound += value);
+                    }
+                    for_vectors!(s, at in ROWS, {
+                        transformed(s, s.load(out, first + at), *transform).store(out, first + at);
                     });
                 }
             }
@@ -103,7 +111,7 @@ impl<'a> Queries<'a> {
 
     /// The length of one hidden state.
     pub(in crate::lower::cpu) fn length(&self, index: usize) -> f32 {
-        self.terms[index].length
+        self.scalings[index].length
     }
 }
 

@@ -86,10 +86,10 @@ impl Sketch {
         for chunk in (0..self.n_chunks()).filter(|&chunk| chunk == 0 || chunk + 1 == self.n_chunks()) {
             let (tokens, start) = (self.chunk_tokens(chunk), bounds.len());
             bounds.resize(start + tokens.len(), 0.0);
-            queries.scan(chunk, &mut [&mut bounds[start..]]);
+            queries.scan(chunk, &[], &mut [&mut bounds[start..]]);
             ids.extend(tokens.filter(|&id| id < self.n_rows).map(|id| id as Token));
         }
-        product.logits(layer, &hidden, 0, &ids, &mut logits)?;
+        product.logits(layer, &hidden, 0, &[], &ids, &mut logits)?;
         let mut errors = ids.iter().zip(bounds).zip(logits).filter_map(|((&id, bound), logit)| {
             self.error(layer.transform, queries.length(0), id, bound, logit)
         });
@@ -110,7 +110,7 @@ pub(crate) fn is_bit_equal(layer: &OutputLayer, threads: &mut Threads, n_outputs
     ids.reverse();
     let (mut product, mut apart) = (Product::new()?, Vec::new());
     for index in 0..n_outputs {
-        product.logits(layer, &hidden, index, &ids, &mut apart)?;
+        product.logits(layer, &hidden, index, &[], &ids, &mut apart)?;
     }
     let all = layer.all_logits(threads, &hidden)?;
     let whole = all.chunks(n_rows).flat_map(|logits| ids.iter().map(|&id| logits[id as usize]));

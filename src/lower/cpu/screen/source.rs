@@ -2,7 +2,7 @@
 
 use super::plan::{Plan, Search};
 use super::{Sketch, Task};
-use crate::graph::Product;
+use crate::graph::{Product, Terms};
 use crate::lower::cpu::block::DEAD;
 use crate::lower::cpu::kernel::{self, Report};
 use crate::lower::cpu::source::{Known, Plain, Source};
@@ -52,6 +52,7 @@ pub(in crate::lower::cpu) struct Output<'a> {
     pub hidden: &'a [f32],
     pub index: usize,
     pub length: f32,
+    pub terms: Terms<'a>,
     /// Whole blocks of bounds and their maxima, if the plan scans. Otherwise room for as much.
     pub bounds: &'a mut [f32],
     pub maxima: &'a mut [f32],
@@ -99,8 +100,9 @@ impl<'a> Output<'a> {
     fn compute(&self, memory: &mut Memory, spent: &mut Spent) -> Result<(), GaveUp> {
         let Memory { product, ids, logits, .. } = memory;
         logits.clear();
-        spent.n_rows +=
-            product.logits(&self.task.layer, self.hidden, self.index, ids, logits).or(Err(GaveUp))?;
+        spent.n_rows += product
+            .logits(&self.task.layer, self.hidden, self.index, &self.terms, ids, logits)
+            .or(Err(GaveUp))?;
         Ok(())
     }
 

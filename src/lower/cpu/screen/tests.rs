@@ -58,7 +58,7 @@ impl Weights {
         for chunk in 0..sketch.n_chunks() {
             let mut parts: Vec<_> =
                 bounds.iter_mut().map(|row| &mut row[sketch.chunk_tokens(chunk)]).collect();
-            queries.scan(chunk, &mut parts);
+            queries.scan(chunk, &[], &mut parts);
         }
         let error = |index: usize, id: usize| {
             let product: f64 = self.row(id).iter().zip(&states[index]).map(|(&w, &h)| f64::from(w * h)).sum();
