@@ -24,7 +24,7 @@ cargo test --features vulkan --test backends
 
 # A filter that matches nothing would pass.
 cargo test --features vulkan --test rpc -- --list reallocation:: | grep ': test$'
-cargo test --features vulkan --test rpc reallocation::
+cargo test --features vulkan --test rpc -- reallocation:: everything::each_form
 
 cargo test --features vulkan --test own_graph -- --list named_device | grep ': test$'
 cargo test --features vulkan --test own_graph named_device

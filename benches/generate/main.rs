@@ -5,6 +5,8 @@
 mod acceptance;
 #[path = "../../tests/common/mod.rs"]
 mod common;
+#[path = "../../tests/common/companions.rs"]
+mod companions;
 #[path = "../../tests/common/derived.rs"]
 mod derived;
 mod equality;
@@ -19,6 +21,7 @@ mod required_calls;
 mod scoring;
 mod screen;
 mod screen_equality;
+mod sequences;
 mod speculation;
 #[path = "../../tests/common/stock.rs"]
 mod stock;
@@ -34,7 +37,7 @@ type Result<T = (), E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 /// A name, whether it runs by default, and the work.
 type Section = (&'static str, bool, fn() -> Result);
 
-const SECTIONS: [Section; 16] = [
+const SECTIONS: [Section; 17] = [
     ("plain", true, plain::run),
     ("grammar", true, grammar::run),
     ("required-calls", true, required_calls::run),
@@ -44,6 +47,7 @@ const SECTIONS: [Section; 16] = [
     ("reproducible", true, reproducible::speed),
     ("scoring", true, scoring::run),
     ("prefix", true, prefix::run),
+    ("sequences", true, sequences::run),
     ("scoring-memory", false, scoring::footprint),
     ("healing", false, healing::run),
     ("acceptance", false, acceptance::run),

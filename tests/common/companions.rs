@@ -47,10 +47,14 @@ pub struct Lora {
 impl Lora {
     pub const ALPHA: f32 = 8.0;
 
+    pub fn empty(seed: u64, rank: usize) -> Self {
+        Self { rank, tensors: Tensors::default(), state: seed }
+    }
+
     /// For some matrices of a tiny model's first layer.
     pub fn new(seed: u64, rank: usize) -> Self {
-        let lora = Self { rank, tensors: Tensors::default(), state: seed };
-        lora.on("blk.0.attn_q.weight", [WIDTH, WIDTH])
+        Self::empty(seed, rank)
+            .on("blk.0.attn_q.weight", [WIDTH, WIDTH])
             .on("blk.0.attn_v.weight", [WIDTH, WIDTH / 2])
             .on("blk.0.ffn_down.weight", [2 * WIDTH, WIDTH])
     }

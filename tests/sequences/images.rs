@@ -271,14 +271,19 @@ fn a_batch_that_breaks_an_images_rules_changes_nothing() {
 }
 
 #[test]
-fn a_cache_that_fills_up_between_an_images_passes_stays_as_it_was() {
-    let model = load(&Tiny::new(Arch::Dense).controls(Sight::Whole.markers()).path());
-    let prompt = about(&Sight::Whole.load(&model), 1, 1);
-    let mut ctx = Context::new(&model, &telling(), params().n_ctx(256).n_seq_max(2)).unwrap();
-    ctx.prefill(1, &text(1, 240).into()).unwrap();
-    assert!(matches!(ctx.prefill(0, &prompt), Err(Error::CacheFull)));
-    ctx.clear(1).unwrap();
-    assert!(after_prompt(&mut ctx, prompt.clone()) == after_prompt(&mut context(&model), prompt));
+fn a_cache_with_room_for_only_some_of_an_images_passes_stays_as_it_was() {
+    for arch in [Arch::Dense, Arch::Hybrid] {
+        let model = load(&Tiny::new(arch).controls(Sight::Whole.markers()).path());
+        let prompt = about(&Sight::Whole.load(&model), 1, 1);
+        let context = || {
+            Context::new(&model, &telling(), params().reproducible(false).n_ctx(256).n_seq_max(2)).unwrap()
+        };
+        let mut ctx = context();
+        ctx.prefill(1, &text(1, 240).into()).unwrap();
+        assert!(matches!(ctx.prefill(0, &prompt), Err(Error::CacheFull)));
+        ctx.clear(1).unwrap();
+        assert!(after_prompt(&mut ctx, prompt.clone()) == after_prompt(&mut context(), prompt));
+    }
 }
 
 #[test]

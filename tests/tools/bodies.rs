@@ -105,8 +105,11 @@ fn llama_cpps_web_page_and_ollama_are_read() {
 fn what_is_not_supported_is_refused_by_name() {
     let user = |content| json!({"messages": [{"role": "user", "content": content}]});
     for (body, words) in [
-        (user(json!([{"type": "image_url", "image_url": {"url": "a.png"}}])), "messages[0].content[0].image_url.url"),
-(user(json!([{"type": "input_audio"}])), "messages[0].content[0].type"),
+        (
+            user(json!([{"type": "image_url", "image_url": {"url": "a.png"}}])),
+            "messages[0].content[0].image_url.url",
+        ),
+        (user(json!([{"type": "input_audio"}])), "messages[0].content[0].type"),
         (user(json!(null)), "messages[0].content"),
         (json!({"messages": [{"role": "user", "content": "", "images": ["a"]}]}), "messages[0].images"),
         (json!({"messages": [{"role": "robot", "content": ""}]}), "messages[0].role"),

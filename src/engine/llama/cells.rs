@@ -6,29 +6,29 @@ use std::ops::Range;
 
 /// Which cell holds each token of each sequence. The numbers are ours, not llama.cpp's.
 pub(super) struct Cells {
+    n_cells: usize,
     /// Each token's position and cell.
     sequences: Vec<Vec<(u32, u32)>>,
-    /// For each cell, the number of sequences that share it.
+    /// For each cell that was ever used, the number of sequences that share it.
     users: Vec<u16>,
     free: Vec<u32>,
 }
 
 impl Cells {
     pub(super) fn new(n_cells: usize, n_seq_max: usize) -> Self {
-        Self {
-            sequences: vec![Vec::new(); n_seq_max],
-            users: vec![0; n_cells],
-            free: (0..n_cells as u32).collect(),
-        }
+        Self { n_cells, sequences: vec![Vec::new(); n_seq_max], users: Vec::new(), free: Vec::new() }
     }
 
     pub(super) fn n_free(&self) -> usize {
-        self.free.len()
+        self.n_cells.saturating_sub(self.users.len() - self.free.len())
     }
 
     /// Adds a token that llama.cpp found room for.
     pub(super) fn push(&mut self, seqs: &[usize], position: usize) {
-        let cell = self.free.pop().expect("llama.cpp's cache has as many cells");
+        let cell = self.free.pop().unwrap_or_else(|| {
+            self.users.push(0);
+            self.users.len() as u32 - 1
+        });
         self.users[cell as usize] = seqs.len() as u16;
         seqs.iter().for_each(|&seq| self.sequences[seq].push((position as u32, cell)));
     }

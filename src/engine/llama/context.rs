@@ -177,6 +177,7 @@ impl LlamaEngine {
             ));
         }
         self.start(tokens.clone())?;
+        self.memory.count(tokens.clone());
         let context = self.context.raw();
         // SAFETY: the states are this context's, and it has just decoded the tokens.
         self.states
@@ -187,7 +188,8 @@ impl LlamaEngine {
     /// Hands llama.cpp one batch. Returns the errors that it logged even so.
     fn start<'a>(&mut self, tokens: impl Iterator<Item = StepToken<'a>> + Clone) -> Result<Vec<String>> {
         self.hook.clear();
-        let is_causal = !tokens.clone().next().is_some_and(|token| passes::is_lone(&token));
+        let is_causal =
+            tokens.clone().next().and_then(|token| token.span).is_none_or(|span| span.shape().is_causal);
         let batch = self.batch.fill(tokens.inspect(|token| self.hook.expect(token)))?;
         let (context, _adapter_list) = (self.context.raw(), self.context.model.adapter_list().read());
         // SAFETY: the batch was checked against the limits, and one that is not causal fits a pass.
@@ -221,19 +223,20 @@ impl LlamaEngine {
     fn run_split(&mut self, step: &Step<'_>) -> Result<()> {
         self.memory.begin_step(step.n_tokens())?;
         let Options { kind, limits, raw } = self.options;
-        let passes = passes::split(step.tokens(), kind, limits.n_seq_max, raw.n_ubatch as usize);
-        for (index, pass) in passes.iter().enumerate() {
-            let Err(error) = self.run(pass.iter().copied()) else {
-                self.memory.record_pass(pass);
-                continue;
-            };
-            self.memory.forget_snapshots();
-            // A full cache promises that nothing has changed.
-            let is_late = index > 0 && matches!(error, Error::CacheFull);
-            return Err(match is_late && !self.memory.take_back(&passes[..index].concat()) {
-                true => Error::Backend("llama.cpp ran out of room within a batch".into()),
-                false => error,
-            });
+        for (index, pass) in
+            passes::split(step.tokens(), kind, limits.n_seq_max, raw.n_ubatch as usize).iter().enumerate()
+        {
+            if let Err(error) = self.run(pass.iter().copied()) {
+                self.memory.forget_snapshots();
+                // A full cache promises that nothing has changed.
+                let late = index > 0 && matches!(error, Error::CacheFull);
+                return Err(if late {
+                    Error::Backend("llama.cpp ran out of room within a batch".into())
+                } else {
+                    error
+                });
+            }
+            self.memory.record_pass(pass);
         }
         Ok(())
     }
@@ -286,8 +289,7 @@ impl Engine for LlamaEngine {
         if let (true, Ok(policy), Some(nodes)) = (screens, &mut self.policy, self.hook.screen()) {
             policy.open(&nodes.screener, &self.head, &mut self.threads);
         }
-        let has_lone_span = step.batch.spans.iter().any(|span| !span.shape().is_causal);
-        let result = if self.options.kind.needs_splitting() || has_lone_span {
+        let result = if self.options.kind.needs_splitting() || !step.batch.spans.is_empty() {
             self.run_split(step)
         } else {
             self.run(step.tokens())

@@ -103,7 +103,7 @@ pub(super) struct Memory {
     kind: Kind,
     /// For each sequence, the snapshots of its recurrent state that are still good.
     n_snapshots: Vec<usize>,
-    /// Kept only where steps are split. A cache for each sequence cannot fill up before `n_ctx`.
+    /// Kept for a unified cache. A cache for each sequence cannot fill up before `n_ctx`.
     cells: Option<Cells>,
 }
 
@@ -115,13 +115,20 @@ impl Memory {
     pub(super) unsafe fn new(context: *mut sys::llama_context, kind: Kind, n_seq_max: usize) -> Option<Self> {
         // SAFETY: by the caller's promise.
         let (raw, n_cells) = unsafe { (sys::llama_get_memory(context), sys::llama_n_ctx(context)) };
-        let cells = (kind.unified && kind.needs_splitting()).then(|| Cells::new(n_cells as usize, n_seq_max));
+        let cells = kind.unified.then(|| Cells::new(n_cells as usize, n_seq_max));
         Some(Self { context, raw: NonNull::new(raw)?, kind, n_snapshots: vec![0; n_seq_max], cells })
     }
 
     pub(super) fn len(&self, seq: usize) -> usize {
         // SAFETY: the memory is valid. An empty sequence's last position is -1.
         (unsafe { sys::llama_memory_seq_pos_max(self.raw.as_ptr(), seq as i32) } + 1) as usize
+    }
+
+    /// Call after any pass, with its tokens.
+    pub(super) fn count<'a>(&mut self, tokens: impl Iterator<Item = StepToken<'a>>) {
+        if let Some(cells) = &mut self.cells {
+            tokens.for_each(|token| cells.push(token.seqs, token.place.position));
+        }
     }
 
     /// Call before the passes of a split step.
@@ -135,11 +142,8 @@ impl Memory {
 
     /// Call after each of those passes.
     pub(super) fn record_pass(&mut self, tokens: &[StepToken<'_>]) {
-        if let Some(cells) = &mut self.cells {
-            tokens.iter().for_each(|token| cells.push(token.seqs, token.place.position));
-        }
-        // A pass takes a snapshot after each of a sequence's last tokens. llama.cpp finds them by position, which an
-        // image's need not have in a row.
+        // A pass takes a snapshot after each of a sequence's last tokens. llama.cpp finds them by position, and those
+        // of an image need not be consecutive.
         let seq = tokens[0].seqs[0];
         let own = tokens.iter().rev().filter(|token| token.seqs[0] == seq);
         let n_tokens = own.take_while(|token| token.span.is_none()).count();
@@ -149,20 +153,6 @@ impl Memory {
     /// Call after a pass has failed, which leaves the states in doubt.
     pub(super) fn forget_snapshots(&mut self) {
         self.n_snapshots.fill(0);
-    }
-
-    /// Undoes the passes that decoded `tokens`. False, with nothing changed, unless the memory is a plain cache.
-    pub(super) fn take_back(&mut self, tokens: &[StepToken<'_>]) -> bool {
-        let mut firsts = vec![None; self.n_snapshots.len()];
-        for token in tokens.iter().rev() {
-            token.seqs.iter().for_each(|&seq| firsts[seq] = Some(token.place.position));
-        }
-        !self.kind.recurrent
-            && self.kind.window.is_none()
-            && firsts
-                .into_iter()
-                .enumerate()
-                .all(|(seq, first)| first.is_none_or(|first| self.remove_from(seq, first)))
     }
 
     /// Drops the tokens from `len` on, or all if what is left could not be continued.

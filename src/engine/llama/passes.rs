@@ -4,7 +4,8 @@
 //! cache that trial evicts cells for good, among them some that the first micro-batch attends to. And
 //! a micro-batch of several sequences moves other recurrent states aside without their snapshots.
 //!
-//! A span whose tokens all see each other needs a pass of its own on any memory.
+//! On any memory, an image's spans get passes of their own. Their tokens may all have to see each other. And for a pass
+//! that mixes embeddings with tokens, a device's graph has other nodes than those that were reserved.
 
 use super::memory::Kind;
 use crate::StepToken;
@@ -17,9 +18,11 @@ pub(super) fn split<'a>(
     n_seq_max: usize,
     n_ubatch: usize,
 ) -> Vec<Vec<StepToken<'a>>> {
-    let (early, late) = lone_spans_first(tokens.collect(), n_seq_max);
-    let in_one_pass =
-        |a: &StepToken<'_>, b: &StepToken<'_>| if is_lone(b) { b.place.row > 0 } else { !is_lone(a) };
+    let (early, late) = spans_first(tokens.collect(), n_seq_max);
+    let in_one_pass = |a: &StepToken<'_>, b: &StepToken<'_>| match b.span {
+        Some(_) => a.token == b.token && b.place.row > 0,
+        None => a.span.is_none(),
+    };
     let groups = early.chunk_by(in_one_pass).chain([&late[..]]).flat_map(|run| match run.iter().copied() {
         tokens if kind.mixes_lengths() => outputs_last(tokens, n_seq_max),
         tokens => by_sequence(tokens, n_seq_max),
@@ -27,19 +30,11 @@ pub(super) fn split<'a>(
     groups.flat_map(|group| group.rchunks(n_ubatch).rev().map(<[_]>::to_vec).collect::<Vec<_>>()).collect()
 }
 
-/// Whether a token is part of a span that needs a pass of its own.
-pub(super) fn is_lone(token: &StepToken<'_>) -> bool {
-    token.span.is_some_and(|span| !span.shape().is_causal)
-}
-
-/// Such spans, with all that comes before them in their sequences, and then the other tokens.
-fn lone_spans_first(
-    tokens: Vec<StepToken<'_>>,
-    n_seq_max: usize,
-) -> (Vec<StepToken<'_>>, Vec<StepToken<'_>>) {
+/// The spans, with all that comes before them in their sequences, and then the other tokens.
+fn spans_first(tokens: Vec<StepToken<'_>>, n_seq_max: usize) -> (Vec<StepToken<'_>>, Vec<StepToken<'_>>) {
     let mut is_awaited = vec![false; n_seq_max];
     let (mut early, mut late): (Vec<_>, Vec<_>) = tokens.into_iter().rev().partition(|token| {
-        let is_early = is_lone(token) || token.seqs.iter().any(|&seq| is_awaited[seq]);
+        let is_early = token.span.is_some() || token.seqs.iter().any(|&seq| is_awaited[seq]);
         token.seqs.iter().for_each(|&seq| is_awaited[seq] = is_early);
         is_early
     });

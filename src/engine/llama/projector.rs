@@ -19,8 +19,8 @@ use crate::graph::log::capture_errors;
 use crate::prompt::{Placeholder, Span, SpanShape};
 use crate::{ContextParams, Device, Error, Image, ImageError, Prompt, Result, Token};
 
-/// Projectors whose spans depend on what comes before them in the prompt, or cannot share a pass with text.
-const UNSUPPORTED: [&str; 3] = ["cogvlm", "deepseek4v", "hunyuanvl"];
+/// Projectors whose spans depend on what comes before them in the prompt.
+const UNSUPPORTED: [&str; 2] = ["deepseek4v", "hunyuanvl"];
 const LACKS_MARKERS: &str = "it is for another model: this one lacks the tokens that mark an image";
 /// The side of a square image that reaches any projector's limit.
 const LARGE: u32 = 4096;
