@@ -6,7 +6,7 @@ use ggml_sampler::Image;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::common::{SMOLVLM, smolvlm};
+use crate::common::smolvlm;
 use crate::companions::{Sight, WIDTH};
 use crate::generate::{MODEL, file};
 use crate::{Run, run};
@@ -38,31 +38,31 @@ fn circle(x: i32, y: i32, radius: i32) -> bool {
     x * x + y * y <= radius * radius
 }
 
-fn run_smolvlm(image: &str, question: &str, more: &[&str]) -> Run {
+fn ask_about(model: &str, image: &str, question: &str, more: &[&str]) -> Run {
     let base =
-        ["generate", "-m", SMOLVLM, "--image", image, "-p", question, "--json", "--temp", "0", "-n", "40"];
+        ["generate", "-m", model, "--image", image, "-p", question, "--json", "--temp", "0", "-n", "40"];
     run(&[&base, more].concat(), "").ok()
 }
 
 #[test]
 fn smolvlm_agrees_with_transformers_and_answers_again_from_its_cache() {
-    let (Some(_), directory) = (smolvlm(), TempDir::new().unwrap()) else { return };
+    let (Some(model), directory) = (smolvlm(":F16"), TempDir::new().unwrap()) else { return };
     let image = draw(&directory, "circle.png", [800, 200], [255, 0, 0], circle);
     let cache = directory.path().join("cache").display().to_string();
     let ask = |question| {
-        let run = run_smolvlm(&image, question, &["--logprobs", "3", "-vv", "--prompt-cache", &cache]);
+        let run = ask_about(&model, &image, question, &["--logprobs", "4", "-vv", "--prompt-cache", &cache]);
         (run.lines().remove(0), run.err.matches("encoded a span").count())
     };
     let (first, n_encoded) = ask(QUESTION);
     let text = first["text"].as_str().unwrap().to_lowercase();
     assert!(text.contains("red") && text.contains("circle"), "{text}");
 
-    // transformers' in F32, as scripts/check-images.py prints them. The model here is in Q8_0.
-    let expected = [(378, -0.0136), (216, -5.9761), (1903, -6.4761)];
+    // transformers' in F32, as scripts/check-images.py prints them.
+    let expected = [(378, -0.0136), (216, -5.9761), (1903, -6.4761), (330, -6.9291)];
     assert_eq!((&first["stats"]["prompt_tokens"], n_encoded), (&json!(351), 5));
     for ((token, logprob), ours) in expected.into_iter().zip(first["logprobs"][0]["top"].as_array().unwrap())
     {
-        assert!(ours[0] == token && (ours[1].as_f64().unwrap() - logprob).abs() < 0.2, "{ours}");
+        assert!(ours[0] == token && (ours[1].as_f64().unwrap() - logprob).abs() < 0.04, "{ours}");
     }
 
     let (second, n_encoded) = ask("Which colour is it?");
@@ -72,7 +72,7 @@ fn smolvlm_agrees_with_transformers_and_answers_again_from_its_cache() {
 
 #[test]
 fn smolvlm_names_colours_and_shapes_under_a_schema() {
-    let (Some(_), directory) = (smolvlm(), TempDir::new().unwrap()) else { return };
+    let (Some(model), directory) = (smolvlm(""), TempDir::new().unwrap()) else { return };
     let properties = json!({"colour": {"enum": ["red", "green", "blue"]}, "shape": {"enum": ["circle", "square", "triangle"]}});
     let schema = json!({"type": "object", "properties": properties, "required": ["colour", "shape"], "additionalProperties": false});
     let square = draw(&directory, "square.jpg", [400, 400], [0, 0, 255], |x, y, radius| {
@@ -82,7 +82,8 @@ fn smolvlm_names_colours_and_shapes_under_a_schema() {
         y <= radius && 2 * x.abs() <= y + radius
     });
     for (image, colour, shape) in [(square, "blue", "square"), (triangle, "green", "triangle")] {
-        let answer = run_smolvlm(
+        let answer = ask_about(
+            &model,
             &image,
             QUESTION,
             &["--image-max-tokens", "64", "--json-schema", &schema.to_string()],

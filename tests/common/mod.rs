@@ -39,14 +39,11 @@ mod smollm2 {
         if_served(&name, name.parse::<ModelSource>().and_then(|source| source.resolve(|_| ())))
     }
 
-    pub const SMOLVLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
-
-    /// Likewise for SmolVLM, with its projector.
-    pub fn smolvlm() -> Option<(PathBuf, PathBuf)> {
-        if_served(
-            SMOLVLM,
-            Hub::from_env().and_then(|hub| hub.resolve_with_projector(&SMOLVLM.parse()?, |_| ())),
-        )
+    /// Likewise fetches SmolVLM with its projector, and returns its name. `suffix` may name a quantisation.
+    pub fn smolvlm(suffix: &str) -> Option<String> {
+        let name = format!("HuggingFaceTB/SmolVLM-256M-Instruct{suffix}");
+        let files = Hub::from_env().and_then(|hub| hub.resolve_with_projector(&name.parse()?, |_| ()));
+        if_served(&name, files).map(|_| name)
     }
 
     fn if_served<T>(name: &str, resolved: Result<T, Error>) -> Option<T> {
