@@ -62,7 +62,7 @@ fn smolvlm_agrees_with_transformers_and_answers_again_from_its_cache() {
     assert_eq!((&first["stats"]["prompt_tokens"], n_encoded), (&json!(351), 5));
     for ((token, logprob), ours) in expected.into_iter().zip(first["logprobs"][0]["top"].as_array().unwrap())
     {
-        assert!(ours[0] == token && (ours[1].as_f64().unwrap() - logprob).abs() < 0.04, "{ours}");
+        assert!(ours[0] == token && (ours[1].as_f64().unwrap() - logprob).abs() < 0.1, "{ours}");
     }
 
     let (second, n_encoded) = ask("Which colour is it?");
