@@ -121,6 +121,10 @@ impl Forward for Logits {
         Ok(())
     }
 
+    fn fingerprint(&self) -> Option<String> {
+        Some(format!("{} logits", self.n_logits))
+    }
+
     fn save(&mut self, _: usize) -> Result<Vec<u8>> {
         Ok(Vec::new())
     }

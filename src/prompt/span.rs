@@ -10,7 +10,10 @@ use serde::{Deserialize, Serialize};
 use crate::{Result, Token};
 
 /// The placeholders that are in use anywhere in the process.
-static IN_USE: Mutex<BTreeMap<Token, (Hash, SpanShape, Weak<Placeholder>)>> = Mutex::new(BTreeMap::new());
+static IN_USE: Mutex<BTreeMap<Token, Record>> = Mutex::new(BTreeMap::new());
+
+/// A placeholder, with what it stands for. To compare that through an `Arc` could drop the last one under the lock.
+type Record = (Hash, SpanShape, Weak<Placeholder>);
 
 /// How a span lies in a sequence. Saved sequences hold these fields by name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

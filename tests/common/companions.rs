@@ -15,9 +15,12 @@ use crate::common::{Arch, Output, Tiny, uniform};
 /// The width of a tiny model.
 pub const WIDTH: usize = 64;
 
+/// A name, a shape and values.
+pub type Tensor = (String, Vec<usize>, Vec<f32>);
+
 /// The tensors of a GGUF file, in F32.
 #[derive(Clone, Default)]
-pub struct Tensors(pub Vec<(String, Vec<usize>, Vec<f32>)>);
+pub struct Tensors(pub Vec<Tensor>);
 
 impl Tensors {
     /// Adds values from `-scale` to `scale`.

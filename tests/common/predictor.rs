@@ -140,7 +140,8 @@ impl Predictor {
             header.set(&key("rope.dimension_sections"), vec![6, 5, 5, 0]);
         }
         let controls =
-            [("<unk>", TokenType::Unknown), ("<s>", TokenType::Control), ("</s>", TokenType::Control)];
+            // The first two also mark an image.
+["<|vision_start|>", "<|vision_end|>", "</s>"].map(|text| (text, TokenType::Control));
         let bytes = (0..=255u8).map(|byte| (format!("<0x{byte:02X}>"), TokenType::Byte));
         let (texts, types): (Vec<_>, Vec<_>) = controls
             .map(|(text, kind)| (text.to_owned(), kind))

@@ -73,6 +73,33 @@ fn logits_are_equal_in_any_batch_and_are_not_without_the_mode() {
 }
 
 #[test]
+fn that_holds_in_each_form() {
+    let (model, tokens) = (load(&Tiny::new(Arch::Dense).n_vocab(17_000).path()), text(0, 150));
+    let readback = Readback::default().top(Ranking::Raw, 3).top(Ranking::Final, 3);
+    let chains = [
+        Chain::new().top_p(0.9).dist(1),
+        Chain::new().top_k(40).max_top_k(64).typical(0.9).temperature(0.8).dist(1),
+    ];
+    for (form, chain) in [Form::Device, Form::Shortlist]
+        .into_iter()
+        .flat_map(|form| chains.clone().map(|chain| (form, chain.readback(readback))))
+    {
+        let samples = |width: usize| {
+            let params = params().form(form).n_sampling_outputs_max(width).threads(1 + width / 33);
+            let mut ctx = Context::new(&model, &chain, params).unwrap();
+            let decode = |chunk: &[Token]| {
+                let mut batch = Batch::new();
+                chunk.iter().for_each(|&token| _ = batch.push(0, token));
+                decode_sample(&mut ctx, &batch, &chain).unwrap().to_vec()
+            };
+            tokens.chunks(width).flat_map(decode).collect::<Vec<_>>()
+        };
+        let one_by_one = samples(1);
+        assert!([2, 7, 33].into_iter().all(|width| samples(width) == one_by_one), "{form}, {chain:?}");
+    }
+}
+
+#[test]
 fn that_holds_for_each_type_of_weights_with_experts_and_a_window() {
     use sys::*;
     let kinds = [
@@ -209,7 +236,6 @@ fn what_cannot_be_reproducible_is_refused() {
         assert!(matches!(context(arch, params()), Err(Error::Irreproducible(Irreproducible::Recurrent))));
     }
     assert_invalid(context(Arch::Dense, params().flash_attention(false)), "flash_attention");
-    assert_invalid(context(Arch::Dense, params().form(Form::Device)), "form");
     assert_invalid(
         Context::with_forward(Logits::new(&Device::cpu(), 4), &telling(), params()),
         "reproducible",

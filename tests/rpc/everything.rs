@@ -55,15 +55,13 @@ fn each_form_gives_plain_decodings_tokens_and_never_reallocates() {
         let (usual, reproducible) = (ContextParams::default(), ContextParams::default().reproducible(true));
         let expected = answers(&local, reproducible.clone(), true);
         assert!(expected[0] != expected[1] && expected[0].len() > 40);
-        for screen in [Screen::Off, Screen::On] {
-            assert_eq!(answers(&local, reproducible.clone().screen(screen), false), expected, "{screen:?}");
+        assert_eq!(answers(&local, reproducible.clone().screen(Screen::On), false), expected);
+        for form in [Form::Kernel, Form::Device, Form::Shortlist] {
+            assert_eq!(answers(&local, reproducible.clone().form(form), false), expected, "{form}");
         }
-        // Reproducible mode rules these out. They round otherwise, but no draw of this seed is that close.
-        for (model, form) in [&local, &offloaded]
-            .into_iter()
-            .flat_map(|model| [(model, Form::Device), (model, Form::Shortlist)])
-        {
-            assert_eq!(answers(model, usual.clone().form(form), false), expected, "{form} on {model:?}");
+        // A device has no reproducible mode. It rounds otherwise, but no draw of this seed is that close.
+        for form in [Form::Device, Form::Shortlist] {
+            assert_eq!(answers(&offloaded, usual.clone().form(form), false), expected, "{form}, offloaded");
         }
     });
 }

@@ -9,7 +9,7 @@ use ggml_sampler::{
 use tempfile::NamedTempFile;
 
 use crate::common::{Arch, Output, Tiny};
-use crate::companions::{Lora, WIDTH};
+use crate::companions::{Lora, Tensor, WIDTH};
 use crate::{after_prompt, assert_fails, derived, distance, load, params, telling, text};
 
 const N_VOCAB: usize = 20_000;
@@ -141,7 +141,7 @@ fn adapters_come_and_go_while_other_threads_decode() {
 #[test]
 fn a_file_that_does_not_suit_the_model_is_refused_with_the_reason() {
     let (model, lora) = (load(&Tiny::new(Arch::Dense).path()), || Lora::new(1, 4));
-    let edited = |edit: fn(&mut Vec<(String, Vec<usize>, Vec<f32>)>)| {
+    let edited = |edit: fn(&mut Vec<Tensor>)| {
         let mut lora = lora();
         edit(&mut lora.tensors.0);
         lora.write()

@@ -5,11 +5,13 @@ use std::num::NonZeroUsize;
 use ggml_sampler::generate::{Generator, ModelDrafter, NgramDrafter, Request, Scoring, Speculation};
 use ggml_sampler::samplers::{Dry, Penalties};
 use ggml_sampler::{
-    Batch, Chain, Context, Error, Layout, Model, Projector, ProjectorParams, Prompt, Row, decode_sample,
+    Batch, CacheType, Chain, Context, Device, Error, Layout, Model, ModelParams, Projector, ProjectorParams,
+    Prompt, Row, decode_sample,
 };
 
 use crate::common::{Arch, Tiny};
 use crate::companions::{Lora, SIZE, Sight, WIDTH, load_projector, picture, pixels};
+use crate::predictor::{Family, Layer, Predictor};
 use crate::stock::{self, Stock};
 use crate::{
     after, after_prompt, alone, assert_fails, distance, endless, load, params, serve, telling, text,
@@ -207,6 +209,40 @@ fn requests_with_images_get_the_same_tokens_together_as_alone() {
             let served = serve(&mut generator.prompt_chunk(NonZeroUsize::new(3).unwrap()), requests.clone());
             assert_eq!(Vec::from_iter(served.into_iter().map(|(tokens, _)| tokens)), expected, "{sight:?}");
         }
+    }
+}
+
+#[test]
+fn a_recurrent_model_with_m_rope_drafts_around_requests_with_images() {
+    let file = Predictor(Family::Qwen, Layer::Random).write();
+    let model =
+        Model::load_with(&file, ModelParams::default().devices([Device::cpu()]).load_mtp(true)).unwrap();
+    let (projector, chain) = (Sight::Grid.load(&model), endless(2));
+    let about =
+        |seed| Prompt::from([5, 6]).then(projector.prompt(&picture(seed)).unwrap()).then([7, 8, 9, 7]);
+    let requests = [about(1), [5, 6, 7].into(), about(2), about(1).then([8])]
+        .map(|prompt| Request::new(prompt, chain.clone()).max_tokens(20));
+    let params = params()
+        .reproducible(false)
+        .n_rs_seq(3)
+        .n_batch(12)
+        .n_ctx(256)
+        .cache_type_k(CacheType::F32)
+        .cache_type_v(CacheType::F32);
+    let expected: Vec<_> =
+        requests.iter().flat_map(|request| alone(&model, &chain, params.clone(), request)).collect();
+
+    let speculation = Speculation::default().max_tokens(3).fixed(true);
+    let [mut target, other] =
+        [(); 2].map(|()| Context::new(&model, &chain, speculation.target_params(params.clone(), 2)).unwrap());
+    let layer = ModelDrafter::mtp(&model, &mut target, speculation, params).unwrap();
+    for generator in [
+        Generator::speculative(target, layer, speculation),
+        Generator::speculative(other, NgramDrafter::default().min_match(1), speculation),
+    ] {
+        let (tokens, stats): (Vec<_>, Vec<_>) =
+            serve(&mut generator.unwrap(), requests.clone()).into_iter().unzip();
+        assert!(tokens == expected && stats.iter().any(|stats| stats.drafted > 0));
     }
 }
 

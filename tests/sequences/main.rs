@@ -6,6 +6,8 @@ mod common;
 mod companions;
 #[path = "../common/derived.rs"]
 mod derived;
+#[path = "../common/predictor.rs"]
+mod predictor;
 #[path = "../common/stock.rs"]
 mod stock;
 

@@ -8,8 +8,8 @@ use ggml_sampler::constraint::{Grammar, GrammarCache};
 use ggml_sampler::generate::{Generator, Request};
 use ggml_sampler::samplers::Penalties;
 use ggml_sampler::{
-    Adapters, Batch, CacheType, Chain, Context, ContextParams, Error, LoadError, Model, Prompt, Rope, Token,
-    decode_sample,
+    Adapters, Batch, CacheType, Chain, Context, ContextParams, Device, Error, LoadError, Logits, Model,
+    Prompt, Rope, Token, decode_sample,
 };
 use tempfile::{NamedTempFile, TempDir};
 
@@ -197,6 +197,25 @@ fn a_file_that_does_not_suit_is_refused_and_changes_nothing() {
     // The model is known by its contents.
     fs::copy(tiny.path(), directory.path().join("renamed")).unwrap();
     filled(&load(&directory.path().join("renamed")), params()).load(0, &path).unwrap();
+}
+
+#[test]
+fn a_hosts_own_model_is_known_by_its_fingerprint() {
+    let (file, chain) = (NamedTempFile::new().unwrap(), Chain::new().mirostat_v2(1.0, 0.9, 3));
+    let context = |n_logits| {
+        let model = Logits::scripted(&Device::cpu(), n_logits, |_: &[Token], logits: &mut [f32]| {
+            (0..).zip(logits).for_each(|(id, logit)| *logit = -0.3 * id as f32);
+        });
+        let mut ctx = Context::with_forward(model, &chain, ContextParams::default()).unwrap();
+        ctx.set_chain(0, Some(chain.clone())).map(|()| ctx).unwrap()
+    };
+    let (mut first, mut second) = (context(30), context(30));
+    let token = draw(&mut first, 0, 0, 10)[9];
+    first.save(0, &[], file.path()).unwrap();
+    second.load(0, file.path()).unwrap();
+    second.set_chain(0, Some(chain.clone())).unwrap();
+    assert_eq!(draw(&mut second, 0, token, 40), draw(&mut first, 0, token, 40));
+    assert_fails(context(31).load(0, file.path()), "as its model");
 }
 
 #[test]

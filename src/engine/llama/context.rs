@@ -192,8 +192,8 @@ impl LlamaEngine {
             tokens.clone().next().and_then(|token| token.span).is_none_or(|span| span.shape().is_causal);
         let batch = self.batch.fill(tokens.inspect(|token| self.hook.expect(token)))?;
         let (context, _adapter_list) = (self.context.raw(), self.context.model.adapter_list().read());
-        // SAFETY: the batch was checked against the limits, and one that is not causal fits a pass.
         let (status, errors) = capture_errors(|| {
+            // SAFETY: the batch was checked against the limits, and one that is not causal fits a pass.
             sys::catch(|| unsafe {
                 if sys::llama_get_causal_attn(context) != is_causal {
                     sys::llama_set_causal_attn(context, is_causal);

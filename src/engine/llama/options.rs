@@ -7,7 +7,7 @@ use ggml_sys as sys;
 
 use super::memory::Kind;
 use super::{Layers, Model, rope};
-use crate::{CacheType, ContextParams, Error, Form, Irreproducible, Limits, Result};
+use crate::{CacheType, ContextParams, Error, Irreproducible, Limits, Result};
 
 /// llama.cpp's `LLAMA_MAX_SEQ`.
 const MAX_SEQS: usize = 256;
@@ -155,8 +155,6 @@ fn check_reproducible(model: &Model, params: &ContextParams, kind: Kind) -> Resu
         Err(Irreproducible::Recurrent.into())
     } else if params.flash_attention == Some(false) {
         setting("flash_attention", &"off")
-    } else if !matches!(params.form, Form::Auto | Form::Kernel) {
-        setting("form", &params.form)
     } else if std::env::var_os(FORCE_TILES).is_some() {
         setting(FORCE_TILES, &"set")
     } else {
