@@ -12,7 +12,7 @@
 //! | Chat, and let the model call tools | `chat` |
 //! | Show the model images | `Projector`, [`Prompt`] |
 //! | Apply LoRA adapters | [`Adapters`] |
-//! | Keep a sequence on disk, or run past the context | [`Context::save`], [`Context::discard`], [`Rope`] |
+//! | Keep a sequence on disk, or run past the context | [`Context::save`], [`Context::discard`], [`RopeParams`] |
 //! | Keep output to a grammar | [`constraint`] |
 //! | Compute only the logits that can win, on a CPU | [`Screen`] |
 //! | Sample logits from elsewhere | [`Logits`] |
@@ -59,7 +59,8 @@ pub use engine::llama::{Adapter, LoadMode, Model, ModelParams, SplitMode, Tokeni
 #[cfg(feature = "images")]
 pub use engine::llama::{Projector, ProjectorParams};
 pub use engine::{
-    Adapters, CacheType, ContextParams, Forward, Limits, Logits, Pass, Rope, RopeScaling, Step, StepToken,
+    Adapters, CacheType, ContextParams, Forward, Limits, Logits, Pass, RopeParams, RopeScaling, Step,
+    StepToken,
 };
 #[cfg(feature = "images")]
 pub use error::ImageError;

@@ -33,6 +33,15 @@ unsafe extern "C-unwind" {
 
 #[cfg(feature = "llama")]
 unsafe extern "C-unwind" {
+    /// `llama_graph_reserve`: builds a context's graph for these sizes, and does not run it. Null on failure. The graph is
+    /// valid until the next one is built.
+    pub fn ggml_sys_graph_reserve(
+        context: *mut llama_context,
+        n_tokens: u32,
+        n_seqs: u32,
+        n_outputs: u32,
+    ) -> *mut ggml_cgraph;
+
     /// `llama_set_embeddings_nextn`: whether a context keeps the hidden states that a multi-token-prediction layer
     /// reads, for each token or only for each output.
     pub fn ggml_sys_set_embeddings_nextn(context: *mut llama_context, on: bool, outputs_only: bool);

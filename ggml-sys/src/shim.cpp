@@ -49,6 +49,11 @@ extern "C" bool ggml_sys_throw_on_abort(bool throws) {
 // These are in llama.cpp's src/llama-ext.h, which is not installed, and have C++ linkage.
 LLAMA_API void llama_set_embeddings_nextn(llama_context * context, bool on, bool outputs_only);
 LLAMA_API float * llama_get_embeddings_nextn(llama_context * context);
+LLAMA_API ggml_cgraph * llama_graph_reserve(llama_context * context, uint32_t n_tokens, uint32_t n_seqs, uint32_t n_outputs);
+
+extern "C" ggml_cgraph * ggml_sys_graph_reserve(llama_context * context, uint32_t n_tokens, uint32_t n_seqs, uint32_t n_outputs) {
+    return llama_graph_reserve(context, n_tokens, n_seqs, n_outputs);
+}
 
 extern "C" void ggml_sys_set_embeddings_nextn(llama_context * context, bool on, bool outputs_only) {
     llama_set_embeddings_nextn(context, on, outputs_only);

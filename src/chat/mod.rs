@@ -59,7 +59,7 @@ use self::controls::Controls;
 pub use self::conversation::Conversation;
 use self::format::Format;
 pub use self::message::{Message, Part, Role};
-use self::parts::{Flattened, PartHabits};
+use self::parts::{Flattened, PartHabits, StandIns};
 use self::prompt::Renderer;
 pub use self::tool::{Tool, ToolChoice};
 pub use self::turn::{Turn, TurnReader};
@@ -250,8 +250,13 @@ impl ChatTemplate {
 
     fn renderer(&self, conversation: &Conversation) -> Result<Renderer<'_>> {
         let Compiled { environment, source, parts, .. } = self.compiled(conversation)?;
-        let with =
-            |parts| Renderer { environment, source, variables: &self.variables, parts, stand_ins: &[] };
+        let with = |parts| Renderer {
+            environment,
+            source,
+            variables: &self.variables,
+            parts,
+            stand_ins: StandIns::NONE,
+        };
         let ask = |content| {
             let messages = serde_json::json!([{"role": Role::User, "content": content}]);
             with(&PartHabits::USUAL).render([("messages".to_owned(), messages)].into_iter().collect(), None)

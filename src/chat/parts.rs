@@ -5,10 +5,13 @@
 //! taken out again, since the projector adds the model's markers itself.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
+use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
 use super::controls::PRIVATE;
+use super::habits::{Habits, guarded};
 use super::{Conversation, failure};
 use crate::{Error, Prompt, Result, Token};
 
@@ -46,17 +49,17 @@ impl PartHabits {
     }
 
     /// Turns the content of messages into lists, where the template needs that or there is an image for it to see.
-    pub(super) fn divide(&self, messages: &mut Value, stand_ins: &[char]) {
-        let stand_ins = if self.image.is_some() { stand_ins } else { &[] };
+    pub(super) fn divide(&self, messages: &mut Value, stand_ins: &StandIns) {
+        let is_image = |c| self.image.is_some() && stand_ins.index_of(c).is_some();
         let contents =
             messages.as_array_mut().into_iter().flatten().filter_map(|message| message.get_mut("content"));
         for content in contents {
-            let Some(text) = content.as_str().filter(|text| self.needs_lists || text.contains(stand_ins))
+            let Some(text) = content.as_str().filter(|text| self.needs_lists || text.contains(is_image))
             else {
                 continue;
             };
             let (mut parts, mut start) = (Vec::new(), 0);
-            for (at, _) in text.match_indices(stand_ins) {
+            for (at, _) in text.match_indices(is_image) {
                 parts.extend((at > 0).then(|| text_part(&text[start..at])));
                 parts.push(json!({"type": "image"}));
                 start = at;
@@ -67,20 +70,21 @@ impl PartHabits {
     }
 
     /// Puts each stand-in in the place of what the template has written for its image.
-    pub(super) fn merge(&self, mut prompt: String, stand_ins: &[char]) -> String {
-        for (&stand_in, written) in stand_ins.iter().zip(self.image.iter().cycle()) {
-            let Some(at) = prompt.find(stand_in) else { continue };
-            if let Some(start) = prompt[..at].trim_end().strip_suffix(written).map(str::len) {
-                prompt.remove(at);
-                prompt.replace_range(start..start + written.len(), stand_in.encode_utf8(&mut [0; 4]));
-            }
+    pub(super) fn merge(&self, prompt: &str, stand_ins: &StandIns) -> String {
+        let mut merged = String::new();
+        for (text, image) in stand_ins.split(prompt) {
+            let written = self.image.as_ref().filter(|_| image.is_some());
+            let before = written.and_then(|written| text.trim_end().strip_suffix(written));
+            merged += before.unwrap_or(text);
+            merged.extend(image.map(|index| stand_ins.0[index]));
+            merged.extend(before.map(|_| &text[text.trim_end().len()..]));
         }
-        prompt
+        merged
     }
 
     /// A prompt to read, with a word for each image.
-    pub(super) fn show(&self, prompt: &str, stand_ins: &[char]) -> String {
-        prompt.replace(stand_ins, self.image.as_deref().unwrap_or(MARKER))
+    pub(super) fn show(&self, prompt: &str, stand_ins: &StandIns) -> String {
+        prompt.replace(|c| stand_ins.index_of(c).is_some(), self.image.as_deref().unwrap_or(MARKER))
     }
 }
 
@@ -88,18 +92,39 @@ fn text_part(text: &str) -> Value {
     json!({"type": "text", "text": text})
 }
 
+/// One character for each image of a conversation. They rise.
+pub(super) struct StandIns(Vec<char>);
+
+impl StandIns {
+    pub(super) const NONE: &Self = &Self(Vec::new());
+
+    fn index_of(&self, character: char) -> Option<usize> {
+        self.0.binary_search(&character).ok()
+    }
+
+    /// The pieces of a text, each with the index of the image that follows it.
+    fn split<'t>(&self, text: &'t str) -> impl Iterator<Item = (&'t str, Option<usize>)> {
+        text.split_inclusive(|c| self.index_of(c).is_some()).map(|piece| {
+            let mut before = piece.chars();
+            before
+                .next_back()
+                .and_then(|last| self.index_of(last))
+                .map_or((piece, None), |index| (before.as_str(), Some(index)))
+        })
+    }
+}
+
 /// A conversation whose images are stand-ins in its text.
 pub(super) struct Flattened<'a> {
     pub conversation: Cow<'a, Conversation>,
-    /// One for each image, in order.
-    pub stand_ins: Vec<char>,
+    pub stand_ins: StandIns,
 }
 
 impl<'a> Flattened<'a> {
     pub(super) fn new(original: &'a Conversation) -> Result<Self> {
         let (mut conversation, mut stand_ins) = (Cow::Borrowed(original), Vec::new());
-        let mut free =
-            PRIVATE.rev().filter(|&c| !original.messages.iter().any(|message| message.content.contains(c)));
+        let used = if original.has_images() { private_characters(original)? } else { HashSet::new() };
+        let mut free = PRIVATE.filter(|c| !used.contains(c));
         for (i, message) in original.messages.iter().enumerate() {
             let (mut content, mut start) = (String::new(), 0);
             for offset in message.image_offsets() {
@@ -125,12 +150,14 @@ impl<'a> Flattened<'a> {
                 conversation.to_mut().messages[i].content = content + &message.content[start..];
             }
         }
-        Ok(Self { conversation, stand_ins })
+        Ok(Self { conversation, stand_ins: StandIns(stand_ins) })
     }
 
     /// Refuses a rendering that lacks an image, or has one twice.
     pub(super) fn check_shown(&self, prompt: &str) -> Result<()> {
-        match self.stand_ins.iter().position(|&stand_in| prompt.matches(stand_in).count() != 1) {
+        let mut counts = vec![0; self.stand_ins.0.len()];
+        prompt.chars().filter_map(|c| self.stand_ins.index_of(c)).for_each(|index| counts[index] += 1);
+        match counts.iter().position(|&count| count != 1) {
             Some(index) => Err(failure(format_args!("it does not show image {} exactly once", index + 1))),
             None => Ok(()),
         }
@@ -143,16 +170,23 @@ impl<'a> Flattened<'a> {
         images: &[Prompt],
         tokenize: impl Fn(&str) -> Result<Vec<Token>>,
     ) -> Result<Prompt> {
-        let (mut prompt, mut start) = (Prompt::default(), 0);
-        for (at, found) in text.match_indices(&self.stand_ins[..]) {
-            let index = self
-                .stand_ins
-                .iter()
-                .position(|&stand_in| found.starts_with(stand_in))
-                .expect("it has matched");
-            prompt = prompt.then(tokenize(&text[start..at])?).then(images[index].clone());
-            start = at + found.len();
-        }
-        Ok(prompt.then(tokenize(&text[start..])?))
+        self.stand_ins.split(text).try_fold(Prompt::default(), |prompt, (text, image)| {
+            Ok(prompt
+                .then(tokenize(text)?)
+                .then(image.map(|index| images[index].clone()).unwrap_or_default()))
+        })
     }
+}
+
+/// The private-use characters in all that a template could be given of a conversation.
+fn private_characters(conversation: &Conversation) -> Result<HashSet<char>> {
+    let used = RefCell::new(HashSet::new());
+    let note = |text: &str| {
+        used.borrow_mut().extend(text.chars().filter(|c| PRIVATE.contains(c)));
+        String::new()
+    };
+    conversation.check()?;
+    Habits::default().variables(conversation, &conversation.messages, &note)?;
+    guarded(&conversation.variables.clone().into(), &note);
+    Ok(used.into_inner())
 }

@@ -9,7 +9,7 @@ use minijinja::{Environment, Value};
 use super::controls::{Controls, Disguise, Piece};
 use super::format::{Blocks, Format, Marker};
 use super::habits::{Guard, Habits, guarded};
-use super::parts::{Flattened, PartHabits};
+use super::parts::{Flattened, PartHabits, StandIns};
 use super::{ChatTemplate, Conversation, failure, jinja};
 use crate::{Error, Prompt, Result, Token, TokenKind, TokenizeFlags};
 
@@ -27,8 +27,7 @@ pub(super) struct Renderer<'a> {
     pub source: &'a str,
     pub variables: &'a BTreeMap<String, Value>,
     pub parts: &'a PartHabits,
-    /// The characters that stand for images.
-    pub stand_ins: &'a [char],
+    pub stand_ins: &'a StandIns,
 }
 
 impl Renderer<'_> {
@@ -43,7 +42,7 @@ impl Renderer<'_> {
         variables.extend(more.into_iter().map(|(name, value)| (name, Value::from(Serde(value)))));
         variables.extend(opens_turn.map(|opens| ("add_generation_prompt".to_owned(), opens.into())));
         let prompt = jinja::render(self.environment, Value::from(variables)).map_err(failure)?;
-        Ok(self.parts.merge(prompt, self.stand_ins))
+        Ok(self.parts.merge(&prompt, self.stand_ins))
     }
 }
 

@@ -251,6 +251,16 @@ impl Context {
     /// # Errors
     /// If there is no such sequence.
     pub fn truncate(&mut self, seq: usize, len: usize) -> Result<usize> {
+        let (current, kept) = (self.history(seq)?.len(), self.take_back(seq, len)?);
+        // What was discarded just before the first dropped token goes with it.
+        let sequence = &mut self.sequences[seq];
+        sequence.transcript.gaps.retain(|gap| gap.index < kept || kept == current);
+        sequence.truncate(kept);
+        Ok(kept)
+    }
+
+    /// Makes a sequence what it was when it had `len` tokens, or fewer as for [`truncate`](Self::truncate).
+    fn take_back(&mut self, seq: usize, len: usize) -> Result<usize> {
         let current = self.history(seq)?.len();
         let kept = if len < current { self.cut_memory(seq, len) } else { current };
         self.forget(seq, kept);
@@ -326,6 +336,10 @@ impl Context {
         let (history, sequence) = (&self.histories[seq], &self.sequences[seq]);
         let n_intact = sequence.transcript.gaps.first().map_or(history.len(), |gap| gap.index);
         if sequence.adapters == adapters.names { &history[..n_intact] } else { &[] }
+    }
+
+    pub(crate) fn has_gaps(&self, seq: usize) -> bool {
+        !self.sequences[seq].transcript.gaps.is_empty()
     }
 
     /// Whether a sequence has no image, and has had nothing discarded.

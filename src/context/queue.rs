@@ -55,7 +55,7 @@ pub fn decode_sample_n(
     let Err(error) = ctx.fill(&mut run, &seqs, batch, chain, n, ends) else { return Ok(run) };
     let mut shortened = Vec::new();
     for (seq, (len, prompt_len)) in before.into_iter().enumerate() {
-        let kept = ctx.truncate(seq, len)?;
+        let kept = ctx.take_back(seq, len)?;
         let sequence = &mut ctx.sequences[seq];
         sequence.prompt_len = prompt_len.min(sequence.transcript.text_len(kept));
         shortened.extend((kept < len).then_some(seq));

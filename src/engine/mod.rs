@@ -22,7 +22,7 @@ pub(crate) use hidden::HiddenStates;
 pub use logits::Logits;
 pub(crate) use own_graph::{MAX_QUEUED, OwnGraph};
 pub use params::{CacheType, ContextParams, Limits};
-pub use rope::{Rope, RopeScaling};
+pub use rope::{RopeParams, RopeScaling};
 
 use crate::batch::Batch;
 use crate::head::Head;

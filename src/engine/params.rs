@@ -3,7 +3,7 @@
 use crate::error::within;
 use crate::graph::Threads;
 use crate::program::{Form, MAX_ROWS, Screen};
-use crate::{Error, Result, Rope, Unscreened};
+use crate::{Error, Result, RopeParams, Unscreened};
 
 /// The element type of llama.cpp's K or V cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,7 +42,7 @@ pub struct ContextParams {
     pub(crate) swa_full: Option<bool>,
     pub(crate) kv_unified: Option<bool>,
     pub(crate) n_rs_seq: Option<usize>,
-    pub(crate) rope: Rope,
+    pub(crate) rope: RopeParams,
 }
 
 impl Default for ContextParams {
@@ -65,7 +65,7 @@ impl Default for ContextParams {
             swa_full: None,
             kv_unified: None,
             n_rs_seq: None,
-            rope: Rope::default(),
+            rope: RopeParams::default(),
         }
     }
 }
@@ -164,7 +164,7 @@ impl ContextParams {
     }
 
     /// llama.cpp only: how rotary positions are stretched, for a longer context than the model was trained for.
-    pub fn rope(self, rope: Rope) -> Self {
+    pub fn rope(self, rope: RopeParams) -> Self {
         Self { rope, ..self }
     }
 
@@ -210,7 +210,7 @@ impl ContextParams {
             ("swa_full", self.swa_full.is_some()),
             ("kv_unified", self.kv_unified.is_some()),
             ("n_rs_seq", self.n_rs_seq.is_some()),
-            ("rope", self.rope != Rope::default()),
+            ("rope", self.rope != RopeParams::default()),
         ];
         match options.iter().find(|(_, set)| *set) {
             Some((name, _)) => Err(Error::invalid(name, "set", "only a llama.cpp context has this option")),

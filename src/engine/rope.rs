@@ -28,15 +28,15 @@ impl fmt::Display for RopeScaling {
 /// the model's file says. A setting that would have no effect is an error when the context is made.
 ///
 /// ```
-/// use ggml_sampler::{ContextParams, Rope, RopeScaling};
+/// use ggml_sampler::{ContextParams, RopeParams, RopeScaling};
 ///
 /// // Four times the 32,768 tokens that the model was trained for.
-/// let rope = Rope::default().scaling(RopeScaling::Yarn).freq_scale(0.25).yarn_orig_ctx(32_768);
+/// let rope = RopeParams::default().scaling(RopeScaling::Yarn).freq_scale(0.25).yarn_orig_ctx(32_768);
 /// let params = ContextParams::default().n_ctx(131_072).rope(rope);
 /// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[must_use]
-pub struct Rope {
+pub struct RopeParams {
     pub(super) scaling: Option<RopeScaling>,
     pub(super) freq_base: Option<f32>,
     pub(super) freq_scale: Option<f32>,
@@ -47,7 +47,7 @@ pub struct Rope {
     pub(super) yarn_beta_slow: Option<f32>,
 }
 
-impl Rope {
+impl RopeParams {
     /// How positions are stretched. Where the file does not say, it is linearly.
     pub fn scaling(self, scaling: RopeScaling) -> Self {
         Self { scaling: Some(scaling), ..self }

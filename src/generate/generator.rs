@@ -14,7 +14,7 @@ use super::turns::Turns;
 use super::{
     Completion, Drafter, Event, Failure, Generation, Request, RequestId, Scores, Scoring, Speculation,
 };
-use crate::{Adapters, Batch, Context, Error, Layout, Result};
+use crate::{Adapters, Batch, Context, Error, Layout, Result, Token};
 
 /// Serves many requests from one context, by continuous batching.
 ///
@@ -208,22 +208,24 @@ impl Generator {
         Ok(self.complete(scoring.into_request())?.into_iter().map(Scores::of).collect())
     }
 
-    /// [Saves](Context::save) the cache that has most of a request's prompt under its adapters, and returns how many
-    /// tokens of the prompt that is. After the request has run, that cache has its output too.
+    /// [Saves](Context::save) the cache of a request that has run, given the tokens of its `output`. Returns how many
+    /// tokens the file holds, which are never anything but the start of that prompt and that output.
     ///
     /// # Errors
-    /// If no cache has any of the prompt, and as [`Context::save`].
-    pub fn save(&mut self, request: &Request, path: impl AsRef<Path>) -> Result<usize> {
+    /// If no slot holds just that under the request's adapters, because a later request has taken it or its context was
+    /// shifted; and as [`Context::save`].
+    pub fn save(&mut self, request: &Request, output: &[Token], path: impl AsRef<Path>) -> Result<usize> {
+        let (whole, adapters) = ([request.prompt.tokens(), output].concat(), self.adapters_of(request));
         let offer = |seq| {
-            (
-                common_prefix(self.ctx.cached_under(seq, self.adapters_of(request)), request.prompt.tokens()),
-                seq,
-            )
+            let len = self.ctx.history(seq).ok()?.len();
+            (len > 0
+                && common_prefix(self.ctx.cached_under(seq, adapters), &whole) == len
+                && !self.ctx.has_gaps(seq))
+            .then_some((len, seq))
         };
-        let best =
-            (0..self.slots.len()).map(|slot| offer(self.slots.seq(slot))).max().filter(|&(len, _)| len > 0);
+        let best = (0..self.slots.len()).filter_map(|slot| offer(self.slots.seq(slot))).max();
         let (len, seq) = best.ok_or_else(|| {
-            Error::invalid("request", "not cached", "no slot holds the start of its prompt")
+            Error::invalid("request", "not cached", "no slot holds just its prompt and output")
         })?;
         self.ctx.save(seq, &[], path).map(|()| len)
     }

@@ -106,7 +106,8 @@ impl Request {
     /// Lets a sample go on past the end of the context. Whenever it fills the context, the first `n_keep` tokens stay,
     /// and the older half of the others is [discarded](Context::discard).
     ///
-    /// From then on the sample cannot give up its cache to older requests, so it fails if they leave it no room.
+    /// From then on the sample could not be resumed. If the cache overflows, those that can be are preempted first, and
+    /// after them the youngest of the others fails.
     pub fn context_shift(mut self, n_keep: usize) -> Self {
         self.n_keep = Some(n_keep);
         self

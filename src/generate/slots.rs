@@ -88,16 +88,21 @@ impl Slots {
     /// can rewind, one stop serves them all.
     pub(super) fn backlog(&self, ctx: &Context, slot: usize) -> Range<usize> {
         let (job, start) = (self.job(slot), self.n_decoded(ctx, slot));
+        let end = job.rows().end.min(job.reach());
         if self.slots[slot].wait.is_some() {
             return start..start;
         } else if start >= job.reusable().len() {
-            return start..job.rows().end.min(job.reach());
+            return start..end;
         }
-        let waits = self.slots.iter().filter_map(|other| other.wait.filter(|wait| wait.leader == slot));
-        let lens = waits.map(|wait| wait.len);
+        // A paused job may still be waiting for the slot's last job.
+        let agreeing = self.running().filter(|(_, other)| other.adapters == job.adapters);
+        let lens = agreeing
+            .filter_map(|(other, _)| self.slots[other].wait)
+            .filter(|wait| wait.leader == slot)
+            .map(|wait| wait.len);
         let parting = if ctx.limits().max_rewind == usize::MAX { lens.max() } else { lens.min() };
         let bookmark = self.needs_bookmark(ctx, slot).then(|| job.reusable().len());
-        start..parting.into_iter().chain(bookmark).min().unwrap_or(job.rows().end)
+        start..parting.into_iter().chain(bookmark).min().unwrap_or(end)
     }
 
     /// Gives `job` an idle slot, of which there must be one. Returns it, and the slot whose cache is

@@ -50,7 +50,7 @@ impl Prompt {
     /// holds up that batch's other sequences, but costs nothing where a cache has the span already.
     ///
     /// # Errors
-    /// If the projector's device fails.
+    /// If the projector cannot take an image's size, or its device fails.
     pub fn encode(&self) -> Result<()> {
         self.spans.iter().try_for_each(|span| span.embeddings().map(drop))
     }

@@ -81,11 +81,15 @@ type Encode = Box<dyn FnMut() -> Result<Vec<f32>> + Send>;
 pub(crate) struct Span {
     pub placeholder: Arc<Placeholder>,
     /// The loaded model that the embeddings are for.
-    pub model_id: usize,
-    /// It holds the pixels, and is dropped once it has run.
+    pub model_id: u64,
+    /// It holds the image, and is dropped once it has run.
     encode: Mutex<Option<Encode>>,
     embeddings: OnceLock<Vec<f32>>,
 }
+
+// A panic while it is encoded leaves it as it was.
+impl std::panic::UnwindSafe for Span {}
+impl std::panic::RefUnwindSafe for Span {}
 
 impl std::fmt::Debug for Span {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -95,7 +99,7 @@ impl std::fmt::Debug for Span {
 
 impl Span {
     #[cfg(feature = "images")]
-    pub(crate) fn new(placeholder: Arc<Placeholder>, model_id: usize, encode: Encode) -> Self {
+    pub(crate) fn new(placeholder: Arc<Placeholder>, model_id: u64, encode: Encode) -> Self {
         Self { placeholder, model_id, encode: Mutex::new(Some(encode)), embeddings: OnceLock::new() }
     }
 

@@ -180,6 +180,12 @@ fn a_file_that_does_not_suit_the_model_is_refused_with_the_reason() {
         assert!(matches!(result, Err(Error::Adapter { .. })), "{reason}: {result:?}");
         assert_fails(result, reason);
     }
+    let convolution = Lora::empty(1, 2).on("blk.0.ssm_conv1d.weight", [4, 2 * WIDTH]);
+    let file = convolution.write_edited(|header| header.set("general.architecture", "mamba"));
+    assert_fails(
+        Adapter::load(&load(&Tiny::new(Arch::Mamba).path()), file),
+        "would leave out blk.0.ssm_conv1d",
+    );
     assert_fails(Adapter::load(&model, model.path()), "not a LoRA adapter");
     assert!(matches!(Adapter::load(&model, "missing.gguf"), Err(Error::Io { .. })));
 }

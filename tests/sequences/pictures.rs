@@ -2,12 +2,12 @@
 
 use std::io::Cursor;
 
-use ggml_sampler::{Context, Error, Image, ImageError, Prompt, Result};
+use ggml_sampler::{Context, Error, Image, ImageError, Result};
 use image::codecs::jpeg::JpegEncoder;
 use image::{DynamicImage, ImageEncoder, ImageFormat, Rgb, RgbImage, Rgba, RgbaImage};
 
 use crate::companions::Sight;
-use crate::{after_prompt, distance, load, params, telling};
+use crate::{after, distance, load, params, telling};
 
 /// Smooth, so that JPEG keeps it well, and different under any turn.
 fn gradient() -> RgbImage {
@@ -34,7 +34,8 @@ fn reader() -> impl FnMut(Vec<u8>) -> Result<Vec<f32>> {
     let (projector, mut ctx) =
         (Sight::Tiles.load(&model), Context::new(&model, &telling(), params()).unwrap());
     move |bytes| {
-        Ok(after_prompt(&mut ctx, Prompt::then(projector.prompt(&Image::from_bytes(bytes)?)?, [400])))
+        let prompt = projector.prompt(&Image::from_bytes(bytes)?)?.then([400]);
+        ctx.prefill(0, &prompt).map(|_| after(&mut ctx, 0, 400))
     }
 }
 

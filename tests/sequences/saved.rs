@@ -9,7 +9,7 @@ use ggml_sampler::generate::{Generator, Request};
 use ggml_sampler::samplers::Penalties;
 use ggml_sampler::{
     Adapters, Batch, CacheType, Chain, Context, ContextParams, Device, Error, LoadError, Logits, Model,
-    Prompt, Rope, Token, decode_sample,
+    Prompt, RopeParams, Token, decode_sample,
 };
 use tempfile::{NamedTempFile, TempDir};
 
@@ -185,7 +185,7 @@ fn a_file_that_does_not_suit_is_refused_and_changes_nothing() {
         (filled(&load(&other), params()), "as its model"),
         (adapted, "no adapter as its adapters"),
         (filled(&model, params().cache_type_v(CacheType::F32)), "cache_type_v, and this context has F32"),
-        (filled(&model, params().rope(Rope::default().freq_base(99.0))), "rope_freq_base"),
+        (filled(&model, params().rope(RopeParams::default().freq_base(99.0))), "rope_freq_base"),
         (filled(&model, params().kv_unified(false).n_seq_max(2)), "separate caches"),
         (filled(&model, params().reproducible(false)), "reproducible"),
         (filled(&model, params().n_ctx(20)), "holds 29 tokens"),
@@ -218,6 +218,17 @@ fn a_hosts_own_model_is_known_by_its_fingerprint() {
     assert_fails(context(31).load(0, file.path()), "as its model");
 }
 
+#[cfg(unix)]
+#[test]
+fn a_private_file_stays_private() {
+    let (file, model) = (NamedTempFile::new().unwrap(), load(&Tiny::new(Arch::Dense).path()));
+    Context::new(&model, &telling(), params()).unwrap().save(0, &[], file.path()).unwrap();
+    assert_eq!(
+        std::os::unix::fs::PermissionsExt::mode(&file.path().metadata().unwrap().permissions()) & 0o777,
+        0o600
+    );
+}
+
 #[test]
 fn a_failed_save_leaves_no_file() {
     let (directory, model) = (TempDir::new().unwrap(), load(&Tiny::new(Arch::Dense).path()));
@@ -237,9 +248,11 @@ fn a_generator_keeps_a_conversation_for_the_adapters_that_had_it() {
     let adapter = Lora::new(1, 4).load(&model);
     let request = |prompt: Vec<Token>| Request::new(prompt, endless(1)).max_tokens(10).adapters(&adapter);
     let (mut first, mut second) = (generator(), generator());
-    assert_fails(first.save(&request(text(1, 30)), file.path()), "not cached");
+    assert_fails(first.save(&request(text(1, 30)), &[], file.path()), "not cached");
     let answer = serve(&mut first, [request(text(1, 30)), request(text(2, 30))]).remove(0).0;
-    assert_eq!(first.save(&request(text(1, 30)), file.path()).unwrap(), 30);
+    // Whoever has only the same start gets nothing of this conversation.
+    assert_fails(first.save(&request(text(1, 30)), &[], file.path()), "not cached");
+    assert_eq!(first.save(&request(text(1, 30)), &answer, file.path()).unwrap(), 39);
 
     second.load(file.path()).unwrap();
     let next = request([text(1, 30), answer, text(3, 5)].concat());

@@ -6,7 +6,7 @@ use ggml_sampler::constraint::{Grammar, GrammarCache};
 use ggml_sampler::generate::{Generator, NgramDrafter, Request, Speculation};
 use ggml_sampler::samplers::Penalties;
 use ggml_sampler::{
-    Batch, CacheType, Chain, Context, ContextParams, Error, Model, Prompt, Rope, RopeScaling, Token,
+    Batch, CacheType, Chain, Context, ContextParams, Error, Model, Prompt, RopeParams, RopeScaling, Token,
     decode_sample,
 };
 use tempfile::NamedTempFile;
@@ -29,7 +29,7 @@ fn context(model: &Model, params: ContextParams) -> Context {
 
 #[test]
 fn later_tokens_move_up_and_other_sequences_stay() {
-    let stretched = Rope::default().freq_scale(0.5).freq_base(500.0);
+    let stretched = RopeParams::default().freq_scale(0.5).freq_base(500.0);
     // A sliding window needs a layer of each kind, so each is silenced in turn.
     let windowed = |silent| {
         let file = NamedTempFile::new().unwrap();
@@ -132,9 +132,14 @@ fn a_request_runs_on_under_its_grammar_whatever_else_runs() {
 
         let speculation = Speculation::default().max_tokens(5).branches(2).fixed(true);
         let target = Context::new(&model, &chain, speculation.target_params(params.clone(), 3)).unwrap();
-        let plain = Generator::new(Context::new(&model, &chain, params.n_seq_max(3)).unwrap());
+        let plain = |n_batch| {
+            Generator::new(
+                Context::new(&model, &chain, params.clone().n_seq_max(3).n_batch(n_batch)).unwrap(),
+            )
+        };
         for mut generator in [
-            plain,
+            plain(48),
+            plain(7),
             Generator::speculative(target, NgramDrafter::default().min_match(1), speculation).unwrap(),
         ] {
             let (tokens, stats): (Vec<_>, Vec<_>) =
@@ -146,9 +151,33 @@ fn a_request_runs_on_under_its_grammar_whatever_else_runs() {
 }
 
 #[test]
+fn a_sample_that_was_preempted_at_the_end_of_the_context_resumes() {
+    let (model, chain) = (load(&Tiny::new(Arch::Dense).path()), endless(1));
+    let request = Request::new(text(1, 70), chain.clone()).context_shift(10).max_tokens(60).n(2);
+    let mut generator =
+        Generator::new(Context::new(&model, &chain, params().n_ctx(100).n_seq_max(2)).unwrap());
+    let (tokens, stats): (Vec<_>, Vec<_>) = serve(&mut generator, [request.clone()]).into_iter().unzip();
+    assert_eq!((tokens, stats[1].preemptions), (alone(&model, &chain, params().n_ctx(100), &request), 1));
+}
+
+#[test]
+fn truncating_to_a_gap_takes_back_what_was_discarded_there() {
+    let (model, chain) = (load(&Tiny::new(Arch::Dense).path()), endless(1));
+    let mut ctx = Context::new(&model, &chain, params()).unwrap();
+    let run = |ctx: &mut Context| {
+        ggml_sampler::decode_sample_n(ctx, Batch::new().push(0, 7), &chain, 20, &[]).unwrap()
+    };
+    ctx.prefill(0, &text(1, 6).into()).unwrap();
+    let first = run(&mut ctx);
+    ctx.discard(0, 5..15).unwrap();
+    ctx.truncate(0, 5).unwrap();
+    assert_eq!(run(&mut ctx), first);
+}
+
+#[test]
 fn a_memory_that_cannot_move_its_keys_says_why_and_keeps_them() {
     let (dense, plain) = (Tiny::new(Arch::Dense), params().reproducible(false));
-    let yarn = Rope::default().scaling(RopeScaling::Yarn).freq_scale(0.25);
+    let yarn = RopeParams::default().scaling(RopeScaling::Yarn).freq_scale(0.25);
     for (tiny, params, reason) in [
         (Tiny::new(Arch::Mamba), plain.clone(), "recurrent"),
         (Tiny::new(Arch::Hybrid), plain.clone(), "recurrent"),
@@ -185,7 +214,7 @@ fn a_memory_that_cannot_move_its_keys_says_why_and_keeps_them() {
 fn rope_settings_act_as_they_do_in_a_models_file() {
     let row = |model: &Model, rope| after_prompt(&mut context(model, params().rope(rope)), text(1, 200));
     let (model, unset, file) =
-        (load(&Tiny::new(Arch::Dense).path()), Rope::default(), NamedTempFile::new().unwrap());
+        (load(&Tiny::new(Arch::Dense).path()), RopeParams::default(), NamedTempFile::new().unwrap());
     Tiny::new(Arch::Dense).write_edited(file.path(), |header| {
         header.set("llama.rope.freq_base", 300f32);
         header.set("llama.rope.scaling.type", "yarn");

@@ -100,6 +100,26 @@ fn no_request_starves() {
 }
 
 #[test]
+fn a_paused_request_does_not_hold_up_whoever_takes_its_leaders_slot() {
+    let (model, [first, second, _]) = setup();
+    let mut generator = generator(&model, params().n_seq_max(3).n_batch(8), 2);
+    let request =
+        |set: &Adapters, len| Request::new(text(0, len), endless(1)).max_tokens(30).adapters(set.clone());
+    let leader = generator.submit(request(&first, 300)).unwrap();
+    generator.submit(request(&first, 300)).unwrap();
+    let other = generator.submit(request(&second, 2)).unwrap();
+    wait_for(&mut generator, other, None);
+    generator.cancel(leader);
+    let served = serve(&mut generator, [request(&second, 5)]);
+    assert_eq!(
+        [&served[0].0, &served[2].0],
+        [request(&first, 300), request(&second, 5)]
+            .map(|request| alone(&model, &endless(0), params(), &request).remove(0))
+            .each_ref()
+    );
+}
+
+#[test]
 fn the_contexts_adapters_serve_requests_that_name_none() {
     let (model, [first, _, none]) = setup();
     let mut ctx = Context::new(&model, Layout::from(&endless(0)).scoring(0), params()).unwrap();

@@ -1,6 +1,6 @@
 //! The flags that stretch a model's rotary positions.
 
-use ggml_sampler::{Rope, RopeScaling};
+use ggml_sampler::{RopeParams, RopeScaling};
 
 use crate::arguments::{one_of, set};
 
@@ -42,19 +42,19 @@ const SCALINGS: &[(&str, RopeScaling)] =
 
 impl Flags {
     /// llama.cpp's ways to ask for the file's value are 0, and for YaRN's factors -1.
-    pub fn rope(&self) -> Rope {
+    pub fn rope(&self) -> RopeParams {
         let unless = |value: Option<f32>, unset: f32| value.filter(|&value| value != unset);
-        let rope = set(Rope::default(), self.rope_scaling, Rope::scaling);
+        let rope = set(RopeParams::default(), self.rope_scaling, RopeParams::scaling);
         let rope = set(
             rope,
             unless(self.rope_freq_scale, 0.0).or(self.rope_scale.map(f32::recip)),
-            Rope::freq_scale,
+            RopeParams::freq_scale,
         );
-        let rope = set(rope, unless(self.rope_freq_base, 0.0), Rope::freq_base);
-        let rope = set(rope, self.yarn_orig_ctx.filter(|&n| n > 0), Rope::yarn_orig_ctx);
-        let rope = set(rope, unless(self.yarn_ext_factor, -1.0), Rope::yarn_ext_factor);
-        let rope = set(rope, unless(self.yarn_attn_factor, -1.0), Rope::yarn_attn_factor);
-        let rope = set(rope, unless(self.yarn_beta_fast, -1.0), Rope::yarn_beta_fast);
-        set(rope, unless(self.yarn_beta_slow, -1.0), Rope::yarn_beta_slow)
+        let rope = set(rope, unless(self.rope_freq_base, 0.0), RopeParams::freq_base);
+        let rope = set(rope, self.yarn_orig_ctx.filter(|&n| n > 0), RopeParams::yarn_orig_ctx);
+        let rope = set(rope, unless(self.yarn_ext_factor, -1.0), RopeParams::yarn_ext_factor);
+        let rope = set(rope, unless(self.yarn_attn_factor, -1.0), RopeParams::yarn_attn_factor);
+        let rope = set(rope, unless(self.yarn_beta_fast, -1.0), RopeParams::yarn_beta_fast);
+        set(rope, unless(self.yarn_beta_slow, -1.0), RopeParams::yarn_beta_slow)
     }
 }

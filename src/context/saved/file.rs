@@ -69,6 +69,8 @@ pub(super) fn write(path: &Path, header: &Header, memory: &[u8]) -> Result<()> {
     let write = || -> io::Result<()> {
         let header = serde_json::to_vec(header)?;
         let (mut file, mut checksum) = (partial_file(path)?, blake3::Hasher::new());
+        // It holds a conversation, which its owner may have made private.
+        path.metadata().iter().try_for_each(|old| file.as_file().set_permissions(old.permissions()))?;
         for part in
             [&MAGIC[..], &VERSION.to_le_bytes(), &(header.len() as u64).to_le_bytes(), &header, memory]
         {

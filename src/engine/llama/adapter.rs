@@ -1,6 +1,6 @@
 //! A LoRA adapter's weights, loaded beside a model's.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use ggml_sys as sys;
 
-use super::Model;
 use super::header::{self, Header, Shape};
+use super::{Layers, Model};
 use crate::engine::adapters::AdapterName;
 use crate::files::{at, fingerprint};
+use crate::graph::nodes::{all_nodes, is_adapters, text};
 use crate::graph::rpc;
 use crate::{Adapters, Error, Result};
 
@@ -48,19 +49,68 @@ impl Adapter {
         let path = path.as_ref();
         let fail = |reason| Error::Adapter { path: path.into(), reason };
         let file = header::open(path, fail)?;
-        Header::read_whole(path).and_then(|header| check(&header, model)).map_err(fail)?;
+        let header = Header::read_whole(path)
+            .and_then(|header| check(&header, model).map(|()| header))
+            .map_err(fail)?;
+        Layers::Main.check(model)?;
         let (name, fingerprint) = (header::c_path(path), fingerprint(&mut [file]).map_err(at(path))?);
 
-        let _locks = (model.lock(), model.adapter_list().write());
+        let _lock = model.lock();
         // SAFETY: `name` is a C string. The model's list of adapters is locked, and changes only on success.
-        let raw = unsafe { super::create(|| sys::llama_adapter_lora_init(model.raw(), name.as_ptr())) };
+        let raw = unsafe {
+            let _adapter_list = model.adapter_list().write();
+            super::create(|| sys::llama_adapter_lora_init(model.raw(), name.as_ptr()))
+        };
         rpc::forget_graphs(model.devices());
-        Ok(Self(Arc::new(Loaded {
+        let adapter = Self(Arc::new(Loaded {
             raw: raw.map_err(fail)?,
             model: model.clone(),
             path: path.into(),
             fingerprint,
-        })))
+        }));
+        let used = adapter
+            .factors_in_graph()
+            .map_err(|reason| fail(format!("llama.cpp cannot apply it to this model: {reason}")))?;
+        match header.tensors().map(|(name, ..)| name).find(|name| !used.contains(name)) {
+            Some(name) => Err(fail(format!(
+                "llama.cpp would leave out {name} in this architecture; merge it into the model"
+            ))),
+            None => Ok(adapter),
+        }
+    }
+
+    /// The names of its tensors that the model's graph uses. Some architectures multiply by weights without asking the
+    /// adapters, and some assert that there is none. A small context, which is never run, shows both.
+    fn factors_in_graph(&self) -> Result<HashSet<String>, String> {
+        let model = &self.0.model;
+        let _adapter_list = model.adapter_list().read();
+        // SAFETY: the context is made for this alone, and the adapter outlives it. The graph is read before it is freed.
+        unsafe {
+            let params = sys::llama_context_params {
+                n_ctx: 256,
+                n_batch: 1,
+                n_ubatch: 1,
+                n_seq_max: 1,
+                ..sys::llama_context_default_params()
+            };
+            let context = super::create(|| sys::llama_init_from_model(model.raw(), params));
+            let used = context.and_then(|context| {
+                Adapters::from(self).apply(context.as_ptr());
+                let graph = super::create(|| sys::ggml_sys_graph_reserve(context.as_ptr(), 1, 1, 1));
+                let used = graph.map(|graph| {
+                    let sources =
+                        all_nodes(graph.as_ptr()).iter().filter_map(|&node| (*node).src[0].as_ref());
+                    sources
+                        .filter(|tensor| is_adapters(tensor))
+                        .map(|tensor| text(tensor.name.as_ptr()))
+                        .collect()
+                });
+                sys::llama_free(context.as_ptr());
+                used
+            });
+            rpc::forget_graphs(model.devices());
+            used
+        }
     }
 
     /// The file that it was loaded from.

@@ -55,6 +55,6 @@ fn reason(errors: &[String]) -> String {
     let Some(line) = errors.first() else { return "llama.cpp failed; its log has the reason".into() };
     line.split_once(": ")
         .filter(|(name, _)| !name.contains(' '))
-        .map_or(line.as_str(), |(_, text)| text)
+        .map_or(line.as_str(), |(_, text)| text.trim_start_matches("error: "))
         .into()
 }

@@ -6,6 +6,7 @@ use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use ggml_sys as sys;
@@ -25,6 +26,7 @@ use crate::{Device, Error, Result, Token, Vocabulary};
 pub struct Model(Arc<Inner>);
 
 struct Inner {
+    id: u64,
     weights: Arc<Weights>,
     path: PathBuf,
     sketch: SharedSketch,
@@ -96,7 +98,9 @@ impl Model {
             .iter()
             .map(|shard| File::open(shard).map_err(at(shard)))
             .collect::<Result<_>>()?;
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Ok(Self(Arc::new(Inner {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             weights,
             path,
             sketch,
@@ -250,9 +254,9 @@ impl Model {
         self.0.weights.raw()
     }
 
-    /// Differs from that of every other model that is loaded.
-    pub(super) fn id(&self) -> usize {
-        Arc::as_ptr(&self.0).addr()
+    /// Differs from that of every other model that this process has loaded.
+    pub(super) fn id(&self) -> u64 {
+        self.0.id
     }
 
     /// Identifies the weights, across processes.

@@ -7,15 +7,15 @@ use ggml_sys as sys;
 
 use super::Model;
 use crate::error::within;
-use crate::{Error, Result, Rope, RopeScaling};
+use crate::{Error, Result, RopeParams, RopeScaling};
 
 /// Writes the settings that are set into `raw`. Refuses one that is out of range, or that llama.cpp would ignore.
-pub(super) fn apply(rope: &Rope, model: &Model, raw: &mut sys::llama_context_params) -> Result<()> {
+pub(super) fn apply(rope: &RopeParams, model: &Model, raw: &mut sys::llama_context_params) -> Result<()> {
     // SAFETY: the model is valid.
     let (kind, trained_scale) = unsafe {
         (sys::llama_model_rope_type(model.raw()), sys::llama_model_rope_freq_scale_train(model.raw()))
     };
-    if kind == sys::LLAMA_ROPE_TYPE_NONE && *rope != Rope::default() {
+    if kind == sys::LLAMA_ROPE_TYPE_NONE && *rope != RopeParams::default() {
         return Err(Error::invalid("rope", "set", "this model has no rotary positions"));
     }
     let scaling = rope.scaling.unwrap_or(match model.hyperparameter("rope.scaling.type") {
@@ -65,7 +65,7 @@ pub(super) fn apply(rope: &Rope, model: &Model, raw: &mut sys::llama_context_par
 }
 
 /// The settings that are set, by name.
-pub(super) fn describe(rope: &Rope) -> impl Iterator<Item = (&'static str, Option<String>)> {
+pub(super) fn describe(rope: &RopeParams) -> impl Iterator<Item = (&'static str, Option<String>)> {
     let numbers = [
         ("rope_freq_base", rope.freq_base),
         ("rope_freq_scale", rope.freq_scale),

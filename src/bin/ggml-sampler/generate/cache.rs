@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use ggml_sampler::generate::{Event, Generator, Request};
+use ggml_sampler::generate::{Event, Request};
 use ggml_sampler::{Context, Model, Prompt};
 
 use crate::Result;
@@ -16,7 +16,7 @@ pub struct Flags {
     #[arg(long, value_name = "FILE")]
     prompt_cache: Option<PathBuf>,
     /// Keep the output there too
-    #[arg(long, requires = "prompt_cache", conflicts_with = "prompt_cache_ro")]
+    #[arg(long, requires = "prompt_cache", conflicts_with_all = ["prompt_cache_ro", "context_shift"])]
     prompt_cache_all: bool,
     /// Read that file, and leave it as it is
     #[arg(long, requires = "prompt_cache")]
@@ -69,10 +69,10 @@ impl Flags {
         Ok(Some(Prefill { n_cached, n_passes: ctx.stats().forward_passes, time: start.elapsed() }))
     }
 
-    /// Saves the output too, if that was asked for.
-    pub fn finish(&self, generator: &mut Generator, request: &Request) -> Result<()> {
+    /// Saves the first sample's output too, if that was asked for. It has run in the sequence that read the prompt.
+    pub fn finish(&self, mut ctx: Context) -> Result<()> {
         if let Some(path) = self.prompt_cache.as_ref().filter(|_| self.prompt_cache_all) {
-            generator.save(request, path)?;
+            ctx.save(0, &[], path)?;
         }
         Ok(())
     }

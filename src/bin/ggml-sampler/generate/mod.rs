@@ -132,14 +132,13 @@ pub fn run(mut args: Args) -> Result<()> {
         args.speculation.generator((model, draft.as_ref()), &layout, context, n_samples, n_given, prepare)?;
 
     let mut report = Report::new(&params, args.json);
-    for event in generator.generate(request.clone())? {
+    for event in generator.generate(request)? {
         let mut event = event?;
         prefill.iter().for_each(|prefill| prefill.count_in(&mut event));
         report.add(event)?;
     }
-    args.cache.finish(&mut generator, &request)?;
     report.close(generator.context(), screen);
-    Ok(())
+    args.cache.finish(generator.into_context())
 }
 
 /// In the device form, a layout that narrows to top-k at once need not sort the vocabulary, and draws

@@ -2,7 +2,7 @@
 
 use ggml_sampler::generate::{Generator, ModelDrafter, NgramDrafter, Speculation};
 use ggml_sampler::hub::ModelSource;
-use ggml_sampler::{Context, ContextParams, Device, Layout, Model, Rope};
+use ggml_sampler::{Context, ContextParams, Device, Layout, Model, RopeParams};
 
 use crate::arguments::set;
 use crate::{Result, model};
@@ -119,7 +119,7 @@ impl Flags {
             let drafter = if self.draft_mtp {
                 ModelDrafter::mtp(draft, &mut ctx, speculation, params)?
             } else {
-                let params = speculation.draft_params(params.rope(Rope::default()), n_slots);
+                let params = speculation.draft_params(params.rope(RopeParams::default()), n_slots);
                 ModelDrafter::new(Context::new(draft, speculation.draft_layout(layout), params)?)
             };
             let drafter = set(drafter, self.draft_p_min, ModelDrafter::p_min);

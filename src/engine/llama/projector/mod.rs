@@ -1,21 +1,21 @@
 //! The encoder that turns images into embeddings, through llama.cpp's mtmd.
 
+mod mtmd;
+
 use std::collections::VecDeque;
+use std::fmt;
 use std::path::Path;
-use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{fmt, slice};
+use std::sync::atomic::Ordering;
 
 use blake3::Hash;
-use ggml_sys as sys;
 use parking_lot::Mutex;
 
+use self::mtmd::{Chunk, Encoder};
+use super::Model;
 use super::header::{self, Header};
-use super::{Model, reason, thrown};
 use crate::error::within;
 use crate::files::{at, fingerprint};
-use crate::graph::log::capture_errors;
 use crate::prompt::{Placeholder, Span, SpanShape};
 use crate::{ContextParams, Device, Error, Image, ImageError, Prompt, Result, Token};
 
@@ -117,29 +117,19 @@ impl Projector {
         }
         device.iter().try_for_each(Device::start)?;
         let threads = params.threads.into_iter().fold(ContextParams::default(), ContextParams::threads);
-        let raw_params = sys::mtmd_context_params {
-            use_gpu: device.is_some(),
-            device: device.as_ref().map_or(ptr::null_mut(), Device::raw),
-            n_threads: threads.n_threads()? as i32,
-            image_max_tokens: max_tokens.map_or(-1, |n| n as i32),
-            print_timings: false,
-            warmup: true,
-            // SAFETY: no preconditions.
-            ..unsafe { sys::mtmd_context_params_default() }
-        };
-        let name = header::c_path(path);
-        // SAFETY: `name` is a C string, and only the context is made. The encoder keeps the model alive.
-        let raw =
-            unsafe { super::create(|| sys::mtmd_init_from_file(name.as_ptr(), model.raw(), raw_params)) };
-        let (running, n_encoded) = Default::default();
-        let encoder = Arc::new(Encoder { raw: raw.map_err(fail)?, model: model.clone(), running, n_encoded });
+        let encoder = Encoder::load(model, path, device.as_ref(), threads.n_threads()?, max_tokens);
+        let encoder = Arc::new(encoder.map_err(fail)?);
         let projector =
             Self { encoder, digest, remembered: Arc::default(), n_remembered: params.n_remembered };
 
-        let largest = projector.split(digest, [LARGE; 2], None).map_err(fail)?;
-        let n_tokens: usize = largest.spans.iter().map(|span| span.shape().n_tokens).sum();
+        let largest = projector.encoder.split([LARGE; 2], None).map_err(fail)?;
+        let n_tokens: usize = largest
+            .iter()
+            .filter_map(|chunk| chunk.shape(&projector.encoder))
+            .map(|shape| shape.n_tokens)
+            .sum();
         projector
-            .check_pairing(&kind, largest.tokens.len() - n_tokens)
+            .check_pairing(&kind, largest.iter().map(|chunk| chunk.markers().len()).sum())
             .map_err(|reason| fail(reason.into()))?;
         match max_tokens.filter(|&n| n_tokens > 2 * n) {
             Some(n) => {
@@ -152,22 +142,20 @@ impl Projector {
 
     /// The tokens of an image: its spans, with the markers that the model expects around and between them.
     ///
-    /// This decodes and resizes the image, unless it is one of the latest. See [`Prompt::encode`] for the rest.
+    /// This decodes the image to check it, unless it is one of the latest. See [`Prompt::encode`] for the rest.
     ///
     /// # Errors
-    /// [`Error::Image`] if the image is damaged, or this projector cannot take its size.
+    /// [`Error::Image`] if the image is damaged. One whose size this projector cannot take may fail only when it is encoded.
     pub fn prompt(&self, image: &Image) -> Result<Prompt> {
         let known = self.remembered.lock().iter().find(|(digest, _)| *digest == image.digest()).cloned();
         let prompt = match known {
             Some((_, prompt)) => prompt,
             None => {
-                let digest = blake3::keyed_hash(self.digest.as_bytes(), image.digest().as_bytes());
-                let pixels = image.decode()?;
-                let prompt = self.split(digest, pixels.dimensions().into(), Some(&pixels));
+                let prompt = self.lay_out(image, image.decode()?.dimensions().into());
                 prompt.map_err(|reason| image.error(ImageError::Refused(reason)))?
             }
         };
-        // A span that was never encoded still holds its pixels, which take far more room than embeddings.
+        // An image that was left half encoded holds on to the pixels of its other spans.
         let is_worth_keeping = |span: &Arc<Span>| span.is_encoded() || Arc::strong_count(span) > 1;
         let mut remembered = self.remembered.lock();
         remembered
@@ -192,65 +180,61 @@ impl Projector {
     /// mtmd compares nothing but the two widths, which Gemma's and Qwen's models share with many others. Their projectors
     /// put one marker on either side of an image, which another model would spell out.
     fn check_pairing(&self, kind: &str, n_markers: usize) -> Result<(), &'static str> {
-        // SAFETY: the context is valid.
-        let has_m_rope = unsafe { sys::mtmd_decode_use_mrope(self.encoder.raw.as_ptr()) };
         if (kind.starts_with("gemma") || kind.starts_with("qwen")) && n_markers != 2 {
             Err(LACKS_MARKERS)
-        } else if kind.starts_with("qwen") && !has_m_rope {
+        } else if kind.starts_with("qwen") && !self.encoder.has_m_rope() {
             Err("it is for another model: this one has no M-RoPE")
         } else {
             Ok(())
         }
     }
 
-    /// Has mtmd cut an image into markers and spans. Without pixels they can be counted, but not encoded.
-    fn split(
-        &self,
-        digest: Hash,
-        [width, height]: [u32; 2],
-        pixels: Option<&[u8]>,
-    ) -> Result<Prompt, String> {
-        assert!(pixels.is_none_or(|pixels| pixels.len() == 3 * width as usize * height as usize));
-        let (context, model) = (self.encoder.raw.as_ptr(), &self.encoder.model);
-        // SAFETY: the bitmap copies as many pixels as there are. Tokenizing only reads the context, on any thread.
-        let (chunks, errors) = capture_errors(|| unsafe {
-            sys::catch_assertions(|| {
-                let bitmap = sys::mtmd_bitmap_init(width, height, pixels.map_or(ptr::null(), <[u8]>::as_ptr));
-                let bitmap = Owned(bitmap, sys::mtmd_bitmap_free);
-                let chunks = Owned(sys::mtmd_input_chunks_init(), sys::mtmd_input_chunks_free);
-                let part = sys::mtmd_input_part { text: ptr::null(), bitmap: bitmap.0 };
-                if sys::mtmd_tokenize_from_parts(context, chunks.0, &ptr::from_ref(&part), 1, false) != 0 {
-                    return None;
-                }
-                let copy = |i| sys::mtmd_input_chunk_copy(sys::mtmd_input_chunks_get(chunks.0, i));
-                let n_chunks = sys::mtmd_input_chunks_size(chunks.0);
-                Some(
-                    (0..n_chunks)
-                        .map(|i| Chunk(Owned(copy(i), sys::mtmd_input_chunk_free)))
-                        .collect::<Vec<_>>(),
-                )
-            })
-        });
-
+    /// The prompt of an image of this size. Its pixels are decoded again when its first span is encoded, since mtmd's
+    /// copy of them can take tens of megabytes however small the image is.
+    fn lay_out(&self, image: &Image, size: [u32; 2]) -> Result<Prompt, String> {
+        let digest = blake3::keyed_hash(self.digest.as_bytes(), image.digest().as_bytes());
+        let tiles =
+            Arc::new(Tiles { encoder: self.encoder.clone(), image: image.clone(), left: Mutex::default() });
         let mut prompt = Prompt::default();
-        for chunk in chunks.map_err(|exception| exception.0)?.ok_or_else(|| reason(&errors))? {
-            let Some(shape) = chunk.shape(&self.encoder) else {
+        for chunk in self.encoder.split(size, None)? {
+            let (Some(shape), index) = (chunk.shape(&self.encoder), prompt.spans.len()) else {
                 prompt.tokens.extend(chunk.markers().iter().map(|&marker| marker as Token));
-                if chunk.markers().iter().any(|&marker| model.vocabulary().kind(marker as Token).is_none()) {
-                    return Err(LACKS_MARKERS.into());
-                }
                 continue;
             };
-            let placeholder = Placeholder::of(digest_of(digest, prompt.spans.len()), shape);
+            let (placeholder, tiles) = (Placeholder::of(digest_of(digest, index), shape), tiles.clone());
             prompt.tokens.extend(std::iter::repeat_n(placeholder.token, shape.n_tokens));
-            let encoder = self.encoder.clone();
-            let encode = Box::new(move || encoder.encode(&chunk, shape.n_tokens));
-            prompt.spans.push(Arc::new(Span::new(placeholder, model.id(), encode)));
-        }
-        if prompt.spans.is_empty() || prompt.spans.iter().any(|span| span.shape().n_tokens == 0) {
-            return Err("it makes no embeddings of an image of this size".into());
+            let encode = Box::new(move || tiles.encode(index, shape));
+            prompt.spans.push(Arc::new(Span::new(placeholder, self.encoder.model.id(), encode)));
         }
         Ok(prompt)
+    }
+}
+
+/// The pixels of an image's spans, until each is encoded.
+struct Tiles {
+    encoder: Arc<Encoder>,
+    image: Image,
+    /// Empty until the first is needed.
+    left: Mutex<Vec<Option<Chunk>>>,
+}
+
+impl Tiles {
+    fn encode(&self, index: usize, shape: SpanShape) -> Result<Vec<f32>> {
+        let (mut left, refused) = (self.left.lock(), |reason| self.image.error(ImageError::Refused(reason)));
+        if left.is_empty() {
+            let pixels = self.image.decode()?;
+            let chunks = self.encoder.split(pixels.dimensions().into(), Some(&pixels)).map_err(refused)?;
+            left.extend(chunks.into_iter().filter(|chunk| chunk.shape(&self.encoder).is_some()).map(Some));
+        }
+        let chunk = left
+            .get(index)
+            .and_then(Option::as_ref)
+            .filter(|chunk| chunk.shape(&self.encoder) == Some(shape));
+        let embeddings = self
+            .encoder
+            .encode(chunk.ok_or_else(|| refused("it has miscounted its spans".into()))?, shape.n_tokens)?;
+        left[index] = None;
+        Ok(embeddings)
     }
 }
 
@@ -278,90 +262,5 @@ fn kind_of(header: &Header) -> Result<String, String> {
         Err(format!("projectors of the type {kind} are not supported"))
     } else {
         Ok(kind)
-    }
-}
-
-/// Owns an `mtmd_context`.
-struct Encoder {
-    raw: NonNull<sys::mtmd_context>,
-    model: Model,
-    /// Held while the context encodes, and until its result is copied.
-    running: Mutex<()>,
-    n_encoded: AtomicUsize,
-}
-
-// SAFETY: the context belongs to no thread. Tokenizing only reads it, and what encoding changes is behind `running`.
-unsafe impl Send for Encoder {}
-// SAFETY: as above.
-unsafe impl Sync for Encoder {}
-
-impl Encoder {
-    fn encode(&self, chunk: &Chunk, n_tokens: usize) -> Result<Vec<f32>> {
-        let (_running, context) = (self.running.lock(), self.raw.as_ptr());
-        // SAFETY: the chunk is one of this context's images, and nothing else is encoding.
-        let (status, errors) =
-            capture_errors(|| sys::catch(|| unsafe { sys::mtmd_encode_chunk(context, chunk.0.0) }));
-        if status.map_err(thrown)? != 0 {
-            return Err(Error::Backend(format!("an image could not be encoded: {}", reason(&errors))));
-        }
-        // SAFETY: the context now has a row for each token, and made sure that its width is the model's.
-        let embeddings = unsafe {
-            let width = sys::llama_model_n_embd_inp(self.model.raw()) as usize;
-            slice::from_raw_parts(sys::mtmd_get_output_embd(context), n_tokens * width)
-        };
-        if !embeddings.iter().all(|value| value.is_finite()) {
-            return Err(Error::Backend("the projector has made embeddings that are not finite".into()));
-        }
-        self.n_encoded.fetch_add(1, Ordering::Relaxed);
-        tracing::debug!(n_tokens, "encoded a span");
-        Ok(embeddings.to_vec())
-    }
-}
-
-impl Drop for Encoder {
-    fn drop(&mut self) {
-        // SAFETY: the context is ours.
-        unsafe { sys::mtmd_free(self.raw.as_ptr()) }
-    }
-}
-
-/// A run of markers, or the pixels of one span.
-struct Chunk(Owned<sys::mtmd_input_chunk>);
-
-// SAFETY: a chunk is plain memory.
-unsafe impl Send for Chunk {}
-
-impl Chunk {
-    /// `None` for markers.
-    fn shape(&self, encoder: &Encoder) -> Option<SpanShape> {
-        let (chunk, context) = (self.0.0, encoder.raw.as_ptr());
-        // SAFETY: the chunk and the context are valid, and a position is asked only for a token that the image has.
-        unsafe {
-            let image = NonNull::new(sys::mtmd_input_chunk_get_tokens_image(chunk).cast_mut())?;
-            let n_tokens = sys::mtmd_input_chunk_get_n_tokens(chunk);
-            let last = n_tokens.checked_sub(1).filter(|_| sys::mtmd_decode_use_mrope(context));
-            let column = |index| sys::mtmd_image_tokens_get_decoder_pos(image.as_ptr(), 0, index).x as usize;
-            let is_causal = !sys::mtmd_decode_use_non_causal(context, chunk);
-            Some(SpanShape { n_tokens, n_columns: last.map(|last| column(last) + 1), is_causal })
-        }
-    }
-
-    fn markers(&self) -> &[sys::llama_token] {
-        let mut len = 0;
-        // SAFETY: the chunk is valid, and owns that many tokens.
-        unsafe {
-            let tokens = sys::mtmd_input_chunk_get_tokens_text(self.0.0, &mut len);
-            if len == 0 { &[] } else { slice::from_raw_parts(tokens, len) }
-        }
-    }
-}
-
-/// One of mtmd's objects, with the function that frees it.
-struct Owned<T>(*mut T, unsafe extern "C-unwind" fn(*mut T));
-
-impl<T> Drop for Owned<T> {
-    fn drop(&mut self) {
-        // SAFETY: the object is ours, and this is its own function.
-        unsafe { (self.1)(self.0) }
     }
 }
