@@ -435,7 +435,7 @@ pub enum ImageError {
     },
     /// The text that should hold it is not Base64. It may be an address.
     #[error(
-        "an image must be given in Base64, as in `data:image/png;base64,…`; nothing is fetched from a URL or a path"
+        "an image must be given in standard Base64, as in `data:image/png;base64,…`; nothing is fetched from a URL or a path"
     )]
     Url,
     /// The projector cannot prepare it.
@@ -451,9 +451,7 @@ pub enum LoadError {
     #[error("it is not a saved sequence")]
     Format,
     /// llama.cpp wrote it.
-    #[error(
-        "it is llama.cpp's session file, which does not name its model and cannot be read; use another file"
-    )]
+    #[error("it is llama.cpp's session file, which does not name its model and cannot be read")]
     LlamaCpp,
     /// A later release wrote it.
     #[error("it is in version {version} of the format, which needs a later release")]
@@ -466,7 +464,7 @@ pub enum LoadError {
     #[error("the saved sequence is damaged or incomplete")]
     Damaged,
     /// The context would not have made the same memory.
-    #[error("it was saved with {saved} as its {what}, and this context has {found}")]
+    #[error("it does not suit this context ({what}: saved with {saved}, now {found})")]
     #[non_exhaustive]
     Mismatch {
         /// The model, the adapters, or a setting.

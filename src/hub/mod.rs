@@ -222,13 +222,17 @@ impl Hub {
         }
         let from_cache = |progress: Report<'_>, otherwise: Error| {
             let Some(listing) = cache.listing() else { return Err(otherwise) };
+            let converts = !listing.files.iter().any(|file| file.path.ends_with(".gguf"));
             match (Job { repo, cache: &cache, listing, client: None, with_projector }).run(progress) {
+                // A cached configuration tells that, while a projector in GGUF may just not have been fetched.
+                Err(error @ Error::Hub(HubError::NoProjector { .. })) if converts => Err(error),
                 Err(Error::Hub(_)) => Err(otherwise),
                 result => result,
             }
         };
         if self.offline {
-            return from_cache(progress, HubError::Offline { model: repo.to_string() }.into());
+            let model = if with_projector { format!("{repo} with a projector") } else { repo.to_string() };
+            return from_cache(progress, HubError::Offline { model }.into());
         }
         let client = Client::new(&self.endpoint, self.token.as_deref(), repo);
         match client.listing() {

@@ -76,9 +76,10 @@ fn a_prompt_cache_that_does_not_suit_is_an_error_and_stays_as_it_is() {
     let (directory, adapter) = (TempDir::new().unwrap(), Lora::new(1, 4).write());
     let ours = file(&directory, "ours", "");
     generate("-n 1 --prompt-cache", &[&ours]).ok();
+    generate("-n 1 -c 99 -fa on --rope-scale 1 --prompt-cache", &[&ours]).ok();
     for (path, flags, reason) in [
-        (&ours, format!("-m {}", Tiny::new(Arch::Dense).seed(1).path().display()), "as its model"),
-        (&ours, format!("--lora {}", adapter.display()), "as its adapters"),
+        (&ours, format!("-m {}", Tiny::new(Arch::Dense).seed(1).path().display()), "(model: saved with"),
+        (&ours, format!("--lora {}", adapter.display()), "(adapters: saved with"),
         (&ours, "-ctk q8_0".into(), "cache_type_k"),
         (&file(&directory, "theirs", "nsgg\t\0\0\0"), String::new(), "llama.cpp's session file"),
         (&file(&directory, "notes", "My only copy"), String::new(), "not a saved sequence"),

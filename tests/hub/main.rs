@@ -317,4 +317,10 @@ fn a_projector_is_fetched_only_when_it_is_wanted() {
         assert!(matches!(both(&setup.hub, "owner/repo"), Err(Error::Hub(HubError::NoProjector { .. }))));
         assert!(setup.cached(".gguf").is_empty() && setup.cached(".safetensors").is_empty());
     }
+    let setup = Setup::new(Checkpoint::new().files());
+    setup.resolve("owner/repo").unwrap();
+    assert!(matches!(
+        both(&setup.hub.offline(true), "owner/repo"),
+        Err(Error::Hub(HubError::NoProjector { .. }))
+    ));
 }

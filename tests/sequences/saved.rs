@@ -182,9 +182,12 @@ fn a_file_that_does_not_suit_is_refused_and_changes_nothing() {
     let mut adapted = filled(&model, params());
     adapted.set_adapters(&Lora::new(1, 4).load(&model)).unwrap();
     for (mut ctx, what) in [
-        (filled(&load(&other), params()), "as its model"),
-        (adapted, "no adapter as its adapters"),
-        (filled(&model, params().cache_type_v(CacheType::F32)), "cache_type_v, and this context has F32"),
+        (filled(&load(&other), params()), "(model: saved with"),
+        (adapted, "adapters: saved with no adapter"),
+        (
+            filled(&model, params().cache_type_v(CacheType::F32)),
+            "cache_type_v: saved with the default, now F32",
+        ),
         (filled(&model, params().rope(RopeParams::default().freq_base(99.0))), "rope_freq_base"),
         (filled(&model, params().kv_unified(false).n_seq_max(2)), "separate caches"),
         (filled(&model, params().reproducible(false)), "reproducible"),
@@ -215,7 +218,7 @@ fn a_hosts_own_model_is_known_by_its_fingerprint() {
     second.load(0, file.path()).unwrap();
     second.set_chain(0, Some(chain.clone())).unwrap();
     assert_eq!(draw(&mut second, 0, token, 40), draw(&mut first, 0, token, 40));
-    assert_fails(context(31).load(0, file.path()), "as its model");
+    assert_fails(context(31).load(0, file.path()), "(model: saved with");
 }
 
 #[cfg(unix)]

@@ -17,7 +17,7 @@ pub struct Args {
     /// A directory with config.json, tokenizer.json and safetensors, or OWNER/REPO on Hugging Face
     model: String,
 
-    /// The GGUF to write. A projector goes beside it, as mmproj-NAME-F16.gguf [default: NAME-TYPE.gguf]
+    /// The GGUF to write. A projector goes beside it, with mmproj- before its name [default: NAME-TYPE.gguf]
     #[arg(short, long, visible_alias = "outfile", value_name = "FILE")]
     output: Option<PathBuf>,
 
@@ -57,14 +57,19 @@ pub fn run(args: &Args) -> Result<()> {
         return Err(Error::Input(format!("{} is neither a directory nor OWNER/REPO", args.model)));
     };
     let target = args.output.clone().unwrap_or_else(|| format!("{name}-{}.gguf", args.quant).into());
-    let projector =
-        projector.map(|origin| (origin, target.with_file_name(format!("mmproj-{name}-F16.gguf"))));
+    let beside = match args.output.as_ref().and_then(|output| output.file_name()) {
+        Some(file) => format!("mmproj-{}", file.display()),
+        None => format!("mmproj-{name}-F16.gguf"),
+    };
+    let projector = projector.map(|origin| (origin, target.with_file_name(beside)));
 
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, interrupted.clone()).map_err(at(&target))?;
     }
-    for (origin, target) in [(model, target)].into_iter().chain(projector) {
+    // The projector is the quicker to make, so a fault in it shows early.
+    let mut written = Vec::new();
+    for (origin, target) in projector.into_iter().chain([(model, target)]) {
         // Everything unfinished lies in one directory, which is removed on failure and on Ctrl-C.
         let scratch = tempfile::tempdir_in(target.parent().unwrap_or(Path::new("."))).map_err(at(&target))?;
         let partial = scratch.path().join("model.gguf");
@@ -86,8 +91,7 @@ pub fn run(args: &Args) -> Result<()> {
             Origin::Projector => convert_projector(directory, &partial, report)?,
         }
         fs::rename(&partial, &target).map_err(at(&target))?;
-        drop(bar);
-        output::text(&format!("{}\n", target.display()))?;
+        written.insert(0, format!("{}\n", target.display()));
     }
-    Ok(())
+    Ok(output::text(&written.concat())?)
 }

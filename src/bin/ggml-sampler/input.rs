@@ -20,7 +20,7 @@ pub fn open(path: &Path) -> Result<Box<dyn BufRead>> {
 /// The files of a flag that, as in llama.cpp, may list several with commas.
 pub fn paths(list: &Path) -> Vec<PathBuf> {
     match list.to_str().filter(|_| !list.exists()) {
-        Some(text) => text.split(',').map(PathBuf::from).collect(),
+        Some(text) => text.split_terminator(',').map(PathBuf::from).collect(),
         None => vec![list.to_owned()],
     }
 }

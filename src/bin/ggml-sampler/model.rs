@@ -1,6 +1,6 @@
 //! The flags for loading a model and for its context.
 
-use ggml_sampler::hub::ModelSource;
+use ggml_sampler::hub::{HubError, ModelSource};
 use ggml_sampler::{
     Adapters, CacheType, ContextParams, Device, Form, LoadMode, Model, ModelParams, Projector, Screen,
     SplitMode,
@@ -139,6 +139,8 @@ const SCREENS: &[(&str, Screen)] = &[("auto", Screen::Auto), ("on", Screen::On),
 /// With fewer tokens to generate, a screen cannot win back its set-up.
 const MIN_SCREENED_OUTPUT: usize = 64;
 
+const SEEING_MODEL: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
+
 const DEFAULT_CTX: usize = 4096;
 const DEFAULT_UBATCH: usize = 512;
 
@@ -170,8 +172,14 @@ impl Flags {
         }
         let (path, projector) = match (&self.model, self.projector.mmproj.clone()) {
             (ModelSource::Repo(repo), None) if has_images => {
-                progress::resolve_with_projector(repo, self.offline)
-                    .map(|(model, projector)| (model, Some(projector)))?
+                match progress::resolve_with_projector(repo, self.offline) {
+                    Err(error @ ggml_sampler::Error::Hub(HubError::NoProjector { .. })) => {
+                        return Err(Error::Input(format!(
+                            "{error}; use --mmproj, or a model such as -m {SEEING_MODEL}"
+                        )));
+                    }
+                    files => files.map(|(model, projector)| (model, Some(projector)))?,
+                }
             }
             (_, None) if has_images => {
                 return Err(Error::Input(
@@ -244,8 +252,12 @@ impl Flags {
         }
     }
 
-    /// The context's options. Without `-c` it grows to what the samples need, each as far as the model
-    /// was trained.
+    /// The longest text that the model was trained or has been stretched for.
+    pub fn longest(&self, model: &Model) -> usize {
+        self.rope.stretch(model.n_ctx_train())
+    }
+
+    /// The context's options. Without `-c` it grows to what the samples need, each up to the [longest](Self::longest).
     pub fn context(
         &self,
         model: &Model,
@@ -258,10 +270,10 @@ impl Flags {
             None if kv_unified => n_output
                 .saturating_mul(n_samples)
                 .saturating_add(n_prompt)
-                .min(model.n_ctx_train())
+                .min(self.longest(model))
                 .max(DEFAULT_CTX),
             // Each sequence then has an equal share, with a prompt of its own.
-            None => (n_output.saturating_add(n_prompt).min(model.n_ctx_train()) * n_samples).max(DEFAULT_CTX),
+            None => (n_output.saturating_add(n_prompt).min(self.longest(model)) * n_samples).max(DEFAULT_CTX),
             Some(0) => model.n_ctx_train(),
             Some(n) => n,
         };

@@ -11,8 +11,8 @@ pub struct Flags {
     /// How positions are stretched
     #[arg(long, value_name = "KIND", value_parser = one_of(SCALINGS))]
     rope_scaling: Option<RopeScaling>,
-    /// Make the context N times as long; give its size with -c
-    #[arg(long, value_name = "N", conflicts_with = "rope_freq_scale")]
+    /// Make the context N times as long
+    #[arg(long, value_name = "N", conflicts_with = "rope_freq_scale", value_parser = positive)]
     rope_scale: Option<f32>,
     /// Make it 1/N times as long
     #[arg(long, value_name = "N")]
@@ -26,7 +26,7 @@ pub struct Flags {
     /// How far high frequencies are spared, from 0 to 1
     #[arg(long, value_name = "N")]
     yarn_ext_factor: Option<f32>,
-    /// What rotated queries and keys are multiplied by
+    /// What rotated queries and keys are multiplied by. Under YaRN that follows from the scale, and cannot be set
     #[arg(long, value_name = "N")]
     yarn_attn_factor: Option<f32>,
     /// Frequencies that turn more often than this in the original context are not stretched
@@ -37,10 +37,24 @@ pub struct Flags {
     yarn_beta_slow: Option<f32>,
 }
 
+/// The library's limit.
+const MAX_CTX: f32 = (1 << 24) as f32;
+
 const SCALINGS: &[(&str, RopeScaling)] =
     &[("none", RopeScaling::None), ("linear", RopeScaling::Linear), ("yarn", RopeScaling::Yarn)];
 
+fn positive(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|&factor| factor > 0.0).ok_or("expected a number above 0")
+}
+
 impl Flags {
+    /// How long a context the flags make of the one that the model was trained for.
+    pub fn stretch(&self, n_trained: usize) -> usize {
+        let factor = self.rope_scale.or(self.rope_freq_scale.filter(|&scale| scale > 0.0).map(f32::recip));
+        let n_original = self.yarn_orig_ctx.filter(|&n| n > 0).unwrap_or(n_trained);
+        n_trained.max((n_original as f32 * factor.unwrap_or(0.0)).min(MAX_CTX) as usize)
+    }
+
     /// llama.cpp's ways to ask for the file's value are 0, and for YaRN's factors -1.
     pub fn rope(&self) -> RopeParams {
         let unless = |value: Option<f32>, unset: f32| value.filter(|&value| value != unset);

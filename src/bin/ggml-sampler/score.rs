@@ -164,7 +164,7 @@ impl Args {
         if let (len, n_ctx) = (n_prompt + longest, ctx.limits().n_ctx)
             && len > n_ctx
         {
-            let advice = if len <= model.n_ctx_train() {
+            let advice = if len <= self.model.longest(model) {
                 "raise -c"
             } else {
                 "that is more than the model was trained for, so split the text, or see --rope-scale"

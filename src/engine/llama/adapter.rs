@@ -19,6 +19,7 @@ use crate::{Adapters, Error, Result};
 /// The types that llama.cpp's `convert_lora_to_gguf.py` writes.
 const TYPES: [sys::ggml_type; 4] =
     [sys::GGML_TYPE_F32, sys::GGML_TYPE_F16, sys::GGML_TYPE_BF16, sys::GGML_TYPE_Q8_0];
+const ADVICE: &str = "llama.cpp's convert_lora_to_gguf.py makes an adapter from PEFT's files";
 const EMBEDDINGS: &str = "token_embd.weight";
 
 /// A LoRA adapter for one [`Model`]. Cheap to clone, and shared freely among threads and contexts.
@@ -50,6 +51,7 @@ impl Adapter {
         let fail = |reason| Error::Adapter { path: path.into(), reason };
         let file = header::open(path, fail)?;
         let header = Header::read_whole(path)
+            .map_err(|reason| format!("{reason}; {ADVICE}"))
             .and_then(|header| check(&header, model).map(|()| header))
             .map_err(fail)?;
         Layers::Main.check(model)?;
@@ -185,7 +187,7 @@ fn check(header: &Header, model: &Model) -> Result<(), String> {
     let (theirs, ours) =
         (text("general.architecture"), model.metadata("general.architecture").unwrap_or_default());
     if text("general.type") != "adapter" || text("adapter.type") != "lora" {
-        return Err("it is not a LoRA adapter; llama.cpp's convert_lora_to_gguf.py makes one".into());
+        return Err(format!("it is not a LoRA adapter; {ADVICE}"));
     } else if theirs != ours {
         return Err(format!("it is for the architecture {theirs}, and the model's is {ours}"));
     } else if header.has_key(c"adapter.alora.invocation_tokens") {
@@ -220,7 +222,10 @@ fn check_pair(name: &str, pair: [Option<Shape>; 2], shapes: &HashMap<String, Sha
         return Err(format!("it has only one of the two factors for {name}"));
     };
     let Some(&[n_in, n_out, n_experts, _]) = shapes.get(name) else {
-        return Err(format!("it is for another model: this one has no {name}"));
+        return Err(match name {
+            "output.weight" => "it changes the output layer, which in this model is the embeddings; llama.cpp cannot apply that".into(),
+            _ => format!("it is for another model: this one has no {name}"),
+        });
     };
     let rank = b[0];
     let (a_shape, b_shape) =

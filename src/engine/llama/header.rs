@@ -51,6 +51,9 @@ pub(super) fn check(path: &Path) -> Result<Contents, String> {
     let invalid =
         |name, value: &dyn std::fmt::Debug, rule: &str| Err(format!("{} is {value:?}, {rule}", key(name)));
 
+    if header.string("general.type") == Some(c"adapter") || architecture == c"clip" {
+        return Err("it is an adapter or a projector, which goes beside a model".into());
+    }
     if WITH_ENCODER.contains(&architecture) {
         return Err(HAS_ENCODER.into());
     }

@@ -127,7 +127,7 @@ impl Options {
                 model.contents().short_rope_limit.filter(is_long).map(|limit| format!("over {limit}")),
             ),
         ];
-        let settings = settings.into_iter().chain(rope::describe(&params.rope));
+        let settings = settings.into_iter().chain(rope::describe(&params.rope, model));
         settings.filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
     }
 

@@ -12,21 +12,18 @@ use crate::{Error, Result, RopeParams, RopeScaling};
 /// Writes the settings that are set into `raw`. Refuses one that is out of range, or that llama.cpp would ignore.
 pub(super) fn apply(rope: &RopeParams, model: &Model, raw: &mut sys::llama_context_params) -> Result<()> {
     // SAFETY: the model is valid.
-    let (kind, trained_scale) = unsafe {
-        (sys::llama_model_rope_type(model.raw()), sys::llama_model_rope_freq_scale_train(model.raw()))
-    };
+    let (kind, (own_scaling, own_scale)) =
+        (unsafe { sys::llama_model_rope_type(model.raw()) }, own_stretch(model));
     if kind == sys::LLAMA_ROPE_TYPE_NONE && *rope != RopeParams::default() {
         return Err(Error::invalid("rope", "set", "this model has no rotary positions"));
     }
-    let scaling = rope.scaling.unwrap_or(match model.hyperparameter("rope.scaling.type") {
-        Some("none") => RopeScaling::None,
-        Some("yarn") => RopeScaling::Yarn,
-        _ => RopeScaling::Linear,
-    });
-    let is_stretched = scaling != RopeScaling::None && rope.freq_scale.unwrap_or(trained_scale) != 1.0;
+    let scaling = rope.scaling.unwrap_or(own_scaling);
+    let is_stretched = scaling != RopeScaling::None && rope.freq_scale.unwrap_or(own_scale) != 1.0;
     let is_yarn = rope.yarn_ext_factor.map_or(scaling == RopeScaling::Yarn, |factor| factor != 0.0);
     let needs_scale = (!is_stretched).then_some("has no effect without a scale other than 1");
-    let needs_yarn = (!is_yarn).then_some("has no effect unless the scaling is yarn").or(needs_scale);
+    let needs_yarn = (!is_yarn)
+        .then_some("has no effect unless the scaling is yarn, with a yarn_ext_factor above 0")
+        .or(needs_scale);
     let is_off = (scaling == RopeScaling::None).then_some("has no effect where the scaling is none");
     let is_derived = is_yarn.then_some("has no effect under YaRN, where llama.cpp derives it from the scale");
 
@@ -64,11 +61,29 @@ pub(super) fn apply(rope: &RopeParams, model: &Model, raw: &mut sys::llama_conte
     Ok(())
 }
 
-/// The settings that are set, by name.
-pub(super) fn describe(rope: &RopeParams) -> impl Iterator<Item = (&'static str, Option<String>)> {
+/// The scaling and the scale in the model's file.
+fn own_stretch(model: &Model) -> (RopeScaling, f32) {
+    let scaling = match model.hyperparameter("rope.scaling.type") {
+        Some("none") => RopeScaling::None,
+        Some("yarn") => RopeScaling::Yarn,
+        _ => RopeScaling::Linear,
+    };
+    // SAFETY: the model is valid.
+    (scaling, unsafe { sys::llama_model_rope_freq_scale_train(model.raw()) })
+}
+
+/// The settings by name, without those that only repeat the model's file.
+pub(super) fn describe(
+    rope: &RopeParams,
+    model: &Model,
+) -> impl Iterator<Item = (&'static str, Option<String>)> {
+    let (own_scaling, own_scale) = own_stretch(model);
+    let own_base = model.hyperparameter("rope.freq_base").and_then(|text| text.parse().ok());
+    let changes =
+        |&scaling: &RopeScaling| scaling != own_scaling && rope.freq_scale.unwrap_or(own_scale) != 1.0;
     let numbers = [
-        ("rope_freq_base", rope.freq_base),
-        ("rope_freq_scale", rope.freq_scale),
+        ("rope_freq_base", rope.freq_base.filter(|&base| Some(base) != own_base)),
+        ("rope_freq_scale", rope.freq_scale.filter(|&scale| scale != own_scale)),
         ("yarn_orig_ctx", rope.yarn_orig_ctx.map(|n| n as f32)),
         ("yarn_ext_factor", rope.yarn_ext_factor),
         ("yarn_attn_factor", rope.yarn_attn_factor),
@@ -76,7 +91,7 @@ pub(super) fn describe(rope: &RopeParams) -> impl Iterator<Item = (&'static str,
         ("yarn_beta_slow", rope.yarn_beta_slow),
     ];
     let numbers = numbers.into_iter().map(|(name, value)| (name, value.map(|value| value.to_string())));
-    numbers.chain([("rope_scaling", rope.scaling.map(|scaling| scaling.to_string()))])
+    numbers.chain([("rope_scaling", rope.scaling.filter(changes).map(|scaling| scaling.to_string()))])
 }
 
 /// The number of caches that a graph stores keys in, or why llama.cpp would spoil those by moving them.

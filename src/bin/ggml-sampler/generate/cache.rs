@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ggml_sampler::generate::{Event, Request};
 use ggml_sampler::{Context, Model, Prompt};
 
-use crate::Result;
+use crate::{Error, Result};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cache")]
@@ -15,7 +15,7 @@ pub struct Flags {
     /// Keep the prompt's cache in this file, and start from as much of it as a later prompt shares
     #[arg(long, value_name = "FILE")]
     prompt_cache: Option<PathBuf>,
-    /// Keep the output there too
+    /// Keep the output there too, once it is complete
     #[arg(long, requires = "prompt_cache", conflicts_with_all = ["prompt_cache_ro", "context_shift"])]
     prompt_cache_all: bool,
     /// Read that file, and leave it as it is
@@ -27,7 +27,7 @@ pub struct Flags {
     /// Stop there [default]
     #[arg(long)]
     no_context_shift: bool,
-    /// The tokens at the start that are never discarded; -1 is the whole prompt [default: 0, or a start token]
+    /// The first tokens that are never discarded, besides a start token; -1 is the whole prompt [default: 0]
     #[arg(long, value_name = "N", requires = "context_shift", value_parser = clap::value_parser!(i64).range(-1..))]
     keep: Option<i64>,
 }
@@ -60,7 +60,12 @@ impl Flags {
         // As in llama.cpp, an empty file is a new cache.
         let is_new = path.metadata().map_or(true, |file| file.is_file() && file.len() == 0);
         if !is_new || self.prompt_cache_ro {
-            ctx.load(0, path)?;
+            ctx.load(0, path).map_err(|error| match error {
+                ggml_sampler::Error::Load { .. } => {
+                    Error::Input(format!("{error}; give --prompt-cache another file"))
+                }
+                error => error.into(),
+            })?;
         }
         let n_cached = ctx.prefill(0, prompt)?;
         if !self.prompt_cache_ro && (is_new || n_cached < ctx.history(0)?.len()) {

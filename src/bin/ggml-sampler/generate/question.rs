@@ -80,6 +80,11 @@ impl Flags {
         let suffix =
             self.suffix.clone().or(take("suffix", raw.is_some()).filter(|suffix| !suffix.is_empty()));
         unused.retain(|name, value| name != "suffix" || !value.is_null());
+        if unused.get("images").and_then(Value::as_array).is_some_and(|images| !images.is_empty()) {
+            return Err(Error::Input(
+                "the request's `images` must be part of a message, in `messages`".into(),
+            ));
+        }
         if !unused.is_empty() {
             let names: Vec<_> = unused.keys().map(String::as_str).collect();
             output::warn(&format!("these fields of the request are not used: {}", names.join(", ")));

@@ -133,7 +133,9 @@ impl Projector {
             .map_err(|reason| fail(reason.into()))?;
         match max_tokens.filter(|&n| n_tokens > 2 * n) {
             Some(n) => {
-                let rule = format_args!("this projector still makes {n_tokens} embeddings of a large image");
+                let rule = format_args!(
+                    "this projector cannot go so low; with an overview, a large image still takes {n_tokens}"
+                );
                 Err(Error::invalid("image_max_tokens", n, rule))
             }
             None => Ok(projector),
