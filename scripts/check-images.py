@@ -42,13 +42,13 @@ def reference(picture: Image.Image) -> tuple[int, torch.Tensor]:
         return inputs["input_ids"].shape[1], model(**inputs).logits[0, -1].log_softmax(-1)
 
 
-def ours(command: str, picture: Image.Image) -> tuple[int, torch.Tensor]:
+def ours(command: str, picture: Image.Image, flash_attention: str) -> tuple[int, torch.Tensor]:
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory) / "picture.png"
         picture.save(path)
         params = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "return_pdfs": True}
         arguments = [command, "generate", "-m", f"{MODEL}:F16", "--image", str(path), "-p", QUESTION, "-n", "1"]
-        arguments += ["--json", "--params", "-"]
+        arguments += ["--flash-attn", flash_attention, "--json", "--params", "-"]
         run = subprocess.run(arguments, check=True, input=json.dumps(params), text=True, stdout=subprocess.PIPE)
     line = json.loads(run.stdout)
     return line["stats"]["prompt_tokens"], torch.tensor(line["pdfs"][0]).log()
@@ -58,13 +58,16 @@ def main(command: str) -> int:
     failed = False
     for width, height in SIZES:
         picture = red_circle(width, height)
-        (n_theirs, theirs), (n_ours, logprobs) = reference(picture), ours(command, picture)
-        distance = float((theirs.exp() - logprobs.exp()).abs().sum() / 2)
-        errors = (theirs - logprobs).abs()
-        print(f"{width} by {height}: {n_ours} tokens against {n_theirs}; the total variation is {distance:.4f}.")
-        print(f"  Log-probabilities differ by {errors.mean():.4f} on average, and {errors.max():.4f} at most.")
-        print("  Best:", [(int(token), round(float(logprob), 4)) for logprob, token in zip(*theirs.topk(5))])
-        failed |= n_ours != n_theirs or distance > MAX_DISTANCE
+        n_theirs, theirs = reference(picture)
+        best = [(int(token), round(float(logprob), 4)) for logprob, token in zip(*theirs.topk(5))]
+        print(f"{width} by {height}: transformers has {n_theirs} tokens, and its best are {best}.")
+        for flash_attention in ["off", "on"]:
+            n_ours, logprobs = ours(command, picture, flash_attention)
+            distance = float((theirs.exp() - logprobs.exp()).abs().sum() / 2)
+            errors = (theirs - logprobs).abs()
+            print(f"  Flash attention {flash_attention}: {n_ours} tokens; the total variation is {distance:.4f}.")
+            print(f"    Log-probabilities differ by {errors.mean():.4f} on average, and {errors.max():.4f} at most.")
+            failed |= n_ours != n_theirs or distance > MAX_DISTANCE
     return int(failed)
 
 

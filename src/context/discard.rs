@@ -7,7 +7,7 @@ use crate::{Error, Result};
 
 impl Context {
     /// Takes `range` out of a sequence's history and the model's memory, and moves the later tokens up: llama.cpp's
-    /// context shift. It costs about one forward pass, and the graph is reserved again.
+    /// context shift. It costs a few decoding steps, and the graph is reserved again.
     ///
     /// The sequence's samplers and its constraint go on as if the tokens were still there, so its noise does not repeat.
     /// What the model computed for the later tokens has seen them too, so [`begin`](Self::begin) reuses none of that.

@@ -22,7 +22,7 @@ pub struct Stats {
     pub head_rows: usize,
     /// Graphs of a [`Forward`](crate::Forward) model that did not fit the reserved plan.
     pub replans: usize,
-    /// How often the graph had to be reserved again, each time for about the cost of a few passes: for other adapters,
+    /// How often the graph had to be reserved again, each time for about the cost of a step: for other adapters,
     /// for another layout, or to discard tokens.
     pub reserves: usize,
     /// Time in the graph, which holds both the model and the samplers, with uploads and reads.
