@@ -211,6 +211,9 @@ impl Generator {
     /// [Saves](Context::save) the cache of a request that has run, given the tokens of its `output`. Returns how many
     /// tokens the file holds, which are never anything but the start of that prompt and that output.
     ///
+    /// Only the request's prompt and adapters count. After healing, give a request for the
+    /// [`healed_prompt`](Event::healed_prompt), which is what the cache holds.
+    ///
     /// # Errors
     /// If no slot holds just that under the request's adapters, because a later request has taken it or its context was
     /// shifted; and as [`Context::save`].

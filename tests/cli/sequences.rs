@@ -81,6 +81,7 @@ fn a_prompt_cache_that_does_not_suit_is_an_error_and_stays_as_it_is() {
         (&ours, format!("-m {}", Tiny::new(Arch::Dense).seed(1).path().display()), "(model: saved with"),
         (&ours, format!("--lora {}", adapter.display()), "(adapters: saved with"),
         (&ours, "-ctk q8_0".into(), "cache_type_k"),
+        (&ours, "--prompt-cache-all --parallel 2".into(), "keeps one output"),
         (&file(&directory, "theirs", "nsgg\t\0\0\0"), String::new(), "llama.cpp's session file"),
         (&file(&directory, "notes", "My only copy"), String::new(), "not a saved sequence"),
     ] {

@@ -3,7 +3,7 @@
 use ggml_sampler::constraint::{Grammar, GrammarCache};
 use ggml_sampler::generate::{Generator, NgramDrafter, Request, Speculation};
 use ggml_sampler::samplers::{Dry, Penalties};
-use ggml_sampler::{Chain, Context, ContextParams, Device, Form, Model, Prompt, Screen, Token};
+use ggml_sampler::{Chain, Context, ContextParams, Device, Form, Model, ModelParams, Prompt, Screen, Token};
 
 use crate::companions::{Lora, Sight, WIDTH, picture};
 use crate::load;
@@ -84,4 +84,19 @@ fn a_sequence_on_a_device_is_shifted_and_its_adapters_switched() {
         })
     });
     assert_eq!(local, remote);
+}
+
+#[test]
+fn an_adapter_holds_on_a_model_that_is_split_between_backends() {
+    let (server, path) = (crate::server::Server::start(), Sight::Tiles.tiny().path());
+    let split = ModelParams::default().devices(server.devices()).n_gpu_layers(2);
+    let [local, split] = [load(&path, vec![Device::cpu()]), crate::load_with(&path, split)].map(|model| {
+        // The last product before the boundary runs on the other backend, with a copy of its factor.
+        let adapter = Lora::new(1, 4).load(&model);
+        let ctx =
+            Context::new(&model, &crate::usual(1), ContextParams::default().n_ctx(64).threads(1)).unwrap();
+        let request = Request::new([500, 600], crate::usual(1)).max_tokens(20).adapters(&adapter);
+        Generator::new(ctx).complete(request).unwrap().remove(0).tokens
+    });
+    assert_eq!(local, split);
 }

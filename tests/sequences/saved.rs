@@ -244,6 +244,20 @@ fn a_failed_save_leaves_no_file() {
     assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 1);
 }
 
+#[cfg(unix)]
+#[test]
+fn a_link_is_saved_through_even_before_its_file_exists() {
+    let (directory, model) = (TempDir::new().unwrap(), load(&Tiny::new(Arch::Dense).path()));
+    let (mut ctx, link) =
+        (Context::new(&model, &telling(), params()).unwrap(), directory.path().join("link"));
+    std::os::unix::fs::symlink("saved", &link).unwrap();
+    for pending in [500, 600] {
+        ctx.save(0, &[pending], &link).unwrap();
+        assert!(link.is_symlink());
+        assert_eq!(ctx.load(0, directory.path().join("saved")).unwrap(), [pending]);
+    }
+}
+
 #[test]
 fn a_generator_keeps_a_conversation_for_the_adapters_that_had_it() {
     let (file, model) = (NamedTempFile::new().unwrap(), load(&Tiny::new(Arch::Dense).path()));

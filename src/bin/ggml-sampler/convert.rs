@@ -67,12 +67,12 @@ pub fn run(args: &Args) -> Result<()> {
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, interrupted.clone()).map_err(at(&target))?;
     }
+    // Everything unfinished lies in one directory, which is removed on failure and on Ctrl-C.
+    let scratch = tempfile::tempdir_in(target.parent().unwrap_or(Path::new("."))).map_err(at(&target))?;
+    let mut made = Vec::new();
     // The projector is the quicker to make, so a fault in it shows early.
-    let mut written = Vec::new();
     for (origin, target) in projector.into_iter().chain([(model, target)]) {
-        // Everything unfinished lies in one directory, which is removed on failure and on Ctrl-C.
-        let scratch = tempfile::tempdir_in(target.parent().unwrap_or(Path::new("."))).map_err(at(&target))?;
-        let partial = scratch.path().join("model.gguf");
+        let partial = scratch.path().join(format!("{}.gguf", made.len()));
         let bar = progress::bar(Stage::Convert, &name);
         let report = |done, total| {
             bar.set_length(total);
@@ -90,8 +90,11 @@ pub fn run(args: &Args) -> Result<()> {
             Origin::Model => convert(directory, &partial, args.quant, report)?,
             Origin::Projector => convert_projector(directory, &partial, report)?,
         }
-        fs::rename(&partial, &target).map_err(at(&target))?;
-        written.insert(0, format!("{}\n", target.display()));
+        made.push((partial, target));
     }
-    Ok(output::text(&written.concat())?)
+    for (partial, target) in made.iter().rev() {
+        fs::rename(partial, target).map_err(at(target))?;
+        output::text(&format!("{}\n", target.display()))?;
+    }
+    Ok(())
 }

@@ -68,8 +68,9 @@ pub(super) struct SavedDraw {
 pub(super) fn write(path: &Path, header: &Header, memory: &[u8]) -> Result<()> {
     let write = || -> io::Result<()> {
         let header = serde_json::to_vec(header)?;
-        // A link stays one.
-        let path = &path.canonicalize().unwrap_or(path.into());
+        // A link stays one, also if its file is yet to be made.
+        let target = path.canonicalize().or_else(|_| path.read_link().map(|to| path.with_file_name(to)));
+        let path = target.as_deref().unwrap_or(path);
         let (mut file, mut checksum) = (partial_file(path)?, blake3::Hasher::new());
         // It holds a conversation, which its owner may have made private.
         path.metadata().iter().try_for_each(|old| file.as_file().set_permissions(old.permissions()))?;

@@ -1,6 +1,7 @@
 //! A LoRA adapter's weights, loaded beside a model's.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::CString;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
@@ -12,7 +13,6 @@ use super::header::{self, Header, Shape};
 use super::{Layers, Model};
 use crate::engine::adapters::AdapterName;
 use crate::files::{at, fingerprint};
-use crate::graph::nodes::{all_nodes, is_adapters, text};
 use crate::graph::rpc;
 use crate::{Adapters, Error, Result};
 
@@ -70,10 +70,10 @@ impl Adapter {
             path: path.into(),
             fingerprint,
         }));
-        let used = adapter
-            .factors_in_graph()
+        let left_out = adapter
+            .factor_left_out(&header)
             .map_err(|reason| fail(format!("llama.cpp cannot apply it to this model: {reason}")))?;
-        match header.tensors().map(|(name, ..)| name).find(|name| !used.contains(name)) {
+        match left_out {
             Some(name) => Err(fail(format!(
                 "llama.cpp would leave out {name} in this architecture; merge it into the model"
             ))),
@@ -81,9 +81,10 @@ impl Adapter {
         }
     }
 
-    /// The names of its tensors that the model's graph uses. Some architectures multiply by weights without asking the
-    /// adapters, and some assert that there is none. A small context, which is never run, shows both.
-    fn factors_in_graph(&self) -> Result<HashSet<String>, String> {
+    /// A factor that the model's graph lacks, though it uses the weights that the factor changes. Some architectures
+    /// multiply by weights without asking the adapters, and some assert that there is none. A small context, which is
+    /// never run, shows both.
+    fn factor_left_out(&self, header: &Header) -> Result<Option<String>, String> {
         let model = &self.0.model;
         let _adapter_list = model.adapter_list().read();
         // SAFETY: the context is made for this alone, and the adapter outlives it. The graph is read before it is freed.
@@ -96,22 +97,25 @@ impl Adapter {
                 ..sys::llama_context_default_params()
             };
             let context = super::create(|| sys::llama_init_from_model(model.raw(), params));
-            let used = context.and_then(|context| {
+            let left_out = context.and_then(|context| {
                 Adapters::from(self).apply(context.as_ptr());
                 let graph = super::create(|| sys::ggml_sys_graph_reserve(context.as_ptr(), 1, 1, 1));
-                let used = graph.map(|graph| {
-                    let sources =
-                        all_nodes(graph.as_ptr()).iter().filter_map(|&node| (*node).src[0].as_ref());
-                    sources
-                        .filter(|tensor| is_adapters(tensor))
-                        .map(|tensor| text(tensor.name.as_ptr()))
-                        .collect()
+                let left_out = graph.map(|graph| {
+                    // This searches the leaves. A node's sources will not do: across backends they are renamed copies.
+                    let has = |name: &str| {
+                        CString::new(name).is_ok_and(|name| {
+                            !sys::ggml_graph_get_tensor(graph.as_ptr(), name.as_ptr()).is_null()
+                        })
+                    };
+                    header.tensors().map(|(name, ..)| name).find(|name| {
+                        !has(name) && name.rsplit_once(".lora_").is_some_and(|(weights, _)| has(weights))
+                    })
                 });
                 sys::llama_free(context.as_ptr());
-                used
+                left_out
             });
             rpc::forget_graphs(model.devices());
-            used
+            left_out
         }
     }
 

@@ -40,6 +40,16 @@ pub struct Prefill {
 }
 
 impl Flags {
+    /// A file holds one sequence, and one sample may take over another's when the cache is short.
+    pub fn check(&self, n_samples: usize) -> Result<()> {
+        if self.prompt_cache_all && n_samples > 1 {
+            return Err(Error::Input(format!(
+                "--prompt-cache-all keeps one output, and {n_samples} samples were asked for"
+            )));
+        }
+        Ok(())
+    }
+
     pub fn with_shift(&self, request: Request, model: &Model) -> Request {
         let prompt = request.prompt().tokens();
         let n_start = usize::from(prompt.first().copied() == model.bos_token());
@@ -74,7 +84,7 @@ impl Flags {
         Ok(Some(Prefill { n_cached, n_passes: ctx.stats().forward_passes, time: start.elapsed() }))
     }
 
-    /// Saves the first sample's output too, if that was asked for. It has run in the sequence that read the prompt.
+    /// Saves the output too, if that was asked for. It has run in the sequence that read the prompt.
     pub fn finish(&self, mut ctx: Context) -> Result<()> {
         if let Some(path) = self.prompt_cache.as_ref().filter(|_| self.prompt_cache_all) {
             ctx.save(0, &[], path)?;

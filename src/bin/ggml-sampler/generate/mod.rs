@@ -120,6 +120,7 @@ pub fn run(mut args: Args) -> Result<()> {
     };
 
     let n_samples = params.n.unwrap_or(1);
+    args.cache.check(n_samples)?;
     let n_output = params.max_tokens.unwrap_or(1024);
     let screen = args.model.screen(n_output.saturating_mul(n_samples), is_constrained);
     let context = args.model.context(model, n_prompt, n_output, n_samples).screen(screen);
