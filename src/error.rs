@@ -208,12 +208,12 @@ pub enum Error {
     /// Safetensors could not be converted to GGUF.
     #[cfg(feature = "convert")]
     #[error(transparent)]
-    Convert(#[from] crate::convert::ConvertError),
+    Convert(#[from] crate::models::convert::ConvertError),
 
     /// A model could not be fetched by name.
     #[cfg(feature = "hub")]
     #[error(transparent)]
-    Hub(#[from] crate::hub::HubError),
+    Hub(#[from] crate::models::hub::HubError),
 
     /// Sampling parameters or a request body are not the JSON that they should be.
     #[error("invalid {}: {reason}", field.as_deref().unwrap_or("parameters"))]

@@ -22,28 +22,20 @@
 mod batch;
 pub mod candidates;
 mod chain;
-#[cfg(feature = "chat")]
-pub mod chat;
 mod check;
 pub mod constraint;
 mod context;
-#[cfg(feature = "convert")]
-pub mod convert;
 #[cfg(feature = "grammar")]
 mod dumps;
 mod engine;
 mod error;
 mod files;
 pub mod generate;
-// Not part of the stable API: it is public for the crate's own tests and benchmarks.
-#[doc(hidden)]
-pub mod gguf;
 pub mod graph;
 mod head;
-#[cfg(feature = "hub")]
-pub mod hub;
 mod layout;
 mod lower;
+mod models;
 mod params;
 mod program;
 mod prompt;
@@ -54,10 +46,6 @@ pub use batch::{Batch, Role};
 pub use chain::{Chain, HostSample};
 pub use check::check_sampler;
 pub use context::{Checkpoint, Context, Queueing, Run, Stats, decode_sample, decode_sample_n};
-#[cfg(feature = "llama")]
-pub use engine::llama::{Adapter, LoadMode, Model, ModelParams, SplitMode, TokenizeFlags};
-#[cfg(feature = "images")]
-pub use engine::llama::{Projector, ProjectorParams};
 pub use engine::{
     Adapters, CacheType, ContextParams, Forward, Limits, Logits, Pass, RopeParams, RopeScaling, Step,
     StepToken,
@@ -68,6 +56,18 @@ pub use error::{Error, Irreproducible, LoadError, Result, RowError, Unscreened};
 pub use graph::Device;
 pub use head::{Head, Outputs, Sample, Subgraph, TokenLogprob};
 pub use layout::Layout;
+#[cfg(feature = "chat")]
+pub use models::chat;
+#[cfg(feature = "convert")]
+pub use models::convert;
+#[doc(hidden)]
+pub use models::gguf;
+#[cfg(feature = "hub")]
+pub use models::hub;
+#[cfg(feature = "llama")]
+pub use models::llama::{Adapter, LoadMode, Model, ModelParams, SplitMode, TokenizeFlags};
+#[cfg(feature = "images")]
+pub use models::llama::{Projector, ProjectorParams};
 pub use params::{Capacities, Order, SamplerName, SamplingParams};
 pub use program::{Cost, Form, HeadParams, Ranking, Readback, Screen, Screening};
 #[cfg(feature = "images")]

@@ -4,40 +4,43 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The places, from the bottom up. A module belongs to the longest one that its path starts with.
-const PLACES: [&str; 27] = [
-    "error",
-    "files",
-    "dumps",
-    "vocabulary",
-    "prompt",
-    "gguf",
-    "graph",
-    "program",
-    "lower::tables",
-    "lower::cpu",
-    "lower::device",
-    "lower",
-    "candidates",
-    "samplers",
-    "chain",
-    "layout",
-    "params",
-    "head",
-    "constraint",
-    "batch",
-    "engine",
-    "context",
-    "generate",
-    "check",
-    "convert",
-    "hub",
-    "chat",
+/// The layers, from the bottom up. A module belongs to the longest place that its path starts with.
+const LAYERS: &[&[&str]] = &[
+    &["error"],
+    &["files"],
+    &["dumps"],
+    &["vocabulary"],
+    &["prompt"],
+    &["models::gguf"],
+    &["graph"],
+    &["program"],
+    &["lower::tables"],
+    &["lower::cpu"],
+    &["lower::device"],
+    &["lower"],
+    &["candidates"],
+    &["samplers"],
+    &["chain"],
+    &["layout"],
+    &["params"],
+    &["head"],
+    &["constraint"],
+    &["batch"],
+    // llama.cpp is an engine, and an engine's parameters hold the adapters that llama.cpp has loaded.
+    &["engine", "models::llama"],
+    &["context"],
+    &["generate"],
+    &["check"],
+    &["models::convert"],
+    &["models::hub"],
+    &["models::chat"],
+    &["models"],
 ];
 
 fn rank(path: &[String]) -> usize {
     let path = path.join("::") + "::";
-    let places = PLACES.iter().enumerate();
+    let places =
+        LAYERS.iter().enumerate().flat_map(|(rank, layer)| layer.iter().map(move |place| (rank, place)));
     let within = places.filter(|(_, place)| path.starts_with(&format!("{place}::")));
     within.max_by_key(|(_, place)| place.len()).unwrap_or_else(|| panic!("{path} has no place")).0
 }

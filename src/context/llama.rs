@@ -5,7 +5,7 @@ use std::any::Any;
 use ggml_sys as sys;
 
 use super::Context;
-use crate::engine::llama::{Layers, LlamaEngine};
+use crate::models::llama::{Layers, LlamaEngine};
 use crate::{ContextParams, Error, Layout, Model, Result};
 
 impl Context {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "llama")]
-use super::llama::Adapter;
+use crate::models::llama::Adapter;
 
 /// LoRA adapters, each with a scale. The default is none. Cheap to clone.
 ///
@@ -17,7 +17,7 @@ pub struct Adapters {
     pub(crate) names: AdapterNames,
     /// In the order of the names.
     #[cfg(feature = "llama")]
-    pub(super) loaded: Arc<[Adapter]>,
+    pub(crate) loaded: Arc<[Adapter]>,
 }
 
 impl Adapters {

@@ -22,17 +22,17 @@ struct Place {
 
 #[cfg(feature = "llama")]
 impl HiddenStates {
-    pub(super) fn new(width: usize) -> Self {
+    pub(crate) fn new(width: usize) -> Self {
         Self { width, places: Vec::new(), values: Vec::new() }
     }
 
-    pub(super) fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         self.places.clear();
         self.values.clear();
     }
 
     /// Appends a state for each token.
-    pub(super) fn extend<'a>(&mut self, tokens: impl Iterator<Item = super::StepToken<'a>>, values: &[f32]) {
+    pub(crate) fn extend<'a>(&mut self, tokens: impl Iterator<Item = super::StepToken<'a>>, values: &[f32]) {
         self.places.extend(tokens.map(|t| Place {
             token: t.token,
             position: t.position,

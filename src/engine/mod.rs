@@ -3,8 +3,6 @@
 mod adapters;
 mod forward;
 mod hidden;
-#[cfg(feature = "llama")]
-pub(crate) mod llama;
 mod logits;
 mod own_graph;
 mod params;

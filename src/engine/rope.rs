@@ -37,14 +37,14 @@ impl fmt::Display for RopeScaling {
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[must_use]
 pub struct RopeParams {
-    pub(super) scaling: Option<RopeScaling>,
-    pub(super) freq_base: Option<f32>,
-    pub(super) freq_scale: Option<f32>,
-    pub(super) yarn_orig_ctx: Option<usize>,
-    pub(super) yarn_ext_factor: Option<f32>,
-    pub(super) yarn_attn_factor: Option<f32>,
-    pub(super) yarn_beta_fast: Option<f32>,
-    pub(super) yarn_beta_slow: Option<f32>,
+    pub(crate) scaling: Option<RopeScaling>,
+    pub(crate) freq_base: Option<f32>,
+    pub(crate) freq_scale: Option<f32>,
+    pub(crate) yarn_orig_ctx: Option<usize>,
+    pub(crate) yarn_ext_factor: Option<f32>,
+    pub(crate) yarn_attn_factor: Option<f32>,
+    pub(crate) yarn_beta_fast: Option<f32>,
+    pub(crate) yarn_beta_slow: Option<f32>,
 }
 
 impl RopeParams {

@@ -161,7 +161,7 @@ impl Tiny {
     /// The model's file, which is kept in the target directory between runs.
     pub fn path(&self) -> PathBuf {
         let mut hasher = DefaultHasher::new();
-        (self, include_str!("tiny.rs"), include_str!("../../src/gguf.rs")).hash(&mut hasher);
+        (self, include_str!("tiny.rs"), include_str!("../../src/models/gguf.rs")).hash(&mut hasher);
         let dir = option_env!("CARGO_TARGET_TMPDIR").map_or_else(std::env::temp_dir, PathBuf::from);
         let path = dir.join(format!("tiny-{:?}-{:016x}.gguf", self.arch, hasher.finish()));
         if !path.exists() {

@@ -1,0 +1,106 @@
+//! Which of a repository's files make the model that was asked for.
+
+use super::{HubError, Repo};
+use crate::Result;
+use crate::models::convert::{INDEX, Quant, SINGLE};
+
+/// The order of preference when no quantisation is named. It starts as llama.cpp's does.
+const PREFERRED: [&str; 3] = ["Q4_K_M", "Q8_0", "Q4_0"];
+
+pub(super) enum Choice {
+    /// A GGUF's shards, in order.
+    Gguf(Vec<String>),
+    Convert(Quant),
+}
+
+struct Gguf<'a> {
+    /// The path, without the shard's number and the extension.
+    stem: &'a str,
+    shards: Vec<String>,
+}
+
+pub(super) fn choose(repo: &Repo, files: &[&str]) -> Result<Choice> {
+    let mut models: Vec<_> = files.iter().filter_map(|path| Gguf::starting_at(path, files)).collect();
+    // The shortest name is the closest match: `m-Q4_0` before `m-imatrix-Q4_0`.
+    models.sort_by_key(|model| (model.stem.len(), model.stem));
+    let find = |quant: &str| models.iter().find(|model| model.is(quant));
+    let model = match repo.quant() {
+        Some(quant) => find(quant),
+        None => PREFERRED.into_iter().find_map(find).or(models.first()),
+    };
+    if let Some(model) = model {
+        return Ok(Choice::Gguf(model.shards.clone()));
+    }
+
+    let converts = files.contains(&SINGLE) || files.contains(&INDEX);
+    match repo.quant().map_or(Ok(Quant::default()), str::parse) {
+        Ok(quant) if converts => Ok(Choice::Convert(quant)),
+        _ => {
+            let mut available: Vec<_> = models.iter().map(|model| model.shards[0].clone()).collect();
+            if converts {
+                available.extend([Quant::F16, Quant::Q8_0, Quant::Q4_0].map(|quant| quant.to_string()));
+            }
+            Err(HubError::NoSuchModel { model: repo.to_string(), available }.into())
+        }
+    }
+}
+
+/// The projector that goes with the GGUF `model`. It is the one whose path is most like the model's, and among those the
+/// one in F16, which every backend runs well.
+pub(super) fn projector<'a>(model: &str, files: &[&'a str]) -> Option<&'a str> {
+    let words =
+        |path: &str| path.to_ascii_uppercase().split(['-', '.', '/']).map(str::to_owned).collect::<Vec<_>>();
+    let types = ["F16", "BF16", "F32", "Q8_0"];
+    let (model, is_type) = (words(model), |word: &String| types.contains(&word.as_str()));
+    let rank = |path: &&str| {
+        let words = words(path);
+        let n_foreign = words.iter().filter(|word| !is_type(word) && !model.contains(word)).count();
+        (
+            n_foreign,
+            types.iter().position(|kind| words.iter().any(|word| word == kind)).unwrap_or(types.len()),
+        )
+    };
+    files.iter().copied().filter(|path| path.strip_suffix(".gguf").is_some_and(is_projector)).min_by_key(rank)
+}
+
+fn is_projector(path: &str) -> bool {
+    path.rsplit('/').next().is_some_and(|name| name.to_ascii_lowercase().contains("mmproj"))
+}
+
+impl<'a> Gguf<'a> {
+    /// The model whose only or first file is `path`, if all of it is among `files`.
+    fn starting_at(path: &'a str, files: &[&str]) -> Option<Self> {
+        let stem = path.strip_suffix(".gguf")?;
+        let name = stem.rsplit('/').next()?.to_ascii_lowercase();
+        // Projectors for images and audio, and importance matrices, are GGUFs but not models.
+        if is_projector(stem) || name.starts_with("imatrix") || name.ends_with("imatrix") {
+            return None;
+        }
+        let Some((stem, number, count)) = split_shard(stem) else {
+            return Some(Self { stem, shards: vec![path.to_owned()] });
+        };
+        if number != 1 || count == 0 {
+            return None;
+        }
+        let shards = (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.gguf"));
+        let shards = shards.map(|shard| files.contains(&shard.as_str()).then_some(shard));
+        Some(Self { stem, shards: shards.collect::<Option<_>>()? })
+    }
+
+    /// Whether `quant` is a whole part of the path, so that `F16` is not `BF16`, nor `Q4_K` `Q4_K_M`.
+    fn is(&self, quant: &str) -> bool {
+        let stem = self.stem.to_ascii_uppercase();
+        stem.match_indices(quant).any(|(start, _)| {
+            let (before, after) = (&stem[..start], &stem[start + quant.len()..]);
+            (before.is_empty() || before.ends_with(['-', '.', '/', '_']))
+                && (after.is_empty() || after.starts_with(['-', '.', '/']))
+        })
+    }
+}
+
+/// Splits `NAME-00002-of-00003`.
+fn split_shard(stem: &str) -> Option<(&str, u32, u32)> {
+    let (rest, count) = stem.rsplit_once("-of-")?;
+    let (name, number) = rest.rsplit_once('-')?;
+    (number.len() == 5 && count.len() == 5).then_some((name, number.parse().ok()?, count.parse().ok()?))
+}
