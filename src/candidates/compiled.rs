@@ -1,4 +1,4 @@
-//! Samplers, made into a program and lowered for one device.
+//! Turns a layout's samplers into a program, lowers it for one device, and checks the resulting nodes.
 
 use super::{Candidates, Inputs};
 use crate::error::within;
@@ -11,7 +11,7 @@ use crate::{Device, Error, Result};
 /// The most tensors that a layout may create.
 const MAX_TENSORS: usize = 16_384;
 
-/// One sampler's part in building a graph.
+/// A function that adds one sampler's ops to the candidates.
 pub(crate) type Build = Box<dyn for<'g> Fn(&mut Inputs<'g>, Candidates<'g>) -> Candidates<'g> + Send + Sync>;
 
 /// A layout's nodes, and the device memory that they read and write.
@@ -21,14 +21,15 @@ pub(crate) struct Compiled {
     pub program: Program,
     pub lowering: Lowering,
     samplers: Vec<Build>,
-    /// The nodes that it adds to a graph.
+    /// The number of nodes that the layout adds to a graph.
     pub n_nodes: usize,
-    /// The room that a ggml context and a ggml graph each need for it, in tensors.
+    /// The room that a ggml context and a ggml graph each need for those nodes, in tensors.
     pub n_tensors: usize,
 }
 
 impl Compiled {
-    /// `outline` is the program without its ops and fields, which the samplers give.
+    /// Compiles `samplers`. `outline` is the program without its ops and fields, which come from a first, trial build
+    /// of the samplers.
     pub(crate) fn new(
         device: &Device,
         params: &HeadParams,
@@ -57,7 +58,7 @@ impl Compiled {
                 ));
             }
         }
-        // Row indices take a few more tensors, and a raw graph may pass them unannounced.
+        // Row indices take a few more tensors, and a raw graph may pass them even if `indexed` is not set.
         let n_tensors = compiled.rehearse(n_rows_max, true)?.n_created() + N_LEAFS;
         Ok(Self { n_nodes: full.n_nodes(), n_tensors, ..compiled })
     }
@@ -85,7 +86,7 @@ impl Compiled {
         token.clamp_to_index(program.n_tokens)
     }
 
-    /// The nodes alone, for the most rows, on logits that do not exist.
+    /// A graph of just the sampling nodes, for the most rows, on placeholder logits.
     pub(crate) fn largest(&self) -> Result<Graph> {
         self.rehearse(self.params.n_rows_max, self.params.indexed)
     }
@@ -102,6 +103,7 @@ impl Compiled {
         })
     }
 
+    /// Builds the nodes for `n_rows` rows of placeholder logits, in a graph that never runs.
     fn rehearse(&self, n_rows: usize, indexed: bool) -> Result<Graph> {
         let graph = Graph::new(&self.device, MAX_TENSORS);
         try_build(|| {

@@ -1,4 +1,4 @@
-//! One row of candidates in double precision: where each sampler is defined.
+//! One row of candidates on the host, in double precision. Each sampler is defined by what it does to such a row.
 
 use crate::Token;
 
@@ -17,7 +17,7 @@ pub struct Candidate {
 pub struct HostCandidates(Vec<Candidate>);
 
 impl HostCandidates {
-    /// A row of logits. NaN and -inf are banned tokens, and +inf is the largest F32.
+    /// Makes candidates from a row of logits. NaN and -inf ban a token, and +inf counts as the largest F32.
     pub fn new(logits: &[f32]) -> Self {
         let all = (0..).zip(logits).map(|(token, &logit)| Candidate { token, logit: logit.into() });
         let mut row = Self(all.collect());

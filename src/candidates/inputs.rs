@@ -66,21 +66,24 @@ impl<'g> Inputs<'g> {
         self.capacity
     }
 
-    /// A value for each row. Rows whose chain lacks this sampler get `neutral`, which must leave
-    /// the candidates as they are. `name` labels the node in dumps.
+    /// Declares a value for each row. Rows whose chain lacks this sampler get `neutral`, which must leave the
+    /// candidates as they are. `name` labels the node in dumps.
+    ///
+    /// # Panics
+    /// If `neutral` is not finite.
     pub fn per_row(&mut self, name: &str, neutral: f32) -> PerRow<'g> {
         assert!(neutral.is_finite(), "the neutral value of {name} is {neutral}");
         let column = self.declare(Field::PerRow { neutral });
         PerRow { tensor: self.header.column(column).named(name), column }
     }
 
-    /// Up to [`capacity`](Self::capacity) edits for each row. None is neutral.
+    /// Declares up to [`capacity`](Self::capacity) edits for each row. A row with no edits is left as it is.
     pub fn edits(&mut self) -> EditsInput<'g> {
         let capacity = self.capacity.min(self.n_tokens);
         EditsInput { list: List(self.declare(Field::Edits { capacity })), capacity, graph: PhantomData }
     }
 
-    /// A bitmask for each row. None is neutral.
+    /// Declares a bitmask for each row. A row with no mask is left as it is.
     pub fn mask(&mut self) -> MaskInput<'g> {
         MaskInput { list: List(self.declare(Field::Mask)), graph: PhantomData }
     }

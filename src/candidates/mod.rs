@@ -17,8 +17,8 @@ use crate::program::inputs::column;
 
 /// The tokens that each row can still draw, in the graph.
 ///
-/// The methods that take inputs are the primitives. Every [`Form`](crate::Form) has them, and the
-/// kernel skips a row whose value is neutral.
+/// The methods that take inputs are the primitives. Every [`Form`](crate::Form) implements them, and the kernel skips
+/// one in a row where its input is neutral.
 ///
 /// For anything else, take a tensor such as [`probs`](Self::probs), compute with it, and give the
 /// result to [`keep`](Self::keep) or [`with_logits`](Self::with_logits). Such tensors are
@@ -38,8 +38,8 @@ impl<'g> Candidates<'g> {
         self.then(Op::Mask(mask.list))
     }
 
-    /// Keeps the best `k` tokens, and at least one. No row's `k` may exceed `capacity`; a small
-    /// capacity makes the device form narrow. It then cuts every row, so the sampler must say that it
+    /// Keeps the best `k` tokens, and at least one. No row's `k` may exceed `capacity`. With a small capacity, the
+    /// device form narrows every row to that many tokens, so the sampler must declare that it
     /// [`NARROWS`](crate::samplers::Traits::NARROWS).
     pub fn keep_best(self, k: PerRow<'g>, capacity: usize) -> Self {
         self.then(Op::KeepBest { k: k.column, capacity })
@@ -62,7 +62,7 @@ impl<'g> Candidates<'g> {
         self.then(Op::Temperature(t.column))
     }
 
-    /// The logits, within ±10¹⁵. Those of tokens that are gone mean nothing.
+    /// The logits, within ±10¹⁵. The values for tokens that are gone are unspecified.
     pub fn logits(&mut self) -> Tensor<'g> {
         self.0.tensors().scaled()
     }
@@ -88,12 +88,18 @@ impl<'g> Candidates<'g> {
     }
 
     /// Keeps the tokens where `keep` is above 0.
+    ///
+    /// # Panics
+    /// If `keep` does not have the shape of the candidates.
     pub fn keep(mut self, keep: Tensor<'g>) -> Self {
         self.check_shape("keep", keep).keep(keep.step());
         self
     }
 
     /// Gives the tokens that are alive new logits, which saturate at ±10¹⁵.
+    ///
+    /// # Panics
+    /// If `logits` does not have the shape of the candidates.
     pub fn with_logits(mut self, logits: Tensor<'g>) -> Self {
         self.check_shape("with_logits", logits).replace_by_any(logits);
         self

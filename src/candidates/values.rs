@@ -8,9 +8,10 @@ use crate::{Error, Result, Token};
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Edit {
-    /// Above 0. A value above 1 makes the token less likely, whatever its logit's sign.
+    /// The factor by which the logit moves down, which must be above 0. A value above 1 makes the token less likely,
+    /// whatever the sign of its logit.
     pub shrink: f32,
-    /// Added afterwards. -inf bans the token.
+    /// The value that is added after shrinking. -inf bans the token.
     pub add: f32,
 }
 
@@ -18,9 +19,9 @@ pub struct Edit {
 #[derive(Debug, Default)]
 pub struct Edits {
     list: Vec<(Token, Edit)>,
-    /// For each token, one more than its place in the list.
+    /// For each token, one more than its index in `list`, or 0 if it has no edit.
     places: Vec<u32>,
-    /// A token that is out of range, and somewhere for its edit to go.
+    /// The last token that was out of range, kept for the error message, with a dummy edit for `entry` to return.
     stray: Option<(Token, Edit)>,
 }
 
@@ -61,9 +62,11 @@ impl Edits {
 /// A value that is out of order, out of range or beyond a capacity fails the batch.
 pub struct Values<'a> {
     staging: &'a mut Staging,
-    /// Where each list of edits is put together.
+    /// Scratch memory, in which each list of edits is put together.
     edits: &'a mut Edits,
+    /// The name of the sampler that is writing, for error messages.
     name: &'static str,
+    /// The inputs that the sampler has yet to write.
     fields: &'a [Field],
     error: Option<Error>,
 }
@@ -155,6 +158,7 @@ impl<'a> Values<'a> {
         self.error.take().map_or(Ok(()), Err)
     }
 
+    /// Moves past the next input, and returns it if it is of the `expected` kind. Otherwise records an error.
     fn take(&mut self, expected: impl FnOnce(Field) -> bool) -> Option<Field> {
         let field = self.fields.split_off_first().copied().filter(|&field| expected(field));
         if field.is_none() {

@@ -1,4 +1,5 @@
-//! One chain on one tensor of logits: the unit that every engine is built on.
+//! [`Head`] samples from one tensor of logits: it stages each row's inputs, uploads them, and reads the results. Every
+//! engine is built on it.
 
 mod outputs;
 mod subgraph;
@@ -32,20 +33,22 @@ pub struct Head {
     /// The inputs of the step that is being staged.
     pub(crate) staging: Staging,
     edits: Edits,
-    /// The rows of all steps since the last `clear`, and what each asks to have back.
+    /// The rows of all steps since the last `clear`.
     rows: Vec<Staged>,
+    /// What each of `rows` asks to have back.
     asked: Vec<Readback>,
     pub(crate) bytes_written: usize,
     pub(crate) reports: Reports,
 }
 
-/// What reading a row back needs.
+/// What is needed to turn a row's results into a [`Sample`].
 struct Staged {
     scored: Option<Token>,
     key: Option<Key>,
     learner: Option<Learner>,
 }
 
+/// A row's stateful sampler, and its state before the draw.
 struct Learner {
     sampler: Arc<dyn Sampler>,
     state: Option<State>,
@@ -87,8 +90,8 @@ impl Head {
         self.subgraph.n_nodes()
     }
 
-    /// What [`attach`](Self::attach) takes of [`Forward::n_nodes`](crate::Forward::n_nodes), which
-    /// counts tensors whether they run or not.
+    /// How much of [`Forward::n_nodes`](crate::Forward::n_nodes) [`attach`](Self::attach) uses. That limit counts
+    /// tensors, whether they run or not.
     pub fn n_tensors(&self) -> usize {
         self.subgraph.n_tensors()
     }
@@ -146,7 +149,7 @@ impl Head {
         }
     }
 
-    /// `places` says where the chain's samplers are in the layout.
+    /// Writes a row's header and lists. `places` has the index in the layout of each of the chain's samplers.
     fn add_row(
         &mut self,
         chain: &Chain,
@@ -162,6 +165,7 @@ impl Head {
         let common = [self.rows.len(), row.min_keep().min(row.n_vocab() + 1), wants.bits() as usize];
         let mut own = places.iter().zip(&chain.stages).peekable();
         let suppress = self.suppress.iter().map(|stage| (stage, Some(stage)));
+        // Pairs each sampler of the layout with the chain's sampler in that place, if the chain has one.
         let stages = self.layout.stages.iter().enumerate();
         let stages = stages
             .map(|(place, slot)| (slot, own.next_if(|&(&own, _)| own == place).map(|(_, stage)| stage)));
@@ -187,7 +191,7 @@ impl Head {
         Ok(())
     }
 
-    /// Sends the staged rows to the device, in one write, and one more if any has a mask.
+    /// Sends the staged rows to the device. That takes one write, and a second if any row has a mask.
     ///
     /// # Errors
     /// If the device fails.
@@ -199,8 +203,8 @@ impl Head {
         Ok(())
     }
 
-    /// Reads the staged rows' results. Tokens alone take one read, and in [`Form::Shortlist`] one more for
-    /// each row whose list proves too little.
+    /// Reads the staged rows' results. If only tokens are asked for, that takes one read. In [`Form::Shortlist`], each
+    /// row whose shortlist cannot prove its token takes one more.
     ///
     /// # Errors
     /// If the device fails.
@@ -227,7 +231,7 @@ impl Head {
                 }
                 if let Some([logprob, rank]) = score {
                     details.rank = Some(rank as usize);
-                    // Stock ops have no infinities, and no live token is so far below the best.
+                    // The device form has no infinities, and gives a banned token a value below any live one's.
                     details.rankings[Ranking::Raw as usize].get_or_insert_default().0 =
                         if logprob < -LIMIT * 10.0 { f32::NEG_INFINITY } else { logprob };
                 }
@@ -247,7 +251,7 @@ impl Head {
         Ok(outputs)
     }
 
-    /// The steps whose results can wait for one read.
+    /// The number of steps whose results can be collected by a single read.
     pub(crate) fn n_steps(&self) -> usize {
         self.subgraph.0.params.n_steps
     }
@@ -259,7 +263,8 @@ impl Head {
 }
 
 impl Staged {
-    /// One section of the table, sorted, since a device gives it in no order.
+    /// Decodes one section of the log-probability table, and keeps its best `n` tokens. They need sorting, because a
+    /// device lists them in no order.
     fn ranking(&self, ranking: Ranking, section: &[f32], n: usize) -> (f32, Vec<TokenLogprob>) {
         let (ids, logprobs) = section[1..].split_at(section.len() / 2);
         let present = ids.iter().zip(logprobs).filter(|&(&id, _)| id >= 0.0);

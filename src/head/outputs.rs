@@ -1,4 +1,4 @@
-//! What a step gives back.
+//! The results of a step: a sample or an error for each row.
 
 use std::ops::Deref;
 
@@ -28,6 +28,7 @@ pub struct Sample {
     pub(super) details: Option<Box<Details>>,
 }
 
+/// Everything but the token, boxed so that a sample with only a token stays small.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct Details {
     pub rankings: [Option<(f32, Vec<TokenLogprob>)>; 3],

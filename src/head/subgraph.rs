@@ -1,4 +1,4 @@
-//! A layout's nodes, for hosts that build a graph and for those that only look at it.
+//! A handle on a layout's graph nodes, and the methods of [`Layout`] that inspect them without running them.
 
 use std::sync::Arc;
 
@@ -33,7 +33,7 @@ impl Layout {
         Ok(self.compile(device, params)?.n_nodes)
     }
 
-    /// Those nodes, for the most rows.
+    /// Prints the nodes that this layout adds to a graph with the most rows.
     ///
     /// # Errors
     /// As [`Head::new`](crate::Head::new).

@@ -1,5 +1,5 @@
-//! The forms of a [`Program`]. Each turns its ops into nodes, its rows' inputs into an upload, and what
-//! comes back into reports.
+//! Lowers a [`Program`] to one of the three forms. Each form turns the program's ops into graph nodes, the rows' inputs
+//! into an upload, and the values that come back into reports.
 
 pub(crate) mod cpu;
 mod device;
@@ -15,8 +15,8 @@ use crate::program::inputs::Staging;
 use crate::program::{HeadParams, Program};
 use crate::{Device, Error, Form, Readback, Result};
 
-/// The most buffers that a form's nodes use: the inputs, the masks, the noise table or the kernel's
-/// maxima, three result tables and the row indices. A shortlist's are no more.
+/// The most buffers that a form's nodes use: the inputs, the masks, the noise table or the kernel's maxima, three
+/// result tables and the row indices. The shortlist form has other buffers, but no more of them.
 pub(crate) const N_LEAFS: usize = 7;
 
 /// A program in one form, with the device memory that its nodes read and write.
@@ -28,7 +28,7 @@ pub(crate) enum Lowering {
 
 impl Lowering {
     pub(crate) fn new(device: &Device, program: &Program, params: &HeadParams) -> Result<Self> {
-        // A list's place is a count of blocks in an F32.
+        // A header stores where a list starts as a block index in an F32, which is exact up to 2²⁴.
         if Staging::n_blocks(program, params.n_rows_max) > 1 << 24 {
             let n_rows = format_args!("{} rows", params.n_rows_max);
             return Err(Error::invalid("layout", n_rows, "its inputs would exceed 4 GiB"));
@@ -52,7 +52,7 @@ impl Lowering {
         }
     }
 
-    /// The device memory that outlives a graph.
+    /// The bytes of device memory that the form keeps between graphs.
     pub(crate) fn n_bytes(&self) -> usize {
         match self {
             Self::Kernel(form) => form.n_bytes(),

@@ -1,4 +1,4 @@
-//! A program's nodes, while the samplers add their ops to a graph.
+//! Builds a program's graph nodes, in whichever form, as the samplers add their ops one by one.
 
 use super::Lowering;
 use super::cpu::KernelForm;
@@ -10,7 +10,7 @@ use crate::program::{Op, Program};
 /// The most header columns that samplers may declare.
 const MAX_COLUMNS: usize = 1024;
 
-/// Takes a program's ops one by one, and ends with the draw.
+/// A builder that takes a program's ops in order, and ends with the draw.
 pub(crate) struct Nodes<'g> {
     /// The model's logits, which are never written.
     logits: Tensor<'g>,
@@ -22,14 +22,16 @@ pub(crate) struct Nodes<'g> {
     target: Target<'g>,
 }
 
+/// The form that the nodes are built for.
 enum Target<'g> {
-    /// No form yet: the ops are only being listed. `width` is what a sampler's tensors would have.
+    /// A trial build, which only lists the ops. `width` is the width of the tensors that a sampler would get.
     Draft {
         width: usize,
         narrows: bool,
         tensors: Option<Rows<'g>>,
     },
-    /// The ops from `first` on will be one node on `from`, unless a sampler holds `tensors`.
+    /// The ops from index `first` on are pending, and will become one node that reads the logits `from`. `tensors` is
+    /// set while a sampler is adding stock ops of its own.
     Kernel {
         form: &'g KernelForm,
         rows: Option<Index<'g>>,
@@ -46,15 +48,16 @@ enum Target<'g> {
 }
 
 impl<'g> Nodes<'g> {
-    /// Lists the ops of a program that is not known yet, in a graph that never runs. `narrows` says
-    /// whether its form will narrow the tensors at a bounded top-k.
+    /// Starts a trial build, which finds out a program's ops in a graph that never runs. `narrows` says whether the
+    /// real form will narrow the tensors at a bounded top-k.
     pub(crate) fn draft(logits: Tensor<'g>, n_tokens: usize, narrows: bool) -> Self {
         let header = logits.graph().placeholder("header", [MAX_COLUMNS, logits.n_rows()]);
         let target = Target::Draft { width: n_tokens, narrows, tensors: None };
         Self { logits, n_tokens, header, ops: Vec::new(), target }
     }
 
-    /// `rows` gives each row of logits its row of inputs. Without it they are in order.
+    /// Starts a real build. `rows` maps each row of logits to its row of inputs; without it, they are in the same
+    /// order.
     pub(crate) fn new(
         lowering: &'g Lowering,
         program: &'g Program,
@@ -110,8 +113,8 @@ impl<'g> Nodes<'g> {
         }
     }
 
-    /// Adds the draw. Returns a column of tokens, which is negative for a row that has none, if the graph
-    /// gets to know them.
+    /// Adds the draw, and returns a column of tokens, which is negative for a row that has none. Returns `None` if the
+    /// graph never holds the tokens, as in the shortlist form.
     pub(crate) fn draw(mut self) -> Option<Tensor<'g>> {
         self.take_back_tensors();
         let (logits, graph) = (self.logits, self.logits.graph());
@@ -131,7 +134,7 @@ impl<'g> Nodes<'g> {
         }
     }
 
-    /// Goes on from the tensors that a sampler has changed.
+    /// Ends a sampler's use of tensors, so that the next op starts from the logits that it has left.
     fn take_back_tensors(&mut self) {
         match &mut self.target {
             Target::Draft { tensors, .. } => *tensors = None,

@@ -17,7 +17,8 @@ use crate::program::{HeadParams, Program, Request, SCORE_WIDTH, Shortlist};
 use crate::{Device, Readback, Result};
 
 pub(crate) struct ShortlistForm {
-    /// Each row's logits. The model's own are overwritten by its next micro-batch.
+    /// A copy of each row's logits, in case the row must be read. The model's next micro-batch overwrites the
+    /// originals.
     kept: Buffer,
     /// `None` if whole rows are short enough to send.
     packer: Option<Packer>,
@@ -25,11 +26,12 @@ pub(crate) struct ShortlistForm {
     host: Mutex<Host>,
 }
 
+/// The host's memory, which every step reuses.
 struct Host {
     finisher: Finisher,
     /// What the last upload asked of each row.
     requests: Vec<Request>,
-    /// What the last read brought.
+    /// The values of the last read from the device.
     values: Vec<f32>,
 }
 
@@ -60,7 +62,7 @@ impl ShortlistForm {
         self.scorer.iter().for_each(|scorer| scorer.attach(logits, rows));
     }
 
-    /// Returns the bytes written.
+    /// Plans each row's request, and uploads it with any tokens to score. Returns the bytes written.
     pub(super) fn upload(&self, program: &Program, staging: &Staging) -> Result<usize> {
         let scorer = self.scorer.as_ref().filter(|_| staging.rows().any(|row| row.scored().is_some()));
         let n_bytes = scorer.map_or(Ok(0), |scorer| scorer.upload(staging))?;
@@ -73,6 +75,7 @@ impl ShortlistForm {
         Ok(n_bytes + packer.upload(requests)?)
     }
 
+    /// Reads the shortlists, and runs the kernel on each row to fill `reports`.
     pub(super) fn read(
         &self,
         program: &Program,
@@ -128,7 +131,7 @@ impl ShortlistForm {
     }
 }
 
-/// From the first row that is `wanted` to the last, which takes one read.
+/// The range from the first row that is `wanted` to the last, so that one read covers them all.
 fn span(staging: &Staging, wanted: impl Fn(RowInputs<'_>) -> bool) -> Range<usize> {
     let mut rows = staging.rows().enumerate().filter(|&(_, row)| wanted(row)).map(|(index, _)| index);
     rows.next().map_or(0..0, |first| first..rows.last().unwrap_or(first) + 1)

@@ -1,4 +1,4 @@
-//! Where a graph leaves its results, and those results on the host.
+//! The device buffers in which a graph leaves its results, and their copies on the host.
 
 use crate::graph::Buffer;
 use crate::program::{HeadParams, Program};
@@ -6,7 +6,7 @@ use crate::{Device, Readback, Result};
 
 /// The tables that a draw in the graph fills.
 pub(crate) struct Tables {
-    /// For each slot the token, or a negative number; with feedback, a log-probability for it; and any score.
+    /// A row of [`Program::report_width`] values for each slot. The token is negative if the row has none.
     pub tokens: Buffer,
     /// For each slot, the sections of [`Readback::sections`].
     pub logprobs: Option<Buffer>,
@@ -22,9 +22,9 @@ pub(crate) struct Reports {
     /// One for each row that asked, in order.
     pub distributions: Vec<Vec<f32>>,
     pub bytes_read: usize,
-    /// The rows for which a shortlist or a screen was not enough, in order.
+    /// The rows that needed all of their logits, because a shortlist or a screen was not enough. They are in order.
     pub whole_rows: Vec<usize>,
-    /// For each row, how many rows of the output layer were computed. It is empty if that is all of them.
+    /// For each row, how many rows of the output layer were computed. It is empty if the whole layer was.
     pub head_rows: Vec<usize>,
 }
 

@@ -1,33 +1,35 @@
-//! The forms of a program, and the choice among them.
+//! The three forms in which a program can run, and the rules that choose one.
 
 use std::fmt;
 
 use super::{HeadParams, Need, Op, Program};
 use crate::{Device, Error, Result};
 
-/// Which nodes a chain is built from. On equal logits, every form draws the same tokens.
+/// How a chain is built into the graph. On equal logits, every form draws the same tokens.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Form {
-    /// [`Kernel`](Self::Kernel) on the local CPU. [`Device`](Self::Device) over RPC, where the graph
-    /// needs the tokens, with a sampler that takes tensors, and for greedy and narrow layouts.
-    /// [`Shortlist`](Self::Shortlist) for all other layouts on a local GPU.
+    /// Picks a form from the device and the layout. On the local CPU that is [`Kernel`](Self::Kernel).
+    ///
+    /// Elsewhere it is [`Device`](Self::Device) if the device is reached over RPC, later nodes may use the drawn
+    /// tokens, a sampler takes tensors, or the layout is greedy or begins its sorting with a bounded top-k. All other
+    /// layouts get [`Shortlist`](Self::Shortlist).
     #[default]
     Auto,
     /// Another name for [`Device`](Self::Device).
     Portable,
     /// The whole chain in stock ggml ops, on any device. Only the tokens come back.
     Device,
-    /// The graph sends back at most 8,000 bytes of each row, on any device, and the CPU proves the token
-    /// from them, or else reads that one row. It needs no `max_top_k`, but no node can use its tokens.
-    /// Log-probabilities are within 4·10⁻⁵ of the kernel's.
+    /// The graph sends back at most 8,000 bytes of each row, on any device. The CPU draws from them if they are enough
+    /// to prove which token wins, and otherwise reads that row's logits. This form needs no `max_top_k`, but later
+    /// nodes cannot use its tokens. Log-probabilities are within 4·10⁻⁵ of the kernel's.
     Shortlist,
     /// SIMD code, on the local CPU only. The whole chain is one node, unless a sampler takes tensors.
     Kernel,
 }
 
 impl Form {
-    /// Whether this is the kernel on `device`, whatever the program.
+    /// Whether this choice resolves to [`Kernel`](Self::Kernel) on `device`, which does not depend on the program.
     pub(crate) fn is_kernel_on(self, device: &Device) -> bool {
         self == Self::Kernel || self == Self::Auto && device.is_cpu()
     }

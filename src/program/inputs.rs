@@ -1,4 +1,7 @@
-//! All rows' inputs as one array: a header of equal width for each row, then lists in blocks.
+//! The inputs of all rows of a step, packed into one array of floats.
+//!
+//! The array starts with a header for each row, all of the same width. A header holds the row's scalars, and says where
+//! its lists (edits, masks and the key of the noise) are. The lists follow the headers, each padded to whole blocks.
 
 use std::ops::Index;
 
@@ -6,13 +9,13 @@ use super::noise::Key;
 use super::{Program, Ranking, Readback};
 use crate::Token;
 
-/// Values in one block of a list.
+/// The number of values in one block of a list.
 pub(crate) const LIST_BLOCK: usize = 64;
 
-/// The place of a value in a row's header.
+/// The index of a value in a row's header.
 pub(crate) type Column = usize;
 
-/// The place of a list in a row's header: its first block is in this column, and its length in the next.
+/// The column where a header describes a list. It holds the list's first block, and the next column its length.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct List(pub Column);
 
@@ -24,6 +27,7 @@ pub(crate) mod column {
     pub const MIN_KEEP: usize = 1;
     /// The bits of the row's [`Wants`](super::Wants).
     pub const WANTS: usize = 2;
+    /// The number of these common columns.
     pub const COUNT: usize = 3;
 }
 
@@ -35,11 +39,11 @@ bitflags::bitflags! {
         const FINAL = 1 << Ranking::Final as u32;
         const DRAWN = 1 << Ranking::Drawn as u32;
         const DISTRIBUTION = 1 << 8;
-        /// The log-probability that a stateful sampler learns from.
+        /// The drawn token's log-probability, which a stateful sampler learns from.
         const FEEDBACK = 1 << 9;
-        /// The rankings need not be exact: a screen may make them from just the logits that the draw took.
+        /// The rankings need not be exact: a screen may base them on only the logits that it computed for the draw.
         const ESTIMATES = 1 << 10;
-        /// The score of the token that ends the header. A row that wants nothing else needs no draw.
+        /// The score of the token whose id is the header's last value. A row that wants nothing else needs no draw.
         const SCORE = 1 << 11;
     }
 }
@@ -58,7 +62,7 @@ impl Wants {
     }
 }
 
-/// An input, in the order in which a sampler declares and writes them.
+/// The kind of one input of a sampler. A sampler writes its inputs in the order in which it declared them.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Field {
     PerRow { neutral: f32 },
@@ -68,6 +72,7 @@ pub(crate) enum Field {
 }
 
 impl Field {
+    /// The columns that the input takes in a header: one for a value, and two for a [`List`].
     pub(crate) fn n_columns(self) -> usize {
         if matches!(self, Self::PerRow { .. }) { 1 } else { 2 }
     }
@@ -115,7 +120,7 @@ impl<'a> RowInputs<'a> {
         self.header.last().filter(|_| self.wants().contains(Wants::SCORE)).map(|&token| token as Token)
     }
 
-    /// Whether anything that the row wants takes a draw.
+    /// Whether the row needs a draw, which is so unless it only scores a token.
     pub(crate) fn draws(self) -> bool {
         self.wants() != Wants::SCORE
     }
@@ -124,17 +129,17 @@ impl<'a> RowInputs<'a> {
         self[column + 1] == 0.0
     }
 
-    /// A list of `[id, shrink, add, ban]`, with at most one entry for each id.
+    /// Reads a list of edits `[id, shrink, add, ban]`, which has at most one entry for each id.
     pub(crate) fn edits(self, list: List) -> &'a [[f32; 4]] {
         self.list(list).as_chunks().0
     }
 
-    /// A list of words, where bit `id % 32` of word `id / 32` allows a token.
+    /// Reads a mask, where bit `id % 32` of word `id / 32` allows a token.
     pub(crate) fn mask(self, list: List) -> &'a [u32] {
         bytemuck::cast_slice(self.list(list))
     }
 
-    /// A list that holds the key of the row's noise, or nothing.
+    /// Reads the key of the row's noise. It is `None` if the row has no noise.
     pub(crate) fn key(self, list: List) -> Option<Key> {
         bytemuck::try_pod_read_unaligned(bytemuck::cast_slice(self.list(list))).ok().map(Key)
     }
@@ -156,9 +161,9 @@ impl Index<Column> for RowInputs<'_> {
 pub(crate) struct Staging {
     data: Vec<f32>,
     header_width: usize,
-    /// Where the lists start.
+    /// The index in `data` where the headers end and the lists start.
     lists: usize,
-    /// The next value of the header that is being written.
+    /// The index in `data` of the next header value to write.
     next: usize,
     n_rows: usize,
     pub n_tokens: usize,
@@ -171,7 +176,7 @@ impl Staging {
         Self { data: vec![0.0; lists], header_width, lists, next: 0, n_rows: 0, n_tokens }
     }
 
-    /// The blocks that `n_rows_max` full rows take.
+    /// The size of the array, in blocks, when `n_rows_max` rows fill every list to its capacity.
     pub(crate) fn n_blocks(program: &Program, n_rows_max: usize) -> usize {
         let lists: usize =
             program.fields.iter().flatten().map(|field| field.n_blocks(program.n_tokens)).sum();
@@ -191,7 +196,7 @@ impl Staging {
         self.n_rows = 0;
     }
 
-    /// Adds a row whose header starts with `common`, unless `write`, which gives the rest, fails.
+    /// Adds a row. Its header starts with `common`, and `write` gives the rest. If `write` fails, no row is added.
     pub(crate) fn add_row<E>(
         &mut self,
         common: [f32; column::COUNT],

@@ -1,6 +1,6 @@
 //! A chain as data: a list of [`Op`]s, and the inputs that each row gives them.
 //!
-//! Samplers write a program, and each form lowers it. Nothing here knows of a backend.
+//! Samplers write a program, and each [`Form`] lowers it to graph nodes. Nothing here depends on a backend.
 
 mod form;
 pub(crate) mod inputs;
@@ -39,13 +39,14 @@ pub(crate) struct Program {
 }
 
 impl Program {
-    /// The values in a row's header: the common ones, the samplers', and any token to score.
+    /// The number of values in a row's header: the common columns, the samplers' inputs, and any token to score.
     pub(crate) fn header_width(&self) -> usize {
         let n_fields: usize = self.fields.iter().flatten().map(|field| field.n_columns()).sum();
         inputs::column::COUNT + n_fields + usize::from(self.readback.score)
     }
 
-    /// The values that a draw reports: the token, with feedback its log-probability, and last any score.
+    /// The number of values in a row of the token table: the token, then its log-probability if the program has
+    /// feedback, then a score if rows may ask for one.
     pub(crate) fn report_width(&self) -> usize {
         1 + usize::from(self.feedback) + if self.readback.score { SCORE_WIDTH } else { 0 }
     }
@@ -56,17 +57,17 @@ impl Program {
     }
 }
 
-/// Those of `ops` that do something in this row.
+/// The ops that are not neutral in this row.
 pub(crate) fn active<'a>(ops: &'a [Op], row: RowInputs<'a>) -> impl Iterator<Item = Op> + Clone + 'a {
     ops.iter().copied().filter(move |op| !op.is_neutral(row))
 }
 
-/// The active ops before the row's first cut. Their order makes no difference to which tokens are alive.
+/// The active ops before the row's first cut. Their order does not affect which tokens stay alive.
 pub(crate) fn leading<'a>(ops: &'a [Op], row: RowInputs<'a>) -> impl Iterator<Item = Op> + 'a {
     active(ops, row).take_while(move |op| op.need() == Need::Nothing && !op.is_greedy(row))
 }
 
-/// Makes `mask` allow what all [`leading`] masks allow, or leaves it empty if there is none.
+/// Sets `mask` to the intersection of the row's [`leading`] masks, or empties it if there are none.
 pub(crate) fn leading_mask(ops: &[Op], row: RowInputs<'_>, mask: &mut Vec<u32>) {
     mask.clear();
     for op in leading(ops, row) {

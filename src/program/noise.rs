@@ -14,6 +14,7 @@ pub(crate) const TABLE_ROWS: usize = 512;
 /// The modulus of every shift and table value.
 pub(crate) const MODULUS: u32 = 1 << 23;
 
+/// SplitMix64's increment, which is 2⁶⁴ over the golden ratio.
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// SplitMix64's finaliser, a bijection.
@@ -24,24 +25,25 @@ const fn mix(z: u64) -> u64 {
     z ^ (z >> 31)
 }
 
-/// Names all the randomness of one use at one position.
+/// The seed of all the random numbers for one purpose at one position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Key(pub u64);
 
 impl Key {
-    /// `purpose` keeps apart the uses at one position; 0 is the draw.
+    /// `purpose` gives independent keys to different uses of randomness at one position. The draw uses 0.
     pub(crate) fn new(seed: u64, stream: u32, position: usize, purpose: u32) -> Self {
         let words = [seed, (u64::from(purpose) << 32) | u64::from(stream), position as u64];
         Self(words.into_iter().fold(0, |state, word| mix(mix(state).wrapping_add(GOLDEN) ^ word)))
     }
 
-    /// The key's `counter`-th word: 0 is the coin, then come the lanes, then the blocks.
+    /// The key's `counter`-th random word. Word 0 is for [`uniform`](Self::uniform), the next [`BLOCK`] words are for
+    /// the lanes, and the rest for the blocks.
     #[inline(always)]
     fn word(self, counter: usize) -> u64 {
         mix(self.0.wrapping_add(GOLDEN.wrapping_mul(counter as u64 + 1)))
     }
 
-    /// A uniform in `[0, 1)`, for coins.
+    /// A uniform value in `[0, 1)`, for a sampler that tosses a coin.
     pub(crate) fn uniform(self) -> f64 {
         (self.word(0) >> 11) as f64 / (1u64 << 53) as f64
     }
@@ -74,8 +76,8 @@ impl Key {
     }
 }
 
-/// The Gumbel variate of a uniform given as its high and low 23 bits. A small uniform wins, since
-/// floats are densest there.
+/// The Gumbel variate of a uniform that is given as its high and low 23 bits. Small uniforms give the largest noise, so
+/// that winners fall where floats are most precise.
 pub(crate) fn gumbel(high: u32, low: u32) -> f64 {
     let modulus = f64::from(MODULUS);
     let u = (f64::from(high) + (f64::from(low) + 0.5) / modulus) / modulus;

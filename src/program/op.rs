@@ -3,33 +3,34 @@
 use super::inputs::{Column, List, RowInputs};
 use crate::graph::MAX_GATHER;
 
-/// The input with which an op leaves a row as it is. A list is neutral when it is empty.
+/// The input values with which ops leave a row unchanged. A list is neutral when it is empty.
 pub(crate) mod neutral {
     /// More tokens than any vocabulary holds.
     pub const COUNT: f32 = (1 << 24) as f32;
     /// All of the probability.
     pub const MASS: f32 = 1.0;
-    /// A distance below the best logit, or a surprise, that nothing exceeds.
+    /// A distance below the best logit, or a surprise, that no token exceeds.
     pub const GAP: f32 = 1e30;
     pub const TEMPERATURE: f32 = 1.0;
+    /// Top-n-sigma is off at 0.
     pub const SIGMAS: f32 = 0.0;
     /// A probability that no token reaches.
     pub const THRESHOLD: f32 = 2.0;
-    /// A probability that no token can aim for.
+    /// A negative target, which turns adaptive-p off.
     pub const AIM: f32 = -1.0;
 }
 
-/// Stock ops work on logits within ± this, so that their squares can be summed.
+/// The device form clamps logits to ± this value, so that a sum of their squares stays finite.
 pub(crate) const LIMIT: f32 = 1e15;
 /// How many of the best tokens mirostat fits its Zipf law to.
 pub(crate) const MIROSTAT_TOKENS: usize = 100;
 /// The distance in probability at which adaptive-p's logit turns from a parabola to a line.
 pub(crate) const ADAPTIVE_WIDTH: f32 = 0.3;
-/// The slope of that line, per width.
+/// The slope of that line, in logits for each [`ADAPTIVE_WIDTH`] of distance.
 pub(crate) const ADAPTIVE_SHARPNESS: f32 = 10.0;
 
-/// One operation on a row's candidates, with the places of its inputs. The samplers' host forms
-/// define what each one does.
+/// One operation on a row's candidates, with the header columns of its inputs. The host forms of the samplers define
+/// what each op does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Op {
     /// Changes the logits of up to `capacity` tokens.
@@ -52,19 +53,19 @@ pub(crate) enum Op {
     Temperature(Column),
     Typical(Column),
     TopNSigma(Column),
-    /// XTC with this threshold. The host has tossed the coin.
+    /// XTC with this threshold. The host tosses XTC's coin, and writes a neutral threshold to skip the op.
     Xtc(Column),
     DynamicTemperature {
         low: Column,
         high: Column,
         exponent: Column,
     },
-    /// Mirostat's cut at this surprise.
+    /// Mirostat's cut, with the surprise `mu` in this column.
     Mirostat(Column),
     MirostatV2(Column),
-    /// Adaptive-p's transform, towards this probability.
+    /// Adaptive-p's transform, with the target probability in this column.
     Adaptive(Column),
-    /// Makes the draw random, under the key in the list.
+    /// Makes the draw random. The list holds the key of the noise.
     Noise(List),
     /// A sampler takes the candidates as tensors here, and adds nodes of its own.
     Tensors,
@@ -76,7 +77,7 @@ pub(crate) enum Need {
     Nothing,
     /// The best few logits.
     Best,
-    /// Those, and the sum of all weights.
+    /// The best few logits, and the sum of all tokens' weights.
     Mass,
     /// Every logit that is still alive.
     All,
@@ -93,7 +94,7 @@ impl Op {
         }
     }
 
-    /// Whether stock ops can do it only by sorting the candidates.
+    /// Whether the device form has to sort the candidates for this op.
     pub(crate) fn sorts(self) -> bool {
         matches!(
             self,
@@ -101,7 +102,7 @@ impl Op {
         )
     }
 
-    /// The most tokens that the op leaves in any row, if they are few enough for a GPU to gather.
+    /// The most tokens that the op leaves in any row, if that is few enough for a GPU to gather into a narrow tensor.
     pub(crate) fn window(self) -> Option<usize> {
         match self {
             Self::KeepBest { capacity, .. } if capacity <= MAX_GATHER => Some(capacity.max(1)),
@@ -123,7 +124,7 @@ impl Op {
         self.temperature(row).is_some_and(|t| t <= 0.0)
     }
 
-    /// How much of this row the op must know.
+    /// As [`need`](Self::need), but for one row, where the op may amount to a fixed or a greedy temperature.
     #[cfg(feature = "llama")]
     pub(crate) fn need_in(self, row: RowInputs<'_>) -> Need {
         match self.temperature(row) {

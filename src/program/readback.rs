@@ -25,31 +25,33 @@ impl Ranking {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Readback {
+    /// For each [`Ranking`] that is asked for, the number of its best tokens to list.
     tops: [Option<usize>; 3],
     distribution: bool,
-    /// A given token's log-probability and rank. No chain asks for it, since such a row has none.
+    /// Whether to report a given token's log-probability and rank. Only rows that score a token set this, and they have
+    /// no chain.
     pub(crate) score: bool,
 }
 
-/// The values of a score: the log-probability, and the rank, which is 0 if no token is alive.
+/// The number of values in a score: the log-probability, then the rank, which is 0 if no token is alive.
 pub(crate) const SCORE_WIDTH: usize = 2;
 
 impl Readback {
     /// The most tokens that [`top`](Self::top) can ask for.
     pub const MAX_TOP: usize = 1024;
 
-    /// Also the drawn token's log-probability, and the best `n` tokens with theirs. `n` may be 0.
+    /// Also asks for the drawn token's log-probability, and for the best `n` tokens with theirs. `n` may be 0.
     pub fn top(mut self, ranking: Ranking, n: usize) -> Self {
         self.tops[ranking as usize] = Some(n);
         self
     }
 
-    /// Also the whole distribution that the token is drawn from.
+    /// Also asks for the whole distribution that the token is drawn from.
     pub fn distribution(self) -> Self {
         Self { distribution: true, ..self }
     }
 
-    /// How many tokens of a ranking are asked for, if it is.
+    /// The number of best tokens that are asked for in a ranking, or `None` if the ranking is not asked for.
     pub fn get_top(&self, ranking: Ranking) -> Option<usize> {
         self.tops[ranking as usize]
     }
@@ -71,7 +73,8 @@ impl Readback {
         if n_top == 0 { score } else { score.top(Ranking::Raw, n_top) }
     }
 
-    /// What tells the probability of all that a mask allows: the drawn token's, before the mask and after it.
+    /// Asks for the drawn token's log-probability before and after the chain. If the chain is only a mask, the
+    /// difference gives the total probability of the tokens that it allows.
     pub(crate) fn weighing() -> Self {
         Self::default().top(Ranking::Raw, 0).top(Ranking::Final, 0)
     }
@@ -87,13 +90,13 @@ impl Readback {
         self.tops.iter().any(Option::is_some)
     }
 
-    /// Asks for no more tokens than there are.
+    /// Limits each ranking to the size of the vocabulary.
     pub(crate) fn clipped(self, n_vocab: usize) -> Self {
         Self { tops: self.tops.map(|top| top.map(|n| n.min(n_vocab))), ..self }
     }
 
-    /// Where each ranking lies in a row of the table of log-probabilities: the drawn token's, then
-    /// `n` ids (-1 for none), then theirs.
+    /// Each ranking that is asked for, with its `n` and its columns in the table of log-probabilities. Those hold the
+    /// drawn token's log-probability, then `n` ids (-1 where there is no token), then their log-probabilities.
     pub(crate) fn sections(&self) -> impl Iterator<Item = (Ranking, usize, Range<usize>)> + use<> {
         let (tops, mut end) = (self.tops, 0);
         Ranking::ALL.into_iter().filter_map(move |ranking| {

@@ -1,13 +1,16 @@
-//! What the shortlist form sends back for a row. The device packs it, and the kernel unpacks it.
+//! The format of a shortlist, which is what the shortlist form sends back for a row.
+//!
+//! A shortlist holds the groups of 16 consecutive tokens with the largest maxima, the logits of some tokens that the
+//! host asked for by id, and sums of softmax weights. The device packs it, and the kernel unpacks it.
 
 use super::{MAX_FAN, Need, Op, Program, Sieve};
 use crate::{Ranking, Token};
 
 /// The most values that come back for a row: 8,000 bytes.
 const MAX_VALUES: usize = 2000;
-/// The groups of 16 tokens in a list.
+/// The number of groups of 16 tokens in the main list.
 pub(crate) const N_GROUPS: usize = 64;
-/// The most groups in the list that a masked row has of the model's own logits.
+/// The most groups in the second list, which ranks the model's own logits for rows that have a mask.
 const MAX_RAW_GROUPS: usize = 24;
 /// The most tokens that the host may ask for by id, beyond those that the sieve does not cover.
 const MAX_CHOSEN: usize = 384;
@@ -18,13 +21,13 @@ pub(crate) struct Shortlist {
     pub n_tokens: usize,
     /// Picks the groups with the best logits that the row's mask allows.
     pub sieve: Sieve,
-    /// The same without the mask, if rows may have one and also want the model's own ranking.
+    /// A sieve that ignores the mask. It is there if rows may have a mask and also want the model's own ranking.
     pub raw_sieve: Option<Sieve>,
-    /// The logits that the host asks for by id.
+    /// The number of logits that the host may ask for by id.
     pub n_gathered: usize,
     /// Whether the device sums the weights of the allowed tokens, at a temperature that the host gives.
     pub has_sum: bool,
-    /// Whether it sums those of the model's own logits.
+    /// Whether the device also sums the weights of the model's own logits.
     pub has_raw_sum: bool,
     pub has_mask: bool,
 }
@@ -34,13 +37,13 @@ pub(crate) struct Shortlist {
 pub(crate) struct Request {
     /// The tokens to send whatever their logits, by rising id.
     pub gathered: Vec<Token>,
-    /// No token that is not gathered has more noise.
+    /// An upper bound on the noise of every token that is not gathered.
     pub luck: f64,
     /// The mask that the device applies. It is empty if there is none.
     pub mask: Vec<u32>,
     /// Whether a further mask follows a cut, so that the device cannot apply it.
     pub is_masked_later: bool,
-    /// The temperature of the sum.
+    /// The temperature at which the device sums the weights.
     pub temperature: f64,
 }
 
@@ -64,18 +67,19 @@ pub(crate) struct Packed<'a> {
 pub(crate) struct Groups<'a> {
     sieve: Sieve,
     logits: &'a [f32],
-    /// Each level's picks, from the top down. Below the top, they count the members of those above.
+    /// The indices that each level picked, from the top down. Below the top, they index the members of the groups that
+    /// the level above picked.
     picks: &'a [f32],
 }
 
 impl Shortlist {
-    /// `None` if whole rows are no longer than a shortlist.
+    /// Lays out the shortlist of a program. Returns `None` if a whole row is no longer than a shortlist.
     pub(crate) fn new(program: &Program) -> Option<Self> {
         let Program { n_tokens, readback, feedback, ops, .. } = program;
         if *n_tokens <= MAX_VALUES {
             return None;
         }
-        // A third level would leave up to 4,095 tokens uncovered, so the widest rows sort more instead.
+        // A third level would leave up to 4,095 tokens uncovered, so very wide rows get a wider top sort instead.
         let sieve = Sieve::new(*n_tokens, N_GROUPS);
         let sieve = Sieve { depth: sieve.depth.min(2), ..sieve };
         let has_mask = ops.iter().any(|op| matches!(op, Op::Mask(_)));
@@ -84,8 +88,8 @@ impl Shortlist {
         let raw_sieve =
             raw_top.filter(|_| has_mask).map(|n| Sieve { keep: (n + 1).clamp(2, MAX_RAW_GROUPS), ..sieve });
 
-        // After a top-k that the list holds, every sum is over known tokens. A layout that starts with one
-        // does without the device's sum, and rows that skip it make do with bounds.
+        // After a top-k that fits in the list, every sum is over known tokens. So a layout whose first cut is a top-k
+        // needs no sum from the device, and rows that skip the top-k rely on bounds.
         let first_cut = ops.iter().find(|op| op.need() > Need::Nothing);
         let reports_logprobs = *feedback
             || [Ranking::Final, Ranking::Drawn].iter().any(|&ranking| readback.get_top(ranking).is_some());
@@ -101,13 +105,13 @@ impl Shortlist {
         Some(Self { n_gathered, ..shortlist })
     }
 
-    /// The tokens in whole groups of the top level. The sieves and the sums leave out the rest, which the
-    /// host therefore asks for.
+    /// The number of tokens that lie in whole groups of the sieve's top level. The sieves and the sums leave out the
+    /// tokens beyond them, so the host asks for those by id.
     pub(crate) fn n_covered(&self) -> usize {
         self.n_tokens - self.n_tokens % self.sieve.span()
     }
 
-    /// The values that come back for a row.
+    /// The number of values that come back for a row.
     pub(crate) fn width(&self) -> usize {
         let lists =
             [self.sieve].into_iter().chain(self.raw_sieve).map(|sieve| sieve.keep * (MAX_FAN + sieve.depth));
@@ -138,6 +142,7 @@ impl<'a> Groups<'a> {
         let Sieve { keep, depth, .. } = self.sieve;
         let pick = move |level: usize, place: usize| self.picks[level * keep + place % keep] as u32 as usize;
         self.logits.as_chunks().0.iter().enumerate().map(move |(mut place, logits)| {
+            // Follows the picks up from the lowest level, and adds the group's offset within each parent.
             let (mut first, mut size) = (0, MAX_FAN);
             for level in (1..depth).rev() {
                 let member = pick(level, place);

@@ -10,16 +10,16 @@ pub(crate) const MAX_FAN: usize = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Sieve {
-    /// The groups that each level keeps.
+    /// The number of groups that each level keeps.
     pub keep: usize,
-    /// The members of a group.
+    /// The number of members in a group.
     pub fan: usize,
-    /// The levels above the tokens. With none, the row is narrow enough to sort.
+    /// The number of levels above the tokens. It is 0 if the row is narrow enough to sort directly.
     pub depth: usize,
 }
 
 impl Sieve {
-    /// The shallowest sieve for the best `keep` of `width` tokens whose sorts are all narrow.
+    /// The shallowest sieve that finds the best `keep` of `width` tokens with narrow sorts alone.
     pub(crate) fn new(width: usize, keep: usize) -> Self {
         let fan = 1 << (SORT_WIDTH / keep).clamp(4, MAX_FAN).ilog2();
         let mut sieve = Self { keep, fan, depth: 0 };
@@ -29,7 +29,7 @@ impl Sieve {
         sieve
     }
 
-    /// The tokens under one group of the top level.
+    /// The number of tokens under one group of the top level.
     pub(crate) fn span(self) -> usize {
         self.fan.pow(self.depth as u32)
     }

@@ -9,6 +9,7 @@ pub(crate) const MAX_ROWS: usize = 512;
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct HeadParams {
+    /// The number of logits in a row, including any padding after the tokens.
     pub(crate) width: usize,
     pub(crate) n_tokens: usize,
     pub(crate) n_rows_max: usize,
@@ -16,15 +17,15 @@ pub struct HeadParams {
     pub(crate) form: Form,
     pub(crate) allow_cpu_fallback: bool,
     pub(crate) suppressed: Vec<Token>,
-    /// Steps whose results the tables hold.
+    /// The number of steps whose results the tables can hold at once.
     pub(crate) n_steps: usize,
-    /// Whether graphs say which row of inputs each row of logits has.
+    /// Whether graphs pass indices that map each row of logits to its row of inputs.
     pub(crate) indexed: bool,
     pub(crate) uses_drawn_tokens: bool,
 }
 
 impl HeadParams {
-    /// For up to `n_rows_max` rows (at most 512) of `n_logits` logits (at most 2²⁰).
+    /// Sizes for up to `n_rows_max` rows (at most 512) of `n_logits` logits (at most 2²⁰).
     pub fn new(n_logits: usize, n_rows_max: usize) -> Self {
         Self {
             width: n_logits,
@@ -45,12 +46,12 @@ impl HeadParams {
         Self { n_tokens: n, ..self }
     }
 
-    /// The longest history, which bounds the room that penalties take.
+    /// Sets the length of the longest history, which bounds the memory that penalties need.
     pub fn n_ctx(self, n_ctx: usize) -> Self {
         Self { n_ctx, ..self }
     }
 
-    /// Which form of the chain is built.
+    /// Sets the form in which the chain is built.
     pub fn form(self, form: Form) -> Self {
         Self { form, ..self }
     }
@@ -71,7 +72,7 @@ impl HeadParams {
         Self { suppressed: tokens.into_iter().map(|token| *token.borrow()).collect(), ..self }
     }
 
-    /// For graphs that pass `rows` to [`Subgraph::attach_raw`](crate::Subgraph::attach_raw).
+    /// Prepares for graphs that pass `rows` to [`Subgraph::attach_raw`](crate::Subgraph::attach_raw).
     pub fn indexed(self) -> Self {
         Self { indexed: true, ..self }
     }

@@ -7,7 +7,7 @@ use crate::program::noise::BLOCK;
 
 pub(super) type Block = [f32; BLOCK];
 
-/// The logit of a token that is out of the running. NaN counts as dead too.
+/// The logit of a token that can no longer be drawn. NaN counts as dead too.
 pub(super) const DEAD: f32 = f32::NEG_INFINITY;
 
 /// Loops over the offsets of the vectors in `$len` values.
@@ -110,7 +110,7 @@ impl Not for Bitmap {
     }
 }
 
-/// A short run of logits, filled up with dead ones.
+/// Pads a short run of logits to a whole block, with dead values.
 pub(super) fn padded(logits: &[f32]) -> Block {
     let mut block = [DEAD; BLOCK];
     block[..logits.len()].copy_from_slice(logits);
@@ -120,7 +120,7 @@ pub(super) fn padded(logits: &[f32]) -> Block {
 /// The largest logit that is not NaN.
 #[inline(always)]
 pub(super) fn maximum<S: Lanes>(s: S, block: &Block) -> f32 {
-    // Four chains hide the latency of `max`.
+    // Four independent accumulators hide the latency of `max`.
     let [mut a, mut b, mut c, mut d] = [s.splat(DEAD); 4];
     for_vectors!(s, at in BLOCK / 4, {
         a = s.load(block, 4 * at).max(a);
@@ -144,8 +144,8 @@ pub(super) fn scan(isa: Isa, logits: &[f32], maxima: &mut [f32]) {
     })
 }
 
-/// Writes the `chosen` logits from `out[at]` on, and returns the index after them. It may
-/// overwrite one vector more.
+/// Writes the `chosen` logits from `out[at]` on, and returns the index after them. It may overwrite up to one vector
+/// beyond that index.
 #[inline(always)]
 pub(super) fn pack<S: Lanes>(s: S, block: &Block, chosen: Bitmap, out: &mut [f32], mut at: usize) -> usize {
     if chosen.len() < BLOCK / s.lanes() {
@@ -166,8 +166,8 @@ pub(super) fn at_least(isa: Isa, block: &Block, floor: f32) -> Bitmap {
     vectorize!(isa, |s| bitmap!(s, block, |x, at| x.ge(floor)))
 }
 
-/// Copies the tokens in `kept` from `source`, or leaves them in place without one. Kills the
-/// others, and returns the new maximum.
+/// Copies the tokens in `kept` from `source` to `out`, or leaves them in place if there is no source. Kills the other
+/// tokens, and returns the new maximum.
 pub(super) fn filter(isa: Isa, source: Option<&Block>, kept: Bitmap, out: &mut Block) -> f32 {
     vectorize!(isa, |s| {
         for_vectors!(s, at in BLOCK, {

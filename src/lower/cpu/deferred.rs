@@ -1,4 +1,4 @@
-//! Steps that have yet to be applied to a row, because a draw can mostly do without them.
+//! Steps that are put off, because most draws can be made without applying them to the row.
 //!
 //! Top-k, top-p and min-p each keep a best-first prefix, and the noise does not depend on which
 //! tokens are alive. So the winner among the tokens above min-p's floor is the chain's winner too,
@@ -9,7 +9,7 @@ use super::block::DEAD;
 use super::row::Row;
 use super::softmax::Softmax;
 
-/// The steps, in the order in which they apply.
+/// The deferred steps. The fields are in the order in which the steps apply: edits, top-k, top-p, and a floor.
 pub(super) struct Deferred<'a> {
     patches: &'a mut Vec<Patch>,
     /// The largest [`Patch::reach`].
@@ -29,7 +29,7 @@ pub(super) struct Patch {
     reach: f32,
 }
 
-/// A top-p cut, which takes an exponential of every logit to make.
+/// A top-p cut. It is worth deferring, because making it takes an exponential of every logit.
 #[derive(Clone, Copy)]
 pub(super) struct Nucleus {
     pub(super) temperature: f64,
@@ -49,20 +49,20 @@ impl<'a> Deferred<'a> {
         self.top_k.is_some() || self.nucleus.is_some() || self.floor > DEAD
     }
 
-    /// Replaces the live logit `old`, which has no patch yet. No cut may be deferred.
+    /// Defers a change of the live logit `old`. Its position must have no patch yet, and no cut may be deferred.
     pub(super) fn edit(&mut self, position: usize, old: f32, logit: f32) {
         let reach = old.max(logit);
         self.patches.push(Patch { position: position as u32, logit, reach });
         self.reach = self.reach.max(reach);
     }
 
-    /// Makes the logits of at least `floor` right, and says whether that changed any.
+    /// Applies the patches whose old or new logit is at least `floor`. Returns whether there were any.
     pub(super) fn patch(&mut self, row: &mut Row, floor: f32) -> bool {
         if self.patches.is_empty() || self.reach < floor {
             return false;
         }
         self.reach = DEAD;
-        // Few patches are due, so swapping them out moves less than keeping the order would.
+        // Few patches are due, so `swap_remove` moves less memory than keeping the order would.
         for i in (0..self.patches.len()).rev() {
             let Patch { position, logit, reach } = self.patches[i];
             if reach >= floor {
@@ -77,7 +77,7 @@ impl<'a> Deferred<'a> {
 
     /// The largest live logit, which no cut removes.
     pub(super) fn best(&mut self, row: &mut Row) -> Option<f32> {
-        // Each round costs a pass over the patches, so a row whose best tokens are all edited gets few.
+        // Each round costs a pass over the patches. If the best tokens keep changing, apply all patches at once.
         for _ in 0..3 {
             let best = row.best()?;
             if !self.patch(row, best) {
@@ -88,15 +88,16 @@ impl<'a> Deferred<'a> {
         row.best()
     }
 
-    /// Whether the tokens with this logit are in the nucleus, by more than any rounding. Those above
-    /// the floor must be patched, and inside the top-k.
+    /// Whether the tokens with this logit are in the nucleus, by a margin larger than any rounding. The tokens above
+    /// the floor must already be patched, and be inside the top-k.
     pub(super) fn nucleus_holds(&mut self, row: &Row, best: f32, logit: f32) -> bool {
         let Some(nucleus) = &mut self.nucleus else { return true };
         let is_first = self.top_k.is_none() && self.patches.is_empty();
-        // After other steps, only the tokens above the floor are sure to count towards the total.
+        // If other deferred steps precede top-p, only the tokens above the floor are sure to count towards the total.
         let counted = if is_first { row.floor } else { row.floor.max(self.floor) };
         let softmax = Softmax::above(counted, best, nucleus.temperature);
         let (through, behind) = softmax.total_through(row, logit);
+        // The token is in the nucleus if the total exceeds `needed`. Try the cheap lower bound on the total first.
         let needed = (through * (1.0 + 1e-5) - softmax.nats(logit).exp()) / nucleus.p;
         if needed < through + behind {
             return true;

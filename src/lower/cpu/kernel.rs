@@ -1,4 +1,4 @@
-//! A program on one row: its ops, the draw, and what the row wants back.
+//! Runs a program on one row: applies its ops, draws a token, and reports what the row asks for.
 
 use super::block::DEAD;
 use super::source::{Known, Scanned, Source};
@@ -10,8 +10,9 @@ use crate::{Ranking, Readback, Token};
 
 /// One row's share of the result tables.
 pub(crate) struct Report<'a> {
-    /// The sections of `logprobs`, and how many of each one's tokens to fill in.
+    /// The readback that the table is laid out for, which fixes the sections of `logprobs`.
     pub layout: Readback,
+    /// The readback that says how many tokens to list in each section.
     pub asked: Readback,
     pub token: &'a mut [f32],
     pub logprobs: &'a mut [f32],
@@ -72,7 +73,7 @@ pub(super) fn draw<S: Source>(
     Ok(())
 }
 
-/// Returns whether what the source has so far proves the report.
+/// Draws from the logits that the source has so far. Returns whether they prove everything in the report.
 fn try_draw(
     ops: &[Op],
     inputs: RowInputs<'_>,

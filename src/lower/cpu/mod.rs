@@ -1,7 +1,10 @@
-//! The kernel: a program on the CPU, in SIMD.
+//! The kernel, which runs a program on the CPU with SIMD code.
 //!
-//! [`scan`] reads a row once and keeps the maximum of each block. Those maxima let every later
-//! step pass over the blocks that cannot matter, so most chains never read the row again.
+//! [`scan`] reads a row once and keeps the maximum of each block. Those maxima let every later step skip the blocks
+//! that cannot matter, so most chains never read the whole row again.
+//!
+//! [`kernel`] runs a row's ops on its [`Survivors`]. The logits come from a [`source`], which may know only some of
+//! them; [`proof`] then checks that the others cannot change the result. [`node`] wraps it all as a ggml op.
 
 mod block;
 mod deferred;
@@ -34,8 +37,7 @@ use survivors::{Survivors, Workspace};
 
 use crate::program::noise::BLOCK;
 
-/// Writes the largest logit of each [`BLOCK`] that is not NaN, or -inf if there is none. The last
-/// block may be short.
+/// Writes the largest logit of each [`BLOCK`], ignoring NaN, or -inf if there is none. The last block may be short.
 fn scan(logits: &[f32], maxima: &mut [f32]) {
     block::scan(simd::Isa::widest(), logits, maxima);
 }

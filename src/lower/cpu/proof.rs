@@ -1,7 +1,8 @@
 //! Cuts, sums and draws in a row that has unseen tokens.
 //!
-//! Every step works on the tokens that are known, and states here what must hold for the unseen ones to
-//! make no difference. If something does not, the row goes on with a result that nobody may use.
+//! Every step works on the tokens that are known, and states here what must hold for the unseen ones to make no
+//! difference. If a requirement fails, the row is marked as unproven. The remaining steps still run, but the caller
+//! discards their result and asks the source for more logits.
 
 use super::block::DEAD;
 use super::deferred::Nucleus;
@@ -11,17 +12,17 @@ use super::survivors::Survivors;
 use super::unseen::Unseen;
 use crate::program::noise::Key;
 
-/// A sum of weights counts as known if its bounds are within this share of their middle.
+/// A sum of weights counts as known if both of its bounds are within this relative distance of their midpoint.
 const TOTAL_TOLERANCE: f64 = 4e-5;
-/// More than the relative rounding of the kernel's own sums.
+/// An upper bound on the relative rounding error of the kernel's own sums.
 const ROUNDING: f64 = 1e-6;
 
-/// Where the deferred cuts end. Between the two logits, that depends on the unseen tokens.
+/// Bounds on where the deferred cuts end. Whether a logit between the two survives depends on the unseen tokens.
 #[derive(Clone, Copy)]
 pub(super) struct Edge {
     /// Every token from this logit up survives the cuts.
     sure: f32,
-    /// No token below this logit does.
+    /// No token below this logit survives the cuts.
     possible: f32,
     unseen: Unseen,
 }
@@ -32,7 +33,7 @@ impl Survivors<'_> {
         self.is_proven
     }
 
-    /// Requires that no token is unseen, or else that `holds`.
+    /// Marks the row as unproven if it has unseen tokens and `holds` is false for their bounds.
     #[inline]
     pub(super) fn require(&mut self, holds: impl FnOnce(Unseen) -> bool) {
         if let Some(unseen) = self.unseen {
@@ -52,7 +53,7 @@ impl Survivors<'_> {
         self.require(|_| false);
     }
 
-    /// The sum of all weights, given that of the known tokens.
+    /// The sum of all weights, given the sum over the `known` tokens. It requires tight bounds on the unseen mass.
     pub(super) fn total_with_unseen(&mut self, softmax: Softmax, known: f64) -> f64 {
         let Some([low, high]) = self.unseen.map(|unseen| unseen.weights(softmax)) else { return known };
         let total = known + (low + high) / 2.0;
@@ -69,8 +70,8 @@ impl Survivors<'_> {
         }
     }
 
-    /// Requires that rounding cannot move a top-p cut. A whole row adds the same weights in another order, unless
-    /// both have become the same short list.
+    /// Requires that rounding cannot move a top-p cut. A draw from the whole row would add the same weights in another
+    /// order, unless both rows have been narrowed to the same short list.
     pub(super) fn require_firm_nucleus(&mut self, softmax: Softmax, mass: f64) {
         let is_short_list =
             self.row.floor == f32::MIN && self.row.list().is_some_and(|ids| ids.len() <= SHORT_LIST);
@@ -83,8 +84,8 @@ impl Survivors<'_> {
         }
     }
 
-    /// `None` if no unseen token is left. That includes the case where the deferred top-k is made up of
-    /// known tokens, after which the row is like any other.
+    /// Finds where the deferred cuts end. Returns `None` if no unseen token is left. That includes the case where the
+    /// deferred top-k is made up of known tokens, after which the row needs no more proofs.
     pub(super) fn edge(&mut self) -> Option<Edge> {
         let unseen = self.unseen?;
         self.deferred.patch(&mut self.row, DEAD);
@@ -122,7 +123,7 @@ impl Survivors<'_> {
         Some(edge)
     }
 
-    /// Replaces the deferred cuts by a floor, which needs their edge to lie between two known tokens.
+    /// Replaces the deferred cuts by a plain floor. That requires the fate of every known token to be certain.
     pub(super) fn resolve_cuts(&mut self) {
         let Some(Edge { sure, possible, mut unseen }) = self.edge() else { return };
         let is_by_rank = self.deferred.top_k.take().is_some() | self.deferred.nucleus.take().is_some();
@@ -138,7 +139,8 @@ impl Survivors<'_> {
         }
     }
 
-    /// The winner among the tokens that may survive is the chain's winner, if it surely survives.
+    /// Draws among the tokens that may survive the cuts. The result is proven if that winner surely survives, and no
+    /// unseen token could beat it.
     pub(super) fn draw_within(
         &mut self,
         Edge { sure, possible, unseen }: Edge,

@@ -1,8 +1,8 @@
-//! The Gumbel-max draw, which computes the noise of a handful of tokens only.
+//! The Gumbel-max draw, done so that only a handful of tokens need their noise computed.
 //!
-//! A token scores `nats - ln(-ln(1 - u))`, which is less than `nats - ln(u)`. So it can reach a
-//! score only if `u < weight * exp(-score)`. With the block's largest weight for its own, that is
-//! a test on 16-bit integers, which passes over most blocks without reading their logits.
+//! A token scores `nats - ln(-ln(1 - u))`, which is less than `nats - ln(u)`. So it can reach a given score only if
+//! `u < weight * exp(-score)`. With the block's largest weight in place of the token's own, that becomes a test on the
+//! top 16 bits of `u`, which skips most blocks without reading their logits.
 
 use std::f64::consts::LOG2_E;
 use std::sync::LazyLock;
@@ -19,12 +19,12 @@ use crate::program::noise::{self, BLOCK, Key};
 const DROPPED_BITS: u32 = 7;
 /// The most that the dropped bits of three terms can carry.
 const CARRY: u16 = 2;
-/// Blocks whose shifts and bounds are computed together.
+/// The number of blocks whose shifts and bounds are computed together.
 const GROUP: usize = 64;
 /// Up to this many tokens, computing the noise of each is cheaper than testing their blocks.
 const FEW: usize = 64;
 
-/// The top 16 bits of a block's terms.
+/// The top 16 bits of one term of the uniform, for each token of a block.
 #[repr(align(64))]
 struct Coarse([u16; BLOCK]);
 
@@ -47,8 +47,8 @@ fn coarse(term: u32) -> u16 {
 static COARSE_TABLE: LazyLock<Vec<Coarse>> =
     LazyLock::new(|| noise::table().as_chunks().0.iter().map(|row| Coarse(row.map(coarse))).collect());
 
-/// Calls `enter` with the id, logit and score of each live token of at least `floor` that reaches
-/// `score_to_beat`, by rising id. It returns the score to beat from then on.
+/// Calls `enter` with the id, logit and score of each live token whose logit is at least `floor` and whose score
+/// reaches `score_to_beat`, by rising id. `enter` returns the score to beat from then on.
 pub(super) fn race(row: &Row, floor: f32, softmax: Softmax, key: Key, score_to_beat: f64, enter: Enter) {
     let mut race = Race { row, floor: floor.max(row.floor), softmax, key, enter, score_to_beat };
     if row.list().is_some() || row.count_until(floor, FEW) <= FEW { race.run_each() } else { race.run_wide() }
@@ -56,8 +56,8 @@ pub(super) fn race(row: &Row, floor: f32, softmax: Softmax, key: Key, score_to_b
 
 type Enter<'a> = &'a mut dyn FnMut(u32, f32, f64) -> f64;
 
-/// At most `log2(u)`, for a uniform whose high 23 bits are at least `high`. A float's bits follow
-/// the chords of its logarithm.
+/// A lower bound on `log2(u)`, for a uniform whose high 23 bits are at least `high`. A float's bits, read as an
+/// integer, are a piecewise linear approximation of its logarithm from below.
 #[inline(always)]
 fn log2_uniform(high: u32) -> f32 {
     let least = high as i32 as f32 + 1.0 / (1 << 24) as f32;
@@ -74,7 +74,7 @@ struct Race<'a, 'e> {
 }
 
 impl Race<'_, '_> {
-    /// A token is out if `log2(weight) - log2(u)` is below this, which allows for `f32` rounding.
+    /// A token cannot win if `log2(weight) - log2(u)` is below this value, which has a margin for `f32` rounding.
     #[inline(always)]
     fn bar(&self) -> f32 {
         (self.score_to_beat * LOG2_E - 1e-3 - 1e-5 * self.score_to_beat.abs()) as f32
@@ -92,6 +92,7 @@ impl Race<'_, '_> {
         }
     }
 
+    /// Tries every live token, which suits a short row.
     fn run_each(&mut self) {
         let (row, floor) = (self.row, self.floor);
         row.each_block(floor, |b, block| {
@@ -101,6 +102,7 @@ impl Race<'_, '_> {
         });
     }
 
+    /// Tests whole blocks by their coarse sums, and tries only the tokens that pass.
     fn run_wide(&mut self) {
         let Self { row, floor, key, softmax, .. } = *self;
         let table = COARSE_TABLE.as_slice();
@@ -116,7 +118,7 @@ impl Race<'_, '_> {
                     let (shift, row) = key.block(group * GROUP + i);
                     (shifts[i], rows[i]) = (coarse(shift).wrapping_add(CARRY), row as usize);
                 }
-                // Two loops keep the rare hits from stalling the test.
+                // Testing all blocks first, in a loop of its own, keeps the rare hits from stalling the test.
                 let mut hits = 0u64;
                 while let Some(i) = pop(&mut live) {
                     let bound = bounds[i].to_bits() as u16;
@@ -143,11 +145,12 @@ impl Race<'_, '_> {
     }
 }
 
-/// Adds to `ids` the tokens below `n_tokens` that have the most noise, up to `room` of them. Returns the
-/// most noise that any other has, unless there is no room to make a difference.
+/// Appends to `ids` up to `room` tokens with the most noise, among those below `n_tokens`. Returns an upper bound on
+/// the noise of all others, or `None` if `room` is too small to give a useful bound.
 pub(super) fn luckiest(isa: Isa, key: Key, n_tokens: usize, room: usize, ids: &mut Vec<u32>) -> Option<f64> {
     let (table, start) = (COARSE_TABLE.as_slice(), ids.len());
-    // So many of the 2¹⁶ coarse sums are taken that their tokens nearly always fit.
+    // A token is taken if its coarse sum, one of 2¹⁶, is below `n_sums`. This first try fills 7/8 of the room on
+    // average, so it nearly always fits.
     let mut n_sums = ((room << 16) / n_tokens * 7 / 8).min(u16::MAX.into()) as u16;
     while n_sums > CARRY {
         let found = &mut *ids;
@@ -185,8 +188,8 @@ fn pop(bits: &mut u64) -> Option<usize> {
     index
 }
 
-/// Which of a group's blocks are alive, and in the low 16 bits of a float for each, the largest
-/// coarse sum with which one of its tokens could clear `bar`.
+/// Returns a bit for each live block of a group, and for each block the largest coarse sum with which one of its tokens
+/// could clear `bar`. That sum is in the low 16 bits of a float.
 #[inline(always)]
 fn bounds<S: Lanes>(s: S, softmax: Softmax, maxima: &[f32], floor: f32, bar: f32) -> (u64, [f32; GROUP]) {
     let (mut live, mut bounds) = (0, [DEAD; GROUP]);

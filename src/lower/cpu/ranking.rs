@@ -21,7 +21,7 @@ impl Ranked {
 }
 
 impl Survivors<'_> {
-    /// The best score under the noise, among the token `best` and those of at least `floor`.
+    /// The token with the best score under the noise, among the token `best` and those whose logit is at least `floor`.
     pub(super) fn winner(&self, best: u32, floor: f32, softmax: Softmax, key: Key) -> Ranked {
         let mut winner = Ranked { score: key.gumbel(best), id: best, logit: softmax.best };
         race(&self.row, floor, softmax, key, winner.score, &mut |id, logit, score| {

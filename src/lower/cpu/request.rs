@@ -1,4 +1,4 @@
-//! What the host asks of a row's shortlist, before the pass.
+//! Decides, before the forward pass, what the host asks the device to put in a row's shortlist.
 
 use super::race::luckiest;
 use super::simd::Isa;
@@ -24,19 +24,20 @@ pub(crate) fn plan(request: &mut Request, shortlist: &Shortlist, ops: &[Op], row
         ops.clone().flat_map(|op| if let Op::Edit { edits, .. } = op { row.edits(edits) } else { &[] });
     gathered.clear();
     gathered.extend(shortlist.n_covered() as u32..shortlist.n_tokens as u32);
-    // A token that an edit raises can come from anywhere.
+    // A token that an edit raises can win from any rank, so its logit is needed.
     gathered
         .extend(edits.clone().filter(|edit| may_raise(edit)).map(|edit| edit[0] as u32).take(room(gathered)));
 
-    // The list holds a small top-k, unless edits push tokens out of it.
+    // The list already holds every survivor of a greedy cut, and of a small top-k unless edits push tokens out of it.
     let is_short = |op: Op| matches!(op, Op::KeepBest { k, .. } if (row[k] as usize) < N_GROUPS);
     let is_held = ops.clone().any(|op| op.is_greedy(row) || is_short(op) && edits.clone().next().is_none());
     *luck = noise::gumbel(0, 0);
     if !is_held {
-        // An unseen token that an edit lowers blurs the sum.
+        // Lowering a token whose logit is unknown would loosen the bounds on the sum.
         let n_lowered = if shortlist.has_sum { room(gathered) / 2 } else { 0 };
         gathered.extend(edits.filter(|edit| !may_raise(edit)).map(|edit| edit[0] as u32).take(n_lowered));
-        // The noise is known before the logits are, and with it the only tokens that can win from far behind.
+        // The noise is known before the logits are. Only the tokens with the most noise can win from far behind, so ask
+        // for those.
         if let Some(key) =
             ops.filter_map(|op| if let Op::Noise(noise) = op { row.key(noise) } else { None }).last()
         {
@@ -44,7 +45,7 @@ pub(crate) fn plan(request: &mut Request, shortlist: &Shortlist, ops: &[Op], row
                 .unwrap_or(*luck);
         }
     }
-    // The stable sort is the quicker one for a few runs that are in order already.
+    // The ids form a few sorted runs, for which the stable sort is the faster one.
     gathered.sort();
     gathered.dedup();
 }

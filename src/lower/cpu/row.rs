@@ -16,14 +16,16 @@ pub(super) const LIST_MAX: usize = 1024;
 #[repr(align(64))]
 struct Aligned(Block);
 
-/// The memory behind a [`Row`].
+/// The buffers of a [`Row`], which are reused from one row to the next.
 #[derive(Default)]
 pub(super) struct Store {
     copies: Vec<Aligned>,
     is_copied: Vec<bool>,
-    /// One per block, then a vector of dead ones.
+    /// The maximum of each block, followed by a vector of dead values so that loads can run past the end.
     maxima: Vec<f32>,
+    /// The id at each position, if the row is a list.
     ids: Vec<u32>,
+    /// Scratch space in which [`Row::narrow`] builds the next list.
     next_ids: Vec<u32>,
     next_logits: Vec<f32>,
 }
@@ -42,10 +44,10 @@ impl Store {
     }
 }
 
-/// A token is alive if its logit is at least [`Row::floor`]. No logit is +inf.
+/// One row's logits, in blocks. A token is alive if its logit is at least [`Row::floor`]. No logit is +inf.
 pub(super) struct Row<'a> {
     pub(super) isa: Isa,
-    /// Never below `f32::MIN`, so that one comparison also rules out NaN and -inf.
+    /// The lowest live logit. It is never below `f32::MIN`, so that one comparison also rules out NaN and -inf.
     pub(super) floor: f32,
     source: &'a [Block],
     store: &'a mut Store,
@@ -70,7 +72,7 @@ impl<'a> Row<'a> {
         row
     }
 
-    /// A row in which only the tokens `ids`, which rise, are alive.
+    /// A row in which only the tokens `ids` are alive. The ids must be in rising order.
     pub(super) fn listed(isa: Isa, store: &'a mut Store, ids: &[u32], logits: &[f32]) -> Self {
         store.reserve(ids.len());
         store.ids.clear();
@@ -100,7 +102,7 @@ impl<'a> Row<'a> {
         s.load(&self.store.maxima, at)
     }
 
-    /// Stale where the block's maximum is below the floor.
+    /// The logits of block `b`. They may be stale if the block's maximum is below the floor.
     #[inline(always)]
     pub(super) fn block(&self, b: usize) -> &Block {
         if self.store.is_copied[b] { &self.store.copies[b].0 } else { &self.source[b] }
@@ -122,13 +124,13 @@ impl<'a> Row<'a> {
         None
     }
 
-    /// The blocks that hold a live logit of at least `floor`, inside a kernel.
+    /// Iterates over the blocks that hold a live logit of at least `floor`. It is for use inside `vectorize!`.
     #[inline(always)]
     pub(super) fn blocks<S: Lanes>(&self, simd: S, floor: f32) -> Blocks<'_, S> {
         Blocks { row: self, simd, floor: floor.max(self.floor), next: 0 }
     }
 
-    /// As [`Row::blocks`], outside a kernel, for loops that change the row.
+    /// The first of [`Row::blocks`] at or after `from`, for loops that are outside `vectorize!` or change the row.
     fn find(&self, from: usize, floor: f32) -> Option<usize> {
         vectorize!(self.isa, |s| self.next_block(s, from, floor.max(self.floor)))
     }
@@ -213,7 +215,7 @@ impl<'a> Row<'a> {
         self.store.maxima[b] = vectorize!(self.isa, |s| maximum(s, block));
     }
 
-    /// Replaces a live logit. The floor must be at its lowest.
+    /// Replaces a live logit. The floor must be `f32::MIN`.
     pub(super) fn set(&mut self, position: usize, logit: f32) {
         let b = position / BLOCK;
         let old = std::mem::replace(&mut self.block_mut(b)[position % BLOCK], logit);
@@ -234,8 +236,8 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// Gives every live token a new logit, and resets the floor. `change` must kill the logits
-    /// that are below the old one.
+    /// Gives every live token a new logit, and resets the floor. `change` must kill the logits that are below the old
+    /// floor.
     pub(super) fn map(&mut self, change: impl FnMut(&mut Block)) {
         let floor = std::mem::replace(&mut self.floor, f32::MIN);
         self.store.maxima[..self.n_blocks].iter_mut().filter(|x| **x < floor).for_each(|x| *x = DEAD);
@@ -276,7 +278,7 @@ impl<'a> Row<'a> {
         self.store.next_logits = logits;
     }
 
-    /// Makes the row a list of these logits, whose ids the caller sees to.
+    /// Makes the row a list of these logits. The caller must set the matching ids.
     fn fill_list(&mut self, logits: &[f32]) {
         (self.n_blocks, self.is_list, self.floor) = (logits.len().div_ceil(BLOCK), true, f32::MIN);
         for (b, run) in logits.chunks(BLOCK).enumerate() {
@@ -317,7 +319,8 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// Writes by id what `convert` makes of each block, and `dead` for the other blocks' tokens.
+    /// Writes the row to `out` by token id, after applying `convert` to each live block. Other tokens get the value
+    /// `dead`.
     pub(super) fn export(&self, out: &mut [f32], dead: f32, mut convert: impl FnMut(&mut Block)) {
         out.fill(dead);
         self.each_block(DEAD, |b, block| {

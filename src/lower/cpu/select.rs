@@ -10,7 +10,8 @@ use super::simd::{Isa, Lanes, MAX_LANES, Vector, vectorize};
 use super::softmax::{Softmax, round_up};
 use crate::program::noise::BLOCK;
 
-/// Where the bands end, in nats from the head of the order. One more takes the rest.
+/// A search widens band by band. These are the bands' ends, in nats from the start of the order. A last band takes the
+/// rest of the row.
 const BANDS: [f64; 8] = [2.5, 5.0, 7.5, 10.0, 12.5, 15.0, 20.0, 30.0];
 
 /// A best-first prefix of up to this many tokens becomes a list. Raising the floor instead is free, so a list must be
@@ -22,7 +23,7 @@ pub(super) const SHORT_LIST: usize = BLOCK / 2;
 pub(super) enum Order {
     /// The key is the logit.
     BestFirst,
-    /// The key is minus half the logit's distance from this one, which cannot overflow.
+    /// The key is minus half the logit's distance from the given value. Halving keeps the distance from overflowing.
     NearestTo(f32),
 }
 
@@ -39,7 +40,7 @@ impl Order {
         self.keys(pulp::Scalar, pulp::Scalar.splat(logit)).largest()
     }
 
-    /// The key at a distance, in logits, from the head of the order.
+    /// The key at `distance`, in logits, from the start of the order.
     fn key_at(self, best: f32, distance: f64) -> f32 {
         match self {
             Self::BestFirst => round_up(f64::from(best) - distance),
@@ -63,18 +64,18 @@ pub(super) enum Goal {
     Mass(f64),
 }
 
-/// A prefix of an order: the tokens whose key is above `key`, and the first of those that equal it.
+/// A prefix of an order: the tokens whose key is above `key`, and the lowest ids among those whose key equals it.
 #[derive(Clone, Copy)]
 pub(super) struct Prefix {
     order: Order,
     key: f32,
     pub(super) len: usize,
-    /// How many ties it takes, unless it takes them all.
+    /// How many of the tokens that tie at `key` are included. `None` includes them all.
     ties: Option<usize>,
 }
 
 impl Prefix {
-    /// No logit in the prefix is lower.
+    /// A lower bound on the logits in the prefix.
     pub(super) fn floor(&self) -> f32 {
         self.order.floor(self.key)
     }
@@ -84,7 +85,7 @@ impl Prefix {
         if self.ties.is_some() { self.floor().next_up() } else { self.floor() }
     }
 
-    /// Its tokens in a block. Blocks must be passed in order, since they use up the ties.
+    /// The prefix's tokens in a block. Blocks must be passed in order, because each call uses up some of the ties.
     pub(super) fn take(&mut self, isa: Isa, block: &Block, floor: f32) -> Bitmap {
         let Self { order, key, .. } = *self;
         let reached = vectorize!(isa, |s| {
@@ -117,7 +118,7 @@ impl Prefix {
     }
 }
 
-/// The number of some tokens, and what they add towards a [`Goal`].
+/// A number of tokens, and the amount that they add towards a [`Goal`].
 #[derive(Clone, Copy, Default)]
 struct Tally {
     count: usize,
@@ -132,7 +133,7 @@ impl std::ops::Add for Tally {
     }
 }
 
-/// The logits among which a prefix ends.
+/// The working set of the quickselect: the logits among which the prefix ends.
 #[derive(Default)]
 pub(super) struct Pool {
     /// `len` logits, then a vector of NaN.
@@ -147,7 +148,7 @@ impl Pool {
         }
     }
 
-    /// The shortest prefix that reaches `goal`, of one token at least. `None` stands for the whole row.
+    /// The shortest prefix that reaches `goal` and has at least one token. `None` stands for the whole row.
     pub(super) fn prefix(&mut self, row: &Row, softmax: Softmax, order: Order, goal: Goal) -> Option<Prefix> {
         let (weights, amount) = match goal {
             Goal::Count(count) => (None, count.max(1) as f64),
@@ -158,7 +159,7 @@ impl Pool {
         if let (Order::BestFirst, Goal::Count(count)) = (order, goal)
             && count <= n_blocks
         {
-            // The `count` best blocks hold that many tokens that reach the least of their maxima.
+            // At least `count` tokens reach the `count`-th largest block maximum, so no lower logit matters.
             self.logits[..n_blocks].copy_from_slice(row.maxima());
             self.truncate(n_blocks);
             let least = self.select(search, Tally::default())?.key;
@@ -201,7 +202,7 @@ impl Pool {
         self.truncate(len);
     }
 
-    /// The logits whose key is above `pivot`, and those whose key equals it.
+    /// Tallies the logits whose key is above `pivot`, and those whose key equals it.
     fn tally(&self, search: Search, pivot: f32) -> (Tally, Tally) {
         let Search { isa, order, weights, .. } = search;
         vectorize!(isa, |s| {
@@ -231,7 +232,7 @@ impl Pool {
         })
     }
 
-    /// Drops the logits whose key equals `pivot`, and those on one side of it.
+    /// Keeps only the logits whose key is above `pivot`, or only those whose key is below it.
     fn keep_side(&mut self, search: Search, pivot: f32, above: bool) {
         let (pool, n) = (self.logits.as_mut_slice(), self.len);
         let len = vectorize!(search.isa, |s| {
@@ -246,11 +247,12 @@ impl Pool {
         self.truncate(len);
     }
 
-    /// Quickselect, given the tokens `ahead` of the pool. A pool that falls short is taken whole.
+    /// Finds the prefix by quickselect. `ahead` tallies the tokens that precede the pool in the order. If the pool does
+    /// not reach the goal, the prefix takes all of it.
     fn select(&mut self, search: Search, mut ahead: Tally) -> Option<Prefix> {
         let (order, mut prefix, mut random) = (search.order, None, 1u64);
         while self.len > 0 {
-            // Scattered samples keep sorted and periodic rows from being the worst case.
+            // The pivot is the median of three random samples, so sorted and periodic rows are not a worst case.
             let mut sample = || {
                 random = random.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
                 order.key(self.logits[(((random >> 32) * self.len as u64) >> 32) as usize])
@@ -275,11 +277,12 @@ impl Pool {
     }
 }
 
+/// The parameters of one search for a prefix.
 #[derive(Clone, Copy)]
 struct Search {
     isa: Isa,
     order: Order,
-    /// Without them, each token counts as 1.
+    /// The weights that tokens add towards `amount`. Without them, each token counts as 1.
     weights: Option<Softmax>,
     amount: f64,
 }

@@ -1,4 +1,4 @@
-//! The source that knows a row from its shortlist, and reads the row itself if that proves too little.
+//! The source that knows a row from its shortlist, and reads the whole row from the device if that is not enough.
 
 use super::block::DEAD;
 use super::kernel::{self, Report};
@@ -9,12 +9,12 @@ use crate::program::inputs::{RowInputs, Wants, allows};
 use crate::program::{Groups, LIMIT, MAX_FAN, Op, Packed, Request, Shortlist};
 use crate::{Error, Result, Token};
 
-/// The relative error that is allowed for in a device's sum: of its exponentials, and of two levels of F32
+/// The relative error that is allowed for in a device's sum. It covers the exponentials and two levels of F32
 /// additions.
 const SUM_ERROR: f64 = 1e-5;
-/// What it grows by for each nat that the weights lie from 1, since their exponents are rounded too.
+/// The further relative error for each nat between the sum and 1, which comes from rounding the exponents.
 const ERROR_PER_NAT: f64 = 4e-7;
-/// More than the weight of a token that a device's exponential takes for 0.
+/// An upper bound on a weight that a device's exponential flushes to 0.
 const FLUSHED_WEIGHT: f64 = 1e-37;
 /// Stands for the key of a masked token, which is below every other.
 const MASKED: f32 = f32::MIN;
@@ -40,8 +40,8 @@ impl Finisher {
         Self { workspace: Workspace::new(n_tokens), listings: Default::default(), logits, maxima }
     }
 
-    /// Runs the kernel on a row. It calls `read` for the row's logits if there is no reply, or that proves
-    /// too little.
+    /// Runs the kernel on a row. It calls `read` for all of the row's logits if there is no reply, or if the reply
+    /// cannot prove the result.
     pub(crate) fn finish(
         &mut self,
         ops: &[Op],
@@ -111,18 +111,19 @@ impl<F: FnMut(&mut [f32]) -> Result<()>> Source for Shortlisted<'_, F> {
 
 #[derive(Default)]
 struct Listings {
-    /// Of the tokens that the row's mask allows.
+    /// The listing of the tokens that the row's mask allows.
     input: Listing,
-    /// Of all tokens, in a row that wants the model's own ranking.
+    /// The listing that ignores the mask. It is filled only for a row that wants the model's own ranking.
     raw: Listing,
 }
 
-/// The tokens that are worth knowing of a list, and the bounds on all others.
+/// The known tokens of a row, by rising id, and the bounds on all others.
 #[derive(Default)]
 struct Listing {
     ids: Vec<Token>,
     logits: Vec<f32>,
     unseen: Option<Unseen>,
+    /// Scratch space for sorting the tokens.
     unsorted: Vec<(Token, f32)>,
 }
 
@@ -144,13 +145,13 @@ impl Picked<'_> {
             .map_or(u16::MAX, |mask| mask.get(first / 32).map_or(0, |word| (word >> (first % 32)) as u16))
     }
 
-    /// The largest key in each group, as the device had it. It is unknown in a group with a NaN, which a
-    /// backend may clamp to either limit, or pass over in a maximum.
+    /// The largest key in each group, as the device computed it. It is `None` for a group with a NaN, which a backend
+    /// may clamp to either limit, or ignore in a maximum.
     fn maxima(self) -> impl Iterator<Item = Option<f32>> {
         self.groups.iter().map(move |(first, logits)| {
             let allowed = self.allowed(first);
             let is_allowed = |lane: usize| allowed >> lane & 1 == 1;
-            // Nearly every group is whole, and is then a few vector instructions.
+            // Nearly every group has no masked token, and then this is a few vector instructions.
             let keys: [f32; MAX_FAN] = match allowed {
                 u16::MAX => *logits,
                 _ => std::array::from_fn(|lane| if is_allowed(lane) { logits[lane] } else { DEAD }),
@@ -165,8 +166,8 @@ impl Picked<'_> {
         })
     }
 
-    /// No allowed token outside the list has a larger logit: its group would have displaced the worst one.
-    /// -inf if there is no such token.
+    /// An upper bound on the allowed logits outside the list, or -inf if there are none. A larger logit's group would
+    /// have displaced the worst group in the list.
     fn ceiling(self) -> f32 {
         match self.maxima().flatten().fold(LIMIT, f32::min) {
             LIMIT => f32::INFINITY,
@@ -185,6 +186,7 @@ impl Picked<'_> {
 }
 
 impl Reply<'_> {
+    /// Decodes the shortlist into the listings that the kernel reads.
     fn list(&self, Listings { input, raw }: &mut Listings, wants_raw: bool) {
         let Self { request, packed, .. } = self;
         let list = Picked { groups: packed.list, mask: request.mask() };
@@ -196,13 +198,14 @@ impl Reply<'_> {
             unseen.thin();
         }
         if wants_raw {
-            // Without a mask, the longer list is of the model's own logits too.
+            // If the row has no mask, the main list is of the model's own logits too, and it is the longer one.
             let list = raw_list.filter(|_| list.mask.is_some()).unwrap_or(list);
             self.fill(raw, list, reference.zip(packed.raw_sum), 1.0);
         }
     }
 
-    /// `sum` is a reference, and the device's sum relative to it at `temperature`.
+    /// Fills a listing from one list and the gathered logits. `sum` holds a reference logit, and the device's sum of
+    /// weights relative to it at `temperature`.
     fn fill(&self, listing: &mut Listing, list: Picked<'_>, sum: Option<(f32, f32)>, temperature: f64) {
         let Listing { ids, logits, unseen, unsorted } = listing;
         let (ceiling, n_covered) = (list.ceiling(), self.shortlist.n_covered());
@@ -216,11 +219,11 @@ impl Reply<'_> {
                 lanes &= lanes - 1;
             }
         }
-        // A masked token that was asked for is listed as dead, so that an edit of it is known to be idle.
+        // A masked token that was asked for is listed as dead, so that an edit of it is known to have no effect.
         let gathered = self.request.gathered.iter().zip(self.packed.gathered);
         unsorted
             .extend(gathered.map(|(&id, &logit)| (id, if list.allows(id as usize) { logit } else { DEAD })));
-        // A stable sort sees that the gathered ids are in order already.
+        // The stable sort is the faster one here, because the gathered ids are already in order.
         unsorted.sort_by_key(|&(id, _)| id);
         unsorted.dedup_by_key(|&mut (id, _)| id);
         ids.clear();

@@ -24,7 +24,7 @@ pub(crate) enum Isa {
 }
 
 impl Isa {
-    /// Those that this CPU has, widest first.
+    /// The instruction sets that this CPU has, widest first.
     pub(crate) fn available() -> impl Iterator<Item = Self> {
         let detected = [
             #[cfg(target_arch = "x86_64")]
@@ -76,10 +76,10 @@ pub(crate) use vectorize;
 
 /// What the kernels need beyond [`Simd`].
 pub(crate) trait Lanes: Simd {
-    /// Bit `i` is lane `i`.
+    /// Packs a mask into an integer, where bit `i` is lane `i`.
     fn bits(self, mask: Self::m32s) -> u32;
 
-    /// The lanes of `a` and `b` in turn, which fill two vectors.
+    /// Interleaves the lanes of `a` and `b`, which fills two vectors.
     #[cfg(feature = "llama")]
     fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2];
 
@@ -287,7 +287,7 @@ impl<S: Lanes> Vector<S> {
         Self(self.0, self.0.abs_f32s(self.1))
     }
 
-    /// `other` where `self` is NaN.
+    /// The larger value in each lane, and `other` where `self` is NaN.
     #[inline(always)]
     pub(crate) fn max(self, other: Self) -> Self {
         Self(self.0, self.0.larger(self.1, other.1))
@@ -324,7 +324,7 @@ impl<S: Lanes> Vector<S> {
         self.0.reduce_sum_f32s(self.1)
     }
 
-    /// No lane may be NaN.
+    /// The largest lane. No lane may be NaN.
     #[inline(always)]
     pub(crate) fn largest(self) -> f32 {
         self.0.reduce_max_f32s(self.1)

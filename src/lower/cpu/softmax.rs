@@ -1,4 +1,4 @@
-//! Weights of logits, and sums over a row.
+//! Softmax weights of logits, and the sums over a row that samplers need.
 
 use std::f64::consts::{LN_2, LOG2_E};
 
@@ -8,7 +8,7 @@ use super::simd::{Isa, Lanes, Vector, vectorize};
 use crate::program::noise::BLOCK;
 use crate::program::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH};
 
-/// A token this many nats below the best has no weight: it would not be a normal `f32`.
+/// A token more than this many nats below the best gets no weight, which would be too small for a normal `f32`.
 const UNDERFLOW: f64 = 86.0;
 
 /// The lowest `f32` that is at least `bound`, and at least `f32::MIN`.
@@ -24,6 +24,7 @@ pub(super) struct Softmax {
     pub(super) temperature: f64,
     /// The lowest logit that has weight.
     floor: f32,
+    /// Turns half of a difference of logits into a base-2 exponent.
     factor: f32,
 }
 
@@ -40,7 +41,7 @@ impl Softmax {
         Self { best, temperature, floor, factor }
     }
 
-    /// A logit's scaled distance from the best, in nats: never positive.
+    /// A logit less the best, divided by the temperature. This is the natural logarithm of its weight.
     #[inline(always)]
     pub(super) fn nats(self, logit: f32) -> f64 {
         (f64::from(logit) - f64::from(self.best)) / self.temperature
@@ -80,8 +81,8 @@ impl Softmax {
         })
     }
 
-    /// The sum of the weights of the logits of at least `floor`, and a lower bound on that of the
-    /// others, for the price of the blocks that hold the former.
+    /// The sum of the weights of the logits that are at least `floor`, and a lower bound on the sum for all others. It
+    /// reads only the blocks that reach `floor`, and counts just the maximum of each other block.
     pub(super) fn total_through(self, row: &Row, floor: f32) -> (f64, f64) {
         vectorize!(row.isa, |s| {
             let (mut through, mut behind) = (0.0, 0.0);
@@ -175,7 +176,8 @@ pub(super) fn deviation(row: &Row, best: f32) -> f64 {
     (squares.iter().sum::<f64>() / n - mean * mean).max(0.0).sqrt()
 }
 
-/// Turns logits into log-probabilities under the distribution at the time it was taken.
+/// Turns logits into log-probabilities, under a row's distribution as it was when this value was made. It holds the
+/// softmax and the logarithm of its total, unless no token was alive.
 #[derive(Clone, Copy)]
 pub(crate) struct LogNormalizer(pub(super) Option<(Softmax, f64)>);
 

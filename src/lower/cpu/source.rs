@@ -11,12 +11,13 @@ use crate::Token;
 /// What a source has of one row.
 #[derive(Clone, Copy)]
 pub(super) enum Known<'a> {
-    /// Every logit, and what [`scan`](super::scan) made of them.
+    /// Every logit, and the block maxima from [`scan`](super::scan).
     Whole { logits: &'a [f32], maxima: &'a [f32] },
-    /// Some tokens, by rising id. The others are dead, unless they are `unseen`.
+    /// The logits of some tokens, by rising id. `unseen` bounds the other tokens; without it, they are all dead.
     Listed { n_tokens: usize, ids: &'a [Token], logits: &'a [f32], unseen: Option<Unseen> },
 }
 
+/// A provider of one row's logits, which can be asked for more of them.
 pub(super) trait Source {
     type Error;
 
@@ -29,7 +30,8 @@ pub(super) trait Source {
     /// The model's logit for a token that is alive in [`input`](Self::input).
     fn raw_logit(&self, token: Token) -> f32;
 
-    /// Makes more logits exact, because the bounds have proved nothing. In the end none is unseen.
+    /// Makes more logits known, because the bounds did not prove the result. Repeated calls end with every token known,
+    /// or with an error.
     fn reveal(&mut self) -> Result<(), Self::Error>;
 }
 

@@ -1,4 +1,4 @@
-//! The steps of a chain, on one row.
+//! The kernel's version of each sampler, as methods on the surviving tokens of one row.
 
 use std::f64::consts::LN_2;
 use std::hint::select_unpredictable;
@@ -15,7 +15,7 @@ use super::unseen::Unseen;
 use crate::program::MIROSTAT_TOKENS;
 use crate::program::noise::Key;
 
-/// One thread's memory: two rows, and a third once adaptive-p has run.
+/// One thread's scratch memory. It holds two rows of logits, and a third once adaptive-p has run.
 pub(crate) struct Workspace {
     isa: Isa,
     store: Store,
@@ -27,7 +27,7 @@ pub(crate) struct Workspace {
 pub(super) struct Buffers {
     pool: Pool,
     pub ranked: Vec<Ranked>,
-    /// The logits by id.
+    /// The logits by id, as they were before adaptive-p's transform.
     before_adaptive: Vec<f32>,
 }
 
@@ -44,7 +44,7 @@ impl Workspace {
         workspace
     }
 
-    /// Starts on a row.
+    /// Starts work on a row, with all of its known tokens alive.
     pub(super) fn row<'a>(&'a mut self, known: Known<'a>) -> Survivors<'a> {
         let (row, n_tokens, unseen) = match known {
             Known::Whole { logits, maxima } => {
@@ -82,16 +82,16 @@ pub(crate) struct Survivors<'a> {
     pub(super) is_partial: bool,
     pub(super) buffers: &'a mut Buffers,
     n_tokens: usize,
-    /// What the row's logits are yet to be divided by.
+    /// The pending temperature, which the row's logits are yet to be divided by.
     pub(super) temperature: f64,
-    /// The sum of the weights, until they change.
+    /// The cached sum of the weights. Any step that changes them clears it.
     total: Option<f64>,
     pub(super) deferred: Deferred<'a>,
     before_adaptive: Option<LogNormalizer>,
 }
 
 impl<'a> Survivors<'a> {
-    /// The row, with every step applied.
+    /// Applies every deferred step, and returns the row.
     pub(super) fn row(&mut self) -> &Row<'a> {
         if self.unseen.is_some() && self.deferred.has_cuts() {
             self.resolve_cuts();
@@ -134,6 +134,7 @@ impl<'a> Survivors<'a> {
         softmax
     }
 
+    /// The row's softmax and the sum of its weights, or `None` if no token is alive.
     fn normalized(&mut self) -> Option<(Softmax, f64)> {
         let softmax = self.softmax()?;
         let total = self.total.unwrap_or_else(|| self.total_with_unseen(softmax, softmax.total(&self.row)));
@@ -145,7 +146,7 @@ impl<'a> Survivors<'a> {
         self.buffers.pool.prefix(&self.row, softmax, Order::BestFirst, Goal::Count(n))
     }
 
-    /// The shortest prefix of `order` that reaches `goal` and holds `min_keep` tokens. `None` is all.
+    /// The shortest prefix of `order` that reaches `goal` and holds `min_keep` tokens. `None` stands for the whole row.
     pub(super) fn prefix_of(
         &mut self,
         softmax: Softmax,
@@ -165,7 +166,8 @@ impl<'a> Survivors<'a> {
         }
     }
 
-    /// Keeps the logits of at least `floor`, the best among them, or else the best `min_keep`.
+    /// Keeps the logits that are at least `floor`, and always the best one. If fewer than `min_keep` would be left, it
+    /// keeps the best `min_keep` instead.
     fn keep_above(&mut self, floor: f64, best: f32, min_keep: usize) {
         let floor = round_up(floor).min(best);
         if min_keep > 1 && self.row().count_until(floor, min_keep) < min_keep {
@@ -176,8 +178,9 @@ impl<'a> Survivors<'a> {
         }
     }
 
-    /// Applies edits `[id, shrink, add, ban]`, at most one for each id, to live tokens: a logit moves towards -inf by the
-    /// factor `shrink`, then by `-add`, and stays finite unless `ban` is non-zero.
+    /// Applies edits `[id, shrink, add, ban]`, at most one for each id, to live tokens. A positive logit is divided by
+    /// `shrink` and a negative one multiplied by it, and then `add` is added. The result is finite unless `ban` is
+    /// non-zero.
     pub(crate) fn edit(&mut self, edits: &[[f32; 4]]) {
         if !edits.is_empty() && (self.row().floor > f32::MIN || self.temperature != 1.0) {
             let scale = self.scaler();
@@ -200,7 +203,7 @@ impl<'a> Survivors<'a> {
         self.total = None;
     }
 
-    /// Applies the pending temperature and floor to a block.
+    /// A function that applies the pending temperature and floor to a block.
     fn scaler(&mut self) -> impl Fn(&mut Block) + use<> {
         let (isa, floor, temperature) = (self.row.isa, self.row().floor, self.temperature);
         move |block| {
@@ -254,7 +257,7 @@ impl<'a> Survivors<'a> {
     /// Divides the logits by `t`. Zero keeps only the best token.
     pub(crate) fn temperature(&mut self, t: f32) {
         if t > 0.0 {
-            // Far beyond these bounds, a difference of logits would overflow even in `f64`.
+            // Far beyond these bounds, a scaled difference of logits would overflow even in `f64`.
             self.temperature = (self.temperature * f64::from(t)).clamp(1e-200, 1e200);
             self.total = None;
         } else {
@@ -295,7 +298,8 @@ impl<'a> Survivors<'a> {
         let nats = (f64::from(threshold) * total).ln();
         let floor = round_up(softmax.logit(nats));
         self.require_clear_of(softmax, nats);
-        // Twice the ceiling's weight, so that the error of the total cannot let an unseen token reach it.
+        // The threshold must be over twice the ceiling's weight, so that no unseen token can reach it even with the
+        // error of the total.
         self.require(|unseen| nats > softmax.nats(unseen.ceiling) + LN_2 && min_keep <= 1);
         if nats <= 0.0
             && let n_top @ 2.. = self.row.count(floor)
@@ -361,8 +365,7 @@ impl<'a> Survivors<'a> {
         self.temperature = 1.0;
     }
 
-    /// A live token's log-probability as [`Survivors::adaptive`] found it, or as it is now if that
-    /// has not run.
+    /// A live token's log-probability before [`Survivors::adaptive`] ran, or its current one if that has not run.
     pub(crate) fn logprob_before_adaptive(&mut self, id: u32) -> f32 {
         match (self.before_adaptive, self.row().get(id)) {
             (Some(normalizer), Some(_)) => normalizer.logprob(self.buffers.before_adaptive[id as usize]),
@@ -384,6 +387,7 @@ impl<'a> Survivors<'a> {
             self.apply_top_k();
         }
         let winner = self.winner(best, floor, softmax, key);
+        // The winner so far ignores a deferred top-p. If it may be outside the nucleus, cut and draw again.
         if winner.id != best && !self.deferred.nucleus_holds(&self.row, softmax.best, winner.logit) {
             self.row();
             return self.draw(Some(key));
@@ -395,7 +399,7 @@ impl<'a> Survivors<'a> {
         LogNormalizer(self.normalized().map(|(softmax, total)| (softmax, total.ln())))
     }
 
-    /// -inf for a dead token.
+    /// A token's log-probability, which is -inf if it is dead.
     pub(crate) fn logprob(&mut self, id: u32) -> f32 {
         self.row().get(id).map_or(DEAD, |(_, logit)| self.log_normalizer().logprob(logit))
     }
@@ -414,12 +418,12 @@ impl<'a> Survivors<'a> {
     }
 }
 
-/// Whether an edit makes any logit larger.
+/// Whether an edit could make some logit larger.
 pub(super) fn may_raise(&[_, shrink, add, ban]: &[f32; 4]) -> bool {
     ban == 0.0 && (shrink < 1.0 || add > 0.0)
 }
 
-/// A larger logit never gives a smaller result.
+/// A logit after an edit. This is monotonic in the logit, so it also maps an upper bound to an upper bound.
 #[inline(always)]
 fn edited(logit: f32, &[_, shrink, add, ban]: &[f32; 4]) -> f32 {
     // A logit's sign is as good as random, so a branch on it would often be mispredicted.

@@ -5,15 +5,17 @@ use super::softmax::Softmax;
 /// What is known of the tokens that a source has not listed. Any of them may be dead.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Unseen {
-    /// There are at most this many.
+    /// An upper bound on their number.
     pub count: usize,
-    /// None has a larger logit. One may have this logit and a low id, so a proof must beat it strictly.
+    /// An upper bound on their logits. An unseen token with this very logit could win a tie, so a proof must beat it
+    /// strictly.
     pub ceiling: f32,
-    /// Bounds their scores in the row's draw, by that of a token whose logit is the ceiling and whose noise is this.
+    /// A bound on their noise: none scores better in the draw than a token with the ceiling as its logit and this
+    /// noise.
     pub luck: f64,
     pub mass: Option<Mass>,
-    /// Whether nothing counts as proven until the row's top-k is known whole. Later ops then sum the same list as
-    /// in a whole row, and so get the same bits.
+    /// Whether no result counts as proven until every token of the row's top-k is known. Later ops then sum the same
+    /// list as they would in a whole row, and so get the same bits.
     pub needs_top_k: bool,
 }
 
@@ -33,7 +35,7 @@ impl Mass {
 }
 
 impl Unseen {
-    /// The least and the most that their weights add up to.
+    /// A lower and an upper bound on the sum of the unseen tokens' weights.
     pub(super) fn weights(&self, softmax: Softmax) -> [f64; 2] {
         let most = self.count as f64 * softmax.nats(self.ceiling).exp();
         let measured = self.mass.filter(|mass| (mass.temperature / softmax.temperature - 1.0).abs() < 1e-12);
@@ -43,12 +45,12 @@ impl Unseen {
         }
     }
 
-    /// The best score that one of them can have in a draw.
+    /// The best score that an unseen token can have in the draw.
     pub(super) fn best_score(&self, softmax: Softmax) -> f64 {
         softmax.nats(self.ceiling) + self.luck
     }
 
-    /// Allows for edits of `n_edits` of them, none of which leaves a logit above `highest`.
+    /// Loosens the bounds for edits of `n_edits` unseen tokens, none of which leaves a logit above `highest`.
     pub(super) fn edit(&mut self, n_edits: usize, highest: f32) {
         if let Some(mass) = self.mass.as_mut().filter(|_| n_edits > 0) {
             mass.low = (mass.low - n_edits as f64 * mass.weight(self.ceiling)).max(0.0);
@@ -58,12 +60,12 @@ impl Unseen {
         self.ceiling = self.ceiling.max(highest);
     }
 
-    /// Allows for a step that may have killed any of them.
+    /// Loosens the bounds for a step that may have killed any of the unseen tokens.
     pub(super) fn thin(&mut self) {
         self.mass.iter_mut().for_each(|mass| mass.low = 0.0);
     }
 
-    /// Follows the division of every logit by a temperature, which turns the ceiling into `ceiling`.
+    /// Rescales the bounds after every logit was divided by `temperature`. `ceiling` is the divided ceiling.
     pub(super) fn divide(&mut self, temperature: f64, ceiling: f32) {
         self.ceiling = ceiling;
         if let Some(mass) = &mut self.mass {

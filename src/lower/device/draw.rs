@@ -1,4 +1,4 @@
-//! The end of every chain: the draw, and what is read back.
+//! The end of every chain in the device form: the draw, and the nodes that fill the result tables.
 
 use super::rows::{Rows, if_gone};
 use super::score::score;
@@ -8,7 +8,8 @@ use crate::Ranking;
 use crate::graph::{Index, Tensor};
 use crate::program::inputs::column;
 
-/// Log-probabilities that a stateful sampler learns from, with the tags that they had in a window.
+/// The log-probabilities before adaptive-p's transform, which that sampler learns from. If the candidates were in a
+/// window then, `tags` says which token each column was.
 #[derive(Clone, Copy)]
 pub(super) struct Observed<'g> {
     logprobs: Tensor<'g>,
@@ -20,6 +21,7 @@ impl<'g> Observed<'g> {
         Self { logprobs: rows.logprobs(), tags: rows.tags() }
     }
 
+    /// The log-probability of one token in each row.
     fn of(self, ids: Tensor<'g>) -> Tensor<'g> {
         match self.tags {
             Some(tags) => ((1.0 - (tags - ids * TAG).abs().step()) * self.logprobs).sum(),
@@ -85,8 +87,8 @@ impl<'g> DeviceNodes<'g> {
     }
 }
 
-/// The drawn token's log-probability, then the ids with the `n` best scores in no order, then theirs.
-/// An id is negative where there is no such token.
+/// Builds one ranking's section of the table: the drawn token's log-probability, the ids with the `n` best scores in no
+/// order, and their log-probabilities. An id is negative where there is no such token.
 fn section<'g>(
     row: &mut Rows<'g>,
     scores: Tensor<'g>,

@@ -1,7 +1,8 @@
 //! The device form's inputs, in one array for one upload.
 //!
-//! A scalar costs the host nothing and a GPU a launch, so each row's header goes on with values that are
-//! worked out for each op. Lists of edits lie just before the headers, so that what is live is one range.
+//! Computing a scalar is free on the host but costs a GPU a kernel launch, so the host extends each row's header with
+//! values that it derives for each op. The lists of edits are placed right before the headers, so that everything in
+//! use is one contiguous range.
 
 use parking_lot::Mutex;
 
@@ -17,7 +18,7 @@ const EDITS_IN_BLOCK: usize = LIST_BLOCK / 4;
 /// A share of the mass that no prefix reaches, whatever the rounding.
 const MORE_THAN_ALL: f32 = 2.0;
 
-/// The columns that an op adds to each header.
+/// The number of derived columns that an op adds to each header.
 pub(super) fn width(op: Op, n_tokens: usize) -> usize {
     match op {
         Op::Tensors | Op::Xtc(_) | Op::DynamicTemperature { .. } | Op::Mirostat(_) | Op::MirostatV2(_) => 0,
@@ -33,10 +34,11 @@ fn n_blocks(op: Op) -> usize {
     if let Op::Edit { capacity, .. } = op { capacity.max(1).div_ceil(EDITS_IN_BLOCK) } else { 0 }
 }
 
+/// The device buffers that hold the inputs.
 pub(super) struct Feed {
-    /// Room for lists, which ends with a block of edits that change nothing; then the headers.
+    /// The room for lists of edits, then the headers. The last block of that room holds edits that change nothing.
     buffer: Buffer,
-    /// The blocks before the headers.
+    /// The number of blocks before the headers.
     n_list_blocks: usize,
     /// The width of a header, and the most rows.
     shape: [usize; 2],
@@ -74,8 +76,9 @@ impl Feed {
         graph.scope("inputs", || graph.load_rows(&self.buffer, offset, self.shape, logits.n_rows(), rows))
     }
 
-    /// An op's edits at their full capacity, as `[values, rows]`. Reading past a list's end repeats its last
-    /// block, so a list uploads only what is live.
+    /// Gathers an op's edits at their full capacity, as `[values, rows]`. For each row, `last` is the list's last block
+    /// and `span` its number of blocks less one. Reading past a list's end repeats its last block, so only the blocks
+    /// in use need to be uploaded.
     pub(super) fn edits<'g>(&self, op: Op, last: View<'g>, span: View<'g>, logits: Tensor<'g>) -> Tensor<'g> {
         let (graph, n_rows, n_blocks) = (logits.graph(), logits.n_rows(), n_blocks(op));
         let wanted = graph.arange(n_blocks).repeat([n_blocks, n_rows]);
@@ -84,7 +87,7 @@ impl Feed {
         all.select_rows(blocks).reshape([n_blocks * LIST_BLOCK, n_rows])
     }
 
-    /// Returns the bytes written.
+    /// Packs and uploads a step's inputs. Returns the bytes written.
     pub(super) fn upload(&self, program: &Program, staging: &Staging) -> Result<usize> {
         let blocks_of = |row: RowInputs<'_>, op| match op {
             Op::Edit { edits, .. } => row.edits(edits).len().div_ceil(EDITS_IN_BLOCK),
@@ -119,13 +122,14 @@ struct Lists<'a> {
     edits: &'a mut [[f32; 4]],
     /// The block of the buffer at which `edits` starts.
     first_block: usize,
-    /// The blocks that are filled.
+    /// The number of blocks that are filled.
     n_used: usize,
     masks: Vec<&'a [u32]>,
 }
 
 impl Lists<'_> {
-    /// Returns the list's last block, and its number of blocks less one.
+    /// Appends a list, and returns its last block and its number of blocks less one. An empty list gets the block of
+    /// edits that change nothing.
     fn add_edits(&mut self, edits: &[[f32; 4]]) -> [usize; 2] {
         let Some(&last) = edits.last() else {
             return [self.first_block + self.edits.len() / EDITS_IN_BLOCK - 1, 0];
@@ -133,14 +137,14 @@ impl Lists<'_> {
         let n_blocks = edits.len().div_ceil(EDITS_IN_BLOCK);
         let blocks = &mut self.edits[self.n_used * EDITS_IN_BLOCK..][..n_blocks * EDITS_IN_BLOCK];
         blocks[..edits.len()].copy_from_slice(edits);
-        // Writing one edit twice is harmless, so the last fills its block.
+        // Applying an edit twice is harmless, so the last edit is repeated to fill its block.
         blocks[edits.len()..].fill(last);
         self.n_used += n_blocks;
         [self.first_block + self.n_used - 1, n_blocks - 1]
     }
 }
 
-/// Fills an op's columns, which start as zeros.
+/// Fills the derived columns of an op, which start as zeros.
 fn write<'a>(op: Op, row: RowInputs<'a>, out: &mut [f32], lists: &mut Lists<'a>) {
     let is_neutral = op.is_neutral(row);
     match op {
@@ -151,18 +155,18 @@ fn write<'a>(op: Op, row: RowInputs<'a>, out: &mut [f32], lists: &mut Lists<'a>)
         Op::Mask(mask) => out[0] = Masks::add(&mut lists.masks, row.mask(mask)),
         Op::KeepBest { k, .. } => out[0] = row[k].floor().max(1.0),
         Op::KeepMass(_) | Op::Typical(_) if is_neutral => out[0] = MORE_THAN_ALL,
-        // Above 0, so that the best token stays.
+        // The mass must be above 0, so that the best token stays.
         Op::KeepMass(p) => out[0] = row[p].max(1e-30),
         Op::Typical(p) => out[0] = row[p],
         Op::KeepWithin(gap) => out[0] = row[gap].next_up().max(LEAST_GAP),
-        // The divisor, and whether more than the best token is left. A greedy row keeps its scale.
+        // The columns are the divisor, and whether more than the best token is left. A greedy row divides by 1.
         Op::Temperature(t) if row[t] <= 0.0 => out.copy_from_slice(&[1.0, 0.0]),
         Op::Temperature(t) => {
             out.copy_from_slice(&[row[t].clamp(MAX_TEMPERATURE.recip(), MAX_TEMPERATURE), 1.0])
         }
-        // What is added to the gap.
+        // This column is added to the gap, so a huge value keeps every token.
         Op::TopNSigma(_) => out[0] = if is_neutral { neutral::GAP } else { 0.0 },
-        // Whether the logits are reshaped.
+        // This column is 1 if the logits are transformed, and 0 if not.
         Op::Adaptive(_) => out[0] = f32::from(!is_neutral),
         Op::Noise(noise) => row.key(noise).into_iter().for_each(|key| gumbel::write_shifts(key, out)),
         Op::Tensors | Op::Xtc(_) | Op::DynamicTemperature { .. } | Op::Mirostat(_) | Op::MirostatV2(_) => {}

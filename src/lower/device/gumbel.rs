@@ -11,7 +11,7 @@ pub(super) fn table(device: &Device) -> Result<Weights> {
     Weights::new(device, "noise_table", BLOCK, &values)
 }
 
-/// The values that [`write_shifts`] writes.
+/// The number of values that [`write_shifts`] writes.
 pub(super) fn n_shifts(n_tokens: usize) -> usize {
     2 * (BLOCK + n_tokens.div_ceil(BLOCK))
 }
@@ -26,7 +26,7 @@ pub(super) fn write_shifts(key: Key, out: &mut [f32]) {
     }
     let n_blocks = blocks.len() / 2;
     for (block, (shift, row)) in (0..n_blocks).map(|block| (block, key.block(block))) {
-        // Less 1, so that the sum of all three terms stays exact in F32.
+        // Subtracting 1 keeps the sum of all three terms below 2, where it is exact in F32.
         (blocks[block], blocks[n_blocks + block]) = (unit(shift) - 1.0, row as f32);
     }
 }
@@ -68,8 +68,8 @@ pub(super) fn negated_noise<'g>(
     exponential(uniform.named("uniform")).ln().named("noise")
 }
 
-/// `-ln(1 - u)`. The winners have a `u` near 0, where `1 - u` loses it, so the part of `u` below
-/// `SPLIT` goes through `u / (1 - u/2)` instead, which is within 2·10⁻⁵ of it there.
+/// Computes `-ln(1 - u)`. Winners have a `u` near 0, which `1 - u` would round away. So the part of `u` below `SPLIT`
+/// goes through the approximation `u / (1 - u/2)`, which is within 2·10⁻⁵ in that range.
 fn exponential(u: Tensor<'_>) -> Tensor<'_> {
     const SPLIT: f32 = 1.0 / 64.0;
     let small = u.clamp(0.5f32.powi(48), SPLIT);

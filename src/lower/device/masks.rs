@@ -4,8 +4,8 @@ use super::rows::GONE;
 use crate::graph::{Bits, Graph, Tensor, View};
 use crate::{Device, Result};
 
-/// A step's masks, after one that allows everything. A row names its mask by its place here, so a row
-/// without one uploads nothing.
+/// The masks of a step, after a first one that allows everything. A row refers to its mask by its place in this table,
+/// so a row without a mask uploads nothing.
 pub(super) struct Masks(Bits);
 
 impl Masks {
@@ -28,12 +28,12 @@ impl Masks {
         masks.len() as f32
     }
 
-    /// Returns the bytes written.
+    /// Uploads the masks of a step. Returns the bytes written.
     pub(super) fn upload(&self, masks: &[&[u32]]) -> Result<usize> {
         self.0.write(1, masks.iter().copied())
     }
 
-    /// Lets a graph use the masks while it is sealed.
+    /// Registers the masks with a graph beforehand, since no buffer can be added while a sampler is being built.
     pub(super) fn admit(&self, graph: &Graph) {
         graph.admit(&self.0.buffer);
     }

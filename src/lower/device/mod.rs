@@ -1,4 +1,4 @@
-//! A program in stock ggml ops, which every backend runs.
+//! The device form: a program in stock ggml ops, which every backend can run.
 
 mod draw;
 mod feed;
@@ -23,7 +23,7 @@ use crate::program::inputs::Staging;
 use crate::program::{HeadParams, Op, Program};
 use crate::{Device, Result};
 
-/// The whole chain on the device: its inputs, its results and the table of its noise.
+/// The device memory of this form: its inputs, its noise table and its result tables.
 pub(crate) struct DeviceForm {
     feed: Feed,
     noise_table: Option<Weights>,
@@ -48,17 +48,18 @@ impl DeviceForm {
     }
 }
 
-/// The device form's nodes so far.
+/// Builds the device form's nodes, one op at a time.
 pub(super) struct DeviceNodes<'g> {
     form: &'g DeviceForm,
     program: &'g Program,
     /// The model's logits.
     raw: Tensor<'g>,
-    /// For each row of logits, its row of inputs; or they are in order.
+    /// Maps each row of logits to its row of inputs. Without it, they are in the same order.
     input_rows: Option<Index<'g>>,
     pub header: Tensor<'g>,
-    /// The ops that are yet to come, and the first header column that is theirs.
+    /// The ops that are yet to be lowered.
     ops: &'g [Op],
+    /// The first of the next op's derived columns in the header.
     next_column: usize,
     pub rows: Rows<'g>,
     /// Each row's shifts of the noise table.

@@ -1,4 +1,4 @@
-//! Each op in stock ggml ops.
+//! Lowers each [`Op`] to stock ggml ops.
 
 use std::f32::consts::LN_2;
 
@@ -13,8 +13,8 @@ use crate::program::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, MIROSTAT_TOKENS, Op, ne
 impl<'g> DeviceNodes<'g> {
     /// Adds the nodes of the program's next op.
     pub(crate) fn lower(&mut self, op: Op) {
-        // A temperature and min-p spare the best tokens whatever the others are, so a top-k that follows
-        // them can narrow the row first.
+        // Whether a token survives a temperature or min-p does not depend on the tokens below it. So if a top-k follows
+        // those ops, it can narrow the row before them.
         let cut = self.ops.iter().find(|op| !matches!(op, Op::Temperature(_) | Op::KeepWithin(_)));
         if let Some(width) = cut.and_then(|cut| cut.window()) {
             self.rows.narrow(width);
@@ -26,7 +26,7 @@ impl<'g> DeviceNodes<'g> {
         );
         self.next_column += feed::width(op, n_tokens);
 
-        // A value as the sampler wrote it, and one that `feed` worked out from it.
+        // `input` is a value as the sampler wrote it, and `fed` is one that `feed` derived for this op.
         let input = |column: usize, name| header.view(column..column + 1).named(name);
         let fed = |index, name| input(start + index, name);
         let min_keep = input(column::MIN_KEEP, "min_keep");
@@ -65,7 +65,7 @@ impl<'g> DeviceNodes<'g> {
     }
 }
 
-/// A gap for [`Rows::keep_within`] that keeps the tokens which are exactly `gap` below the best too.
+/// Widens a gap slightly, so that [`Rows::keep_within`] also keeps tokens that are exactly `gap` below the best.
 fn inclusive(gap: Tensor<'_>) -> View<'_> {
     gap.relu().affine(1.0 + f32::EPSILON, LEAST_GAP).into()
 }
@@ -75,7 +75,7 @@ fn typical<'g>(row: &mut Rows<'g>, p: View<'g>, min_keep: View<'g>) {
     let logprobs = row.logprobs();
     let probs = logprobs.exp();
     let (order, closeness) = row.order_by(-(logprobs - sum(probs * logprobs)).abs());
-    // The mass must exceed `p`, so a token that leaves no room at all stays.
+    // The kept mass must exceed `p`, so a token stays even if the mass ahead of it is exactly `p`.
     let count = sum(1.0 - (-room_in_mass(order.apply(probs), p)).step());
     row.keep(first(closeness, order.apply(closeness), (count - min_keep).relu() + min_keep));
 }
@@ -113,7 +113,7 @@ fn mirostat<'g>(row: &mut Rows<'g>, mu: Tensor<'g>, n_tokens: usize) {
     let steps = paired * ((ranks + 2.0) / (ranks + 1.0)).ln();
     let slope = ((gaps.slice(0..n - 1) - gaps.slice(1..n)) * steps).sum()
         / (steps * steps).sum().clamp(1e-6, f32::MAX);
-    // e / (1 - N^-e) is smooth, but is 0 / 0 at e = 0, so keep e a little away from there.
+    // With `e` for the excess, e / (1 - N^-e) is smooth but is 0 / 0 at e = 0, so keep e a little away from 0.
     let excess = slope - 1.0;
     let excess = excess.abs().clamp(1e-4, f32::MAX) * excess.step().affine(2.0, -1.0);
     let ratio = excess / (1.0 - (excess * -(n_tokens as f32).ln()).exp());
@@ -124,7 +124,7 @@ fn mirostat<'g>(row: &mut Rows<'g>, mu: Tensor<'g>, n_tokens: usize) {
 fn mirostat_v2<'g>(row: &mut Rows<'g>, mu: Tensor<'g>) {
     let gap = mu * LN_2 - sum(row.gaps().exp()).ln();
     row.keep_within(inclusive(gap), None);
-    // Where even the best is too surprising, a temperature of 0 leaves it alone among its ties.
+    // If even the best token is too surprising, a temperature of 0 keeps just that token and drops its ties.
     row.divide_by_any(1.0 - (-gap).step());
 }
 

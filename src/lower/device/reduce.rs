@@ -1,6 +1,6 @@
 //! Sums and maxima of rows of any width.
 //!
-//! Vulkan and Metal give a whole row to 32 threads or so. A wide row therefore goes by blocks.
+//! Vulkan and Metal reduce a whole row on only 32 threads or so. A wide row is therefore reduced block by block first.
 
 use super::sieve::{PADDING, TAG};
 use crate::graph::{Index, MAX_GATHER, Tensor, View};
@@ -17,8 +17,8 @@ pub(super) fn sum(values: Tensor<'_>) -> Tensor<'_> {
     block_sums(values.pad_with(width.next_multiple_of(BLOCK), 0.0), BLOCK).sum()
 }
 
-/// The sum of each block of a matrix whose rows are whole blocks. Vulkan rounds their number up, and its
-/// robust buffer access, which ggml leaves on for sums, drops the extra results.
+/// The sum of each block of a matrix whose rows are whole blocks. Vulkan rounds the number of blocks up, and its robust
+/// buffer access, which ggml leaves on for sums, drops the extra results.
 pub(super) fn block_sums(values: Tensor<'_>, block: usize) -> Tensor<'_> {
     let (n_blocks, n_rows) = (values.width() / block, values.n_rows());
     values.reshape([block, n_blocks * n_rows]).sum().reshape([n_blocks, n_rows])
@@ -45,7 +45,8 @@ pub(super) fn maximum(values: Tensor<'_>) -> Maximum<'_> {
     Maximum { value, column: block.to_tensor() * BLOCK as f32 + lane.to_tensor() }
 }
 
-/// Each backend breaks ties in its own way. The sign is 0 at every maximum, and -1 elsewhere.
+/// The first column of each row that holds `maximum`. Backends break ties differently, so this leaves none: the sign is
+/// 0 at every maximum and -1 elsewhere, and a small ramp favours the lowest column.
 fn first_at<'g>(values: Tensor<'g>, maximum: Tensor<'g>) -> Index<'g> {
     ((values - maximum).sign() - values.graph().ramp(values.width(), TAG)).bare_argmax()
 }

@@ -1,8 +1,11 @@
-//! The candidates in stock ggml ops.
+//! The candidates of all rows, as tensors of stock ggml ops.
 //!
-//! Every value is finite, since fast-math breaks infinities. Cuts by rank work on one sorted copy, and only
-//! shorten a prefix of it. That prefix is applied when the logits are next needed, and that is also where
-//! ties go to the lowest id.
+//! Every value is finite, because fast-math breaks infinities: a token that is dropped gets [`GONE`] added to its
+//! logit. After a bounded top-k, the tensors hold only a narrow *window* of the vocabulary.
+//!
+//! Work is put off where that saves nodes. Cuts by rank share one sorted copy of the logits, and only shorten a prefix
+//! of it. The logits are *settled* when they are next needed: the prefix is then applied to them, with ties going to
+//! the lowest id.
 
 use super::reduce::{self, Maximum};
 use super::sieve::{self, TAG};
@@ -11,28 +14,30 @@ use crate::program::LIMIT;
 
 /// Added to the logit of a token that is gone.
 pub(super) const GONE: f32 = -1e30;
-/// Temperatures saturate at this and its reciprocal, which keeps the gone apart from the living.
+/// Temperatures saturate at this value and its reciprocal, so that dropped tokens stay far below the live ones.
 pub(super) const MAX_TEMPERATURE: f32 = 1e20;
-/// The narrowest gap of [`Rows::keep_within`]. A GPU takes a denormal one for 0.
+/// The smallest gap for [`Rows::keep_within`]. A GPU would treat a denormal gap as 0.
 pub(super) const LEAST_GAP: f32 = f32::MIN_POSITIVE;
 
+/// The logits of all rows, with the temperature and the cuts that are yet to be applied to them.
 #[derive(Clone, Copy)]
 pub(crate) struct Rows<'g> {
     /// `[width, rows]`, before the temperature.
     logits: Tensor<'g>,
-    /// Without one, the column is the id.
+    /// Which tokens the columns stand for. Without a window, a column's index is the token's id.
     window: Option<Window<'g>>,
     n_tokens: usize,
-    /// Whether anything else may read `logits`, so that an edit must copy them.
+    /// Whether other nodes may read `logits`, in which case an edit must copy them first.
     shared: bool,
+    /// The result of [`best`](Self::best), once it has been built.
     best: Option<View<'g>>,
     temperature: Option<View<'g>>,
-    /// 0 in rows where only the best token is left, and 1 in the others. Not yet applied to `logits`.
+    /// A pending greedy cut: 0 in rows that keep only their best token, and 1 in the others.
     several: Option<View<'g>>,
     prefix: Option<Prefix<'g>>,
 }
 
-/// Some of the vocabulary. Once it is settled, tokens with equal logits are in id order.
+/// A subset of the vocabulary. Once the logits are settled, tokens with equal logits are in id order.
 #[derive(Clone, Copy)]
 struct Window<'g> {
     /// Each candidate's id, times [`TAG`].
@@ -47,10 +52,11 @@ struct Prefix<'g> {
     sorted: Tensor<'g>,
     /// `0, 1, …` along `sorted`.
     ranks: Tensor<'g>,
-    /// The [`Rows::gaps_of`] `sorted`, until the temperature changes.
+    /// The cached [`Rows::gaps_of`] `sorted`. A new temperature clears it.
     gaps: Option<Tensor<'g>>,
-    /// 1 for the ranks that are left, unless all are.
+    /// 1 for the ranks that are kept, and 0 for the others. `None` keeps all.
     kept: Option<Tensor<'g>>,
+    /// Whether [`Rows::logits`] already reflect `kept`.
     is_applied: bool,
 }
 
@@ -81,7 +87,8 @@ fn unless(keep: Tensor<'_>) -> Tensor<'_> {
     keep.affine(-GONE, GONE)
 }
 
-/// 1 for the first `count` columns of `keys` in the order of `sorted`, which holds the same values.
+/// 1 for the `count` largest `keys` of each row, with ties going to the lowest column. `sorted` holds the same values,
+/// largest first.
 pub(super) fn first<'g>(keys: Tensor<'g>, sorted: Tensor<'g>, count: Tensor<'g>) -> Tensor<'g> {
     let last = sorted.gather((count - 1.0).clamp_to_index(sorted.width()));
     let side = (keys - last).sign();
@@ -89,18 +96,19 @@ pub(super) fn first<'g>(keys: Tensor<'g>, sorted: Tensor<'g>, count: Tensor<'g>)
     above + tied * tied.cumsum().lt(count - reduce::sum(above) + 0.5)
 }
 
-/// By how much the mass ahead of each of `weights` falls short of a share `p` of their sum. Counting only
-/// what is ahead keeps the token that crosses `p`.
+/// For each of `weights`, how far the mass before it falls short of a share `p` of their sum. A token's own weight is
+/// not counted, so the token that crosses `p` still has room.
 pub(super) fn room_in_mass<'g>(weights: Tensor<'g>, p: View<'g>) -> Tensor<'g> {
     let (through, width) = (weights.cumsum(), weights.width());
     weights - through + through.view(width - 1..width) * p
 }
 
 impl<'g> Rows<'g> {
-    /// Any logits: NaN and -inf are gone, and so is the padding beyond `n_tokens`.
+    /// Starts from a model's logits, which may be any values. NaN and -inf are gone, and padding beyond `n_tokens` is
+    /// cut off.
     pub(crate) fn new(logits: Tensor<'g>, n_tokens: usize) -> Self {
         let logits = logits.truncate(n_tokens);
-        // Halved first, so that the sum is positive for every finite value.
+        // Halving first makes the sum positive for every finite value.
         let alive = logits.affine(0.5, f32::MAX).step();
         Self::of((logits.finite(LIMIT) + unless(alive)).named("finite"), None, n_tokens)
     }
@@ -144,6 +152,7 @@ impl<'g> Rows<'g> {
         self.logits
     }
 
+    /// Applies a prefix, and any pending greedy cut, to the logits.
     fn apply(&mut self, prefix @ Prefix { sorted, kept, .. }: Prefix<'g>, several: Option<View<'g>>) {
         let width = sorted.width();
         let count = kept.map_or_else(|| sorted.column(0).filled(width as f32), reduce::sum);
@@ -151,7 +160,7 @@ impl<'g> Rows<'g> {
         let kept = prefix.leading(count.into());
         let logits = match &mut self.window {
             Some(window) => {
-                // Ordered by the last logit that stays, the survivors come first.
+                // Sorting against the last logit that stays puts the survivors first, with ties in id order.
                 let last = sorted.gather(View::from(count - 1.0).trusted_index(width));
                 let columns = sieve::by_threshold(self.logits, window.tags, last, width);
                 *window = Window { tags: window.tags.gather(columns).named("window"), is_in_id_order: false };
@@ -163,7 +172,7 @@ impl<'g> Rows<'g> {
         self.prefix = Some(Prefix { kept: Some(kept), is_applied: true, ..prefix });
     }
 
-    /// Settles a window and puts it in id order, as it must be before its logits can come to tie.
+    /// Settles a window and puts it in id order. That must precede any op that can make different logits tie.
     pub(super) fn order_by_id(&mut self) {
         let Some(logits) = self.window.map(|_| self.settled()) else { return };
         if let Some(Window { tags, is_in_id_order: false }) = self.window {
@@ -186,12 +195,13 @@ impl<'g> Rows<'g> {
         is_alive(self.settled())
     }
 
-    /// Each logit less the best, after the temperature. The gone have a probability of exactly 0.
+    /// Each logit less the best, divided by the temperature. For a token that is gone, its exponential is exactly 0.
     pub(super) fn gaps(&mut self) -> Tensor<'g> {
         let logits = self.settled();
         self.gaps_of(logits)
     }
 
+    /// As [`gaps`](Self::gaps), for some of these logits or a reordering of them.
     pub(super) fn gaps_of(&mut self, logits: Tensor<'g>) -> Tensor<'g> {
         let gaps = logits - self.best();
         self.temperature.map_or(gaps, |t| gaps / t).clamp(-4.0 * LIMIT, 0.0)
@@ -202,23 +212,23 @@ impl<'g> Rows<'g> {
         (gaps - reduce::sum(gaps.exp()).ln()).named("logprobs")
     }
 
-    /// The logits after the temperature, saturated. Those of the gone mean nothing.
+    /// The logits after the temperature, saturated. The values for tokens that are gone are unspecified.
     pub(crate) fn scaled(&mut self) -> Tensor<'g> {
         let logits = self.settled();
         self.temperature.map_or(logits, |t| logits / t).clamp(-LIMIT, LIMIT)
     }
 
-    /// Gives the living new logits, which may be any values.
+    /// Gives the live tokens new logits, which may be any values.
     pub(crate) fn replace_by_any(&mut self, logits: Tensor<'g>) {
         self.replace(logits.finite(LIMIT));
     }
 
-    /// Gives the living new logits, within `LIMIT`.
+    /// Gives the live tokens new logits, which must be within `LIMIT`.
     pub(super) fn replace(&mut self, logits: Tensor<'g>) {
         *self = Self::of(logits + unless(self.alive()), self.window, self.n_tokens);
     }
 
-    /// Drops the tokens where `keep` is 0. It is 1 elsewhere.
+    /// Drops the tokens where `keep` is 0. Every other value of `keep` must be 1.
     pub(crate) fn keep(&mut self, keep: Tensor<'g>) {
         let logits = self.settled() + unless(keep);
         *self = Self { temperature: self.temperature, ..Self::of(logits, self.window, self.n_tokens) };
@@ -242,6 +252,7 @@ impl<'g> Rows<'g> {
         );
     }
 
+    /// The current prefix. The first call sorts the logits.
     fn prefix(&mut self) -> Prefix<'g> {
         self.shared = true;
         *self.prefix.get_or_insert_with(|| Prefix::new(self.logits.order_finite().apply(self.logits), true))
@@ -298,13 +309,14 @@ impl<'g> Rows<'g> {
         first(self.settled(), self.prefix().sorted, count)
     }
 
-    /// Each row's order by `keys`, which are within `LIMIT`, with the gone last; and those keys.
+    /// The order of each row by falling `keys`, which are within `LIMIT`, with the tokens that are gone last. Also
+    /// returns the keys that give this order.
     pub(super) fn order_by(&mut self, keys: Tensor<'g>) -> (Permutation<'g>, Tensor<'g>) {
         let keys = keys + unless(self.alive());
         (keys.order_finite(), keys)
     }
 
-    /// The columns of the `n` best `scores`, in no order. They go with the settled logits.
+    /// The columns of the `n` best `scores`, in no order. The scores are in the order of the settled logits.
     pub(super) fn top(&self, scores: Tensor<'g>, n: usize) -> Index<'g> {
         if let Some(tags) = self.tags() {
             return sieve::best(scores, tags, n);
@@ -313,12 +325,13 @@ impl<'g> Rows<'g> {
         (tags.gather(sieve::best(candidates, tags, n)) / TAG).clamp_to_index(self.n_tokens)
     }
 
-    /// The column of the settled logits that wins, and its id. `noise` gives what is subtracted from each.
+    /// Returns the winner's column among the settled logits, and its id. `noise` builds the negated Gumbel noise, if
+    /// the program has any.
     pub(super) fn draw(
         &mut self,
         noise: impl FnOnce(&Self) -> Option<Tensor<'g>>,
     ) -> (Index<'g>, Tensor<'g>) {
-        // The best token of a greedy row wins anyway, once it has no noise.
+        // A greedy row needs no cut here: with its noise multiplied by 0, its best token wins anyway.
         let unsettled = if self.prefix.is_none() { self.several.take() } else { None };
         let logits = self.settled();
         let noise = noise(self);
@@ -382,15 +395,15 @@ impl<'g> Rows<'g> {
         });
     }
 
-    /// The logits over the whole vocabulary after the temperature, with -inf for the gone.
-    /// Only the CPU can be trusted with that.
+    /// The logits over the whole vocabulary after the temperature, with -inf for tokens that are gone. This is for the
+    /// kernel, since only the CPU handles infinities reliably.
     pub(crate) fn with_infinities(mut self) -> Tensor<'g> {
         self.widened(|logits, _| logits);
         self.logits + is_alive(self.logits).ln()
     }
 
-    /// Replaces the logits by a function of them over the whole vocabulary, after the temperature. That is
-    /// told whether anything else may read them.
+    /// Spreads the logits over the whole vocabulary, applies the temperature, lets `change` replace them, and narrows
+    /// them again. `change` is also told whether other nodes may read the logits that it gets.
     pub(super) fn widened(&mut self, change: impl FnOnce(Tensor<'g>, bool) -> Tensor<'g>) {
         let [width, n_rows] = self.shape();
         if self.temperature.is_some() {

@@ -7,7 +7,7 @@ use crate::program::inputs::Staging;
 use crate::program::{HeadParams, SCORE_WIDTH};
 use crate::{Device, Result};
 
-/// The values of [`SCORE_WIDTH`] for each row. `raw` is the model's logits, and `tokens` a column of ids.
+/// Builds each row's score, of [`SCORE_WIDTH`] values. `raw` is the model's logits, and `tokens` is a column of ids.
 pub(super) fn score<'g>(raw: &mut Rows<'g>, tokens: View<'g>) -> Tensor<'g> {
     let logits = raw.settled();
     logits.graph().scope("score", || {
@@ -18,7 +18,7 @@ pub(super) fn score<'g>(raw: &mut Rows<'g>, tokens: View<'g>) -> Tensor<'g> {
     })
 }
 
-/// The memory behind those nodes in the shortlist form, whose device has neither headers nor a table of tokens.
+/// The buffers for scoring in the shortlist form, which has neither headers nor a token table on the device.
 pub(crate) struct Scorer {
     n_tokens: usize,
     tokens: Buffer,
@@ -38,7 +38,7 @@ impl Scorer {
         self.tokens.n_bytes() + self.scores.n_bytes()
     }
 
-    /// Returns the bytes written.
+    /// Uploads each row's token to score. Returns the bytes written.
     pub(crate) fn upload(&self, staging: &Staging) -> Result<usize> {
         let tokens: Vec<_> = staging.rows().map(|row| row.scored().unwrap_or(0) as f32).collect();
         self.tokens.write(0, &tokens)?;

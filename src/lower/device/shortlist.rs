@@ -16,7 +16,7 @@ mod column {
     pub const IDS: usize = 2;
 }
 
-/// The memory behind the nodes that pack a [`Shortlist`].
+/// The device buffers of the nodes that pack a [`Shortlist`].
 pub(crate) struct Packer {
     pub shortlist: Shortlist,
     inputs: Buffer,
@@ -40,7 +40,7 @@ impl Packer {
         self.inputs.n_bytes() + self.masks.as_ref().map_or(0, Masks::n_bytes) + self.lists.n_bytes()
     }
 
-    /// Returns the bytes written.
+    /// Uploads each row's request. Returns the bytes written.
     pub(crate) fn upload(&self, requests: &[Request]) -> Result<usize> {
         let [width, _] = self.inputs.shape();
         let (mut data, mut masks) = (vec![0.0; width * requests.len()], Vec::new());
@@ -60,7 +60,7 @@ impl Packer {
             graph.load_rows(&self.inputs, 0, self.inputs.shape(), logits.n_rows(), rows).named("inputs");
         let input = |column: usize| inputs.view(column..column + 1);
 
-        // Keys only order the tokens. A NaN becomes one of the limits, or else the pools pass over it.
+        // Keys serve only to order the tokens. A backend either clamps a NaN to a limit, or ignores it when pooling.
         let raw_keys = logits.clamp(-LIMIT, LIMIT).named("keys");
         let keys = self.masks.as_ref().map_or(raw_keys, |masks| masks.apply(raw_keys, input(column::MASK)));
         let sift = |name, keys, sieve: Sieve| {
@@ -77,7 +77,7 @@ impl Packer {
             logits.gather(ids).named("gathered")
         });
         let sums = graph.scope("sum", || {
-            // Both sums are relative to the best key of the last list, which the host can tell from that.
+            // Both sums are relative to the best key of the last list. The host can find that key in the list itself.
             let (_, path) = &lists[lists.len() - 1];
             let best = View::from(path.top.gather(path.picks[0].columns(0..1)));
             let gaps = |keys: Tensor<'g>| keys.view(0..shortlist.n_covered()) - best;

@@ -1,11 +1,12 @@
-//! A [`Sieve`] in stock ops. Both forms that run on a GPU narrow a row by it.
+//! A [`Sieve`] in stock ops. The device form and the shortlist form both use it to narrow a row.
 
 use crate::graph::{Index, Tensor, View};
 use crate::program::Sieve;
 
-/// A token's tag is its id times this. Tags are exact, and below 0.6, so they break ties between signs.
+/// A token's tag is its id times this. Tags are exact in F32 and below 0.6, so subtracting them from signs (-1, 0 or 1)
+/// breaks ties by id without reordering different signs.
 pub(super) const TAG: f32 = 1.0 / (1 << 21) as f32;
-/// Fills the last group of a row. It is lower than the logit of any token, however often that is banned.
+/// The value that pads the last group of a row. It is below any token's logit, even after many bans have lowered it.
 pub(super) const PADDING: f32 = -1e37;
 
 /// The groups that each level of a sieve has picked, from the top down.
@@ -35,7 +36,7 @@ impl<'g> Path<'g> {
         path
     }
 
-    /// Of a row that is one level below the last picks, the members of the picked groups.
+    /// Gathers the members of the groups picked so far, from a row of the level just below them.
     pub(super) fn members(&self, row: Tensor<'g>) -> Tensor<'g> {
         let sizes = (1..=self.picks.len() as u32).rev().map(|level| self.fan.pow(level));
         self.picks
@@ -45,8 +46,8 @@ impl<'g> Path<'g> {
     }
 }
 
-/// A few times `keep` of each row's logits, among which are the best `keep`; and their tags. Ties go to
-/// the lowest id at every level, so this holds however many tokens tie.
+/// Narrows each row to a few times `keep` logits that include the best `keep`, and returns them with their tags. Ties
+/// go to the lowest id at every level, so this holds however many tokens tie.
 pub(super) fn candidates(logits: Tensor<'_>, keep: usize) -> (Tensor<'_>, Tensor<'_>) {
     let (graph, width, n_rows) = (logits.graph(), logits.width(), logits.n_rows());
     let sieve @ Sieve { fan, depth, .. } = Sieve::new(width, keep);
@@ -75,8 +76,8 @@ pub(super) fn best<'g>(values: Tensor<'g>, tags: Tensor<'g>, n: usize) -> Index<
     by_threshold(values, tags, threshold, n)
 }
 
-/// The first `n` columns in this order: values above `threshold`, those equal to it, the rest; and each
-/// of the three by rising tag. No two keys are equal, so every backend's sort gives the same.
+/// The first `n` columns in this order: values above `threshold`, values equal to it, then the rest, each by rising
+/// tag. No two sort keys are equal, so every backend gives the same result.
 pub(super) fn by_threshold<'g>(
     values: Tensor<'g>,
     tags: Tensor<'g>,

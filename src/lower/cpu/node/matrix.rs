@@ -1,4 +1,4 @@
-//! The tensors of a running node, as slices.
+//! Access to the tensors of a running custom op, as slices.
 
 use std::slice;
 

@@ -26,23 +26,24 @@ use crate::program::inputs::{LIST_BLOCK, RowInputs, Staging, Wants, column};
 use crate::program::{HeadParams, Op, Program};
 use crate::{Device, Error, Readback, Result};
 
-/// What the nodes of one head share. It outlives every graph that points to them.
+/// The kernel form's buffers and custom ops, for one head. It outlives every graph that points to them.
 pub(crate) struct KernelForm {
     n_tokens: usize,
     header_width: usize,
     readback: Readback,
     inputs: Buffer,
-    /// For each row, the maxima of its blocks; and then those of the model's logits, if they differ.
+    /// For each row, the block maxima of the node's input, then room for those of the model's logits if they differ.
     maxima: Buffer,
     pub tables: Tables,
     nodes: Mutex<Vec<Arc<Node>>>,
     shared: Arc<Shared>,
 }
 
+/// What all nodes of one head share while they run.
 #[derive(Default)]
 struct Shared {
     workspaces: Mutex<Vec<Workspace>>,
-    /// What the first panic since the last check said. It must not unwind into ggml.
+    /// The message of the first panic since the last check. A panic is caught, since it must not unwind into ggml.
     panic: Mutex<Option<String>>,
 }
 
@@ -54,7 +55,7 @@ impl Shared {
     }
 }
 
-/// The places of a node's arguments. Only a draw has those from `RAW` on.
+/// The indices of a node's arguments. Only a node that draws has those from `RAW` on.
 mod argument {
     pub const LOGITS: usize = 0;
     pub const MAXIMA: usize = 1;
@@ -94,17 +95,17 @@ impl KernelForm {
     /// Fails if a node has panicked since the last call, which leaves old values in the tables.
     pub(crate) fn check(&self) -> Result<()> {
         let Some(message) = self.shared.panic.lock().take() else { return Ok(()) };
-        // The thread that panicked left the rest of its share unscanned.
+        // The thread that panicked left its share of the work unfinished, so the counters need a reset.
         for node in self.nodes.lock().iter() {
             node.scanned.iter().chain([&node.claims]).for_each(|count| count.store(0, Ordering::Relaxed));
         }
         Err(Error::Backend(format!("the sampling kernel panicked: {message}")))
     }
 
-    /// The header of each row of logits. Here and below, `rows` gives each its row of inputs.
+    /// The header of each row of logits. Here and below, `rows` maps each row of logits to its row of inputs.
     pub(crate) fn header<'g>(&self, logits: Tensor<'g>, rows: Option<Index<'g>>) -> Tensor<'g> {
         let (graph, shape) = (logits.graph(), [self.header_width, self.maxima.shape()[1]]);
-        // A sampler that takes tensors makes a node of ours while the graph is sealed.
+        // A sampler that takes tensors adds a kernel node while the graph is sealed, so register its buffer first.
         graph.admit(&self.maxima);
         graph.scope("inputs", || graph.load_rows(&self.inputs, 0, shape, logits.n_rows(), rows))
     }
@@ -146,6 +147,7 @@ impl KernelForm {
         [&[Argument::Tensor(from), Argument::Buffer(&self.maxima), inputs, rows], more].concat()
     }
 
+    /// Adds a node that runs `ops` on the logits `from`, and then draws if `draw` is given.
     fn node<'g>(
         &self,
         from: Tensor<'g>,
@@ -162,7 +164,7 @@ impl KernelForm {
         from.graph().custom(&node, [width, n_rows], &self.arguments(from, rows, more))
     }
 
-    /// The one node for `spec`, which stays alive for the graphs of hosts.
+    /// The shared op for `spec`. The form keeps it alive, because a host's graph holds only a raw pointer to it.
     fn intern(&self, spec: Spec) -> Arc<Node> {
         let mut nodes = self.nodes.lock();
         nodes.iter().find(|node| node.spec == spec).cloned().unwrap_or_else(|| {
@@ -178,21 +180,23 @@ impl KernelForm {
     }
 }
 
+/// What one kernel node computes.
 #[derive(PartialEq)]
 struct Spec {
     n_tokens: usize,
     header_width: usize,
     indexed: bool,
     ops: Vec<Op>,
-    /// What a draw reports. Without one, the node's result is the logits after the ops.
+    /// What the node's draw reports. `None` means that it does not draw, and its result is the logits after the ops.
     draw: Option<Readback>,
 }
 
+/// A custom op, with the counters by which its threads divide the work.
 struct Node {
     spec: Spec,
     /// For each row that threads share, the blocks scanned so far. Between runs it is 0.
     scanned: Box<[AtomicUsize]>,
-    /// How often threads have asked for a whole row. Between runs it is 0.
+    /// How many times threads have tried to claim a whole row. Between runs it is 0.
     claims: AtomicUsize,
     shared: Arc<Shared>,
 }
@@ -205,11 +209,14 @@ impl CustomOp for Node {
 }
 
 impl Node {
-    /// The threads share the blocks of a few rows evenly. Whichever scans the last of a row's blocks goes
-    /// on to run its ops, so no thread waits, and a row is still in the cache when it is read again.
+    /// Does one thread's share of the node's work.
     ///
-    /// Of many rows, each thread takes the next when it is free. Rows that the host has written are in its own
-    /// core's caches, and a core that shares none of them reads several times slower, so it should take fewer.
+    /// With few rows, the threads split the blocks evenly. The thread that scans the last of a row's blocks goes on to
+    /// run its ops, so no thread waits, and the row is still in the cache when it is read again.
+    ///
+    /// With many rows, each thread claims the next row when it is free. Rows that the host has written are in the
+    /// caches of the host's core. A core that shares none of those caches reads several times slower, so it should take
+    /// fewer rows.
     ///
     /// # Safety
     /// As [`CustomOp::run`].
@@ -222,6 +229,7 @@ impl Node {
         // there takes less time than moving a share of it to another core.
         let sharers = if n_rows == 1 && !logits.is_computed() { 1 } else { n_threads };
         let takes_rows = n_rows >= 2 * n_threads;
+        // `next..end` is this thread's range of blocks, counted through all rows.
         let [mut next, mut end] = match takes_rows {
             true => [0, 0],
             false => [thread, thread + 1].map(|thread| n_blocks * n_rows * thread.min(sharers) / sharers),
@@ -261,7 +269,8 @@ impl Node {
         }
     }
 
-    /// The next row that no thread has. Each thread asks until there is none, and the last resets the count.
+    /// Claims the next row that no thread has. Every thread calls this until it gets `None`, so the number of calls is
+    /// known, and the last one resets the counter.
     fn claim(&self, n_rows: usize, n_threads: usize) -> Option<usize> {
         let index = self.claims.fetch_add(1, Ordering::Relaxed);
         if index + 1 == n_rows + n_threads {

@@ -1,7 +1,8 @@
 //! The screen as two nodes, which run before the output layer.
 //!
-//! The first writes bounds, and the second draws from them. If that settles every output, it switches off the
-//! layer and the kernel's own node. Otherwise they run as if there were no screen.
+//! The first node, *scan*, writes a bound on every logit. The second, *settle*, draws from those bounds. If that
+//! settles every output, it switches off the output layer and the kernel's own node. Otherwise they run as if there
+//! were no screen.
 
 use std::slice;
 use std::sync::Arc;
@@ -19,10 +20,10 @@ use crate::lower::cpu::screen::{Attempt, Ending, MAX_OUTPUTS, Output, Plan, Scre
 use crate::lower::cpu::simd::Isa;
 use crate::program::Op;
 
-/// What an adapter may add to a logit. Beyond this, or if it is NaN, the real head takes over.
+/// The largest value that an adapter may add to a logit. A larger one, or a NaN, makes the real head take over.
 const MAX_TERM: f32 = 1e15;
 
-/// One context's screen: what its nodes are told before a batch, and what they tell after it.
+/// The screen's nodes for one context. They get a [`Task`] before a batch, and report their [`Attempt`]s after it.
 pub(crate) struct Screener {
     shared: Arc<Shared>,
     stages: [Arc<ScreenStage>; 2],
@@ -46,9 +47,9 @@ struct RunningTask {
 
 #[derive(Default)]
 struct Progress {
-    /// The last is that of the pass that is running.
+    /// One attempt for each pass so far. The last belongs to the running pass, as do the fields below.
     attempts: Vec<Attempt>,
-    /// In that pass: the length of each hidden state that was scanned, and how the draws have gone.
+    /// The Euclidean length of each hidden state that was scanned.
     lengths: [f32; MAX_OUTPUTS],
     n_settled: usize,
     has_given_up: bool,
@@ -57,13 +58,14 @@ struct Progress {
 /// A value for each output of a pass.
 type PerOutput<T> = SmallVec<[T; MAX_OUTPUTS]>;
 
+/// The custom op of one of the two nodes.
 struct ScreenStage {
     shared: Arc<Shared>,
     scans: bool,
 }
 
 impl Screener {
-    /// The tensors that [`attach`](Self::attach) creates.
+    /// The number of tensors that [`attach`](Self::attach) creates.
     pub(crate) const N_TENSORS: usize = 2;
 
     pub(crate) fn new() -> Self {
@@ -77,7 +79,8 @@ impl Screener {
     /// Adds the nodes. They do nothing until [`arm`](Self::arm).
     pub(crate) fn attach<'g>(&self, form: &KernelForm, hidden: Tensor<'g>, rows: Option<Index<'g>>) {
         let (graph, [scan, settle]) = (hidden.graph(), &self.stages);
-        // The hidden states take the place of the model's logits, and the bounds that of the kernel's.
+        // Both nodes take the kernel's arguments. The hidden states stand in for the model's logits, and in the second
+        // node the bounds stand in for the kernel's input.
         let more = form.draw_arguments(hidden);
         let shape = [form.n_tokens.next_multiple_of(BLOCK), hidden.n_rows().min(MAX_OUTPUTS)];
         let bounds = graph.custom(scan, shape, &form.arguments(hidden, rows, &more)).named("screen/bounds");
@@ -86,10 +89,10 @@ impl Screener {
         );
     }
 
-    /// Tells the nodes of the newest graph what they stand in for: a kernel that runs `ops`, and all of `bypass`.
+    /// Tells the nodes of the newest graph what they replace: a kernel node that runs `ops`, and the nodes in `bypass`.
     ///
     /// # Safety
-    /// No graph runs these nodes but the one that `bypass` is from, until the next call.
+    /// Until the next call, the only graph that runs these nodes is the one that `bypass` is from.
     pub(crate) unsafe fn arm(&self, form: &KernelForm, ops: &[Op], bypass: Bypass) {
         let KernelForm { n_tokens, header_width, readback, .. } = *form;
         let spec = Spec { n_tokens, header_width, indexed: true, ops: ops.to_vec(), draw: Some(readback) };
@@ -107,7 +110,7 @@ impl Screener {
         *self.shared.run.write() = Some(RunningTask { task, next_chunk, next_row, progress });
     }
 
-    /// Ends the task, if there is one.
+    /// Ends the task, if there is one, and returns an attempt for each pass that had plans for all of its outputs.
     pub(crate) fn finish(&self) -> Vec<Attempt> {
         self.shared.run.write().take().map_or_else(Vec::new, |run| run.progress.into_inner().attempts)
     }
@@ -124,7 +127,7 @@ impl CustomOp for ScreenStage {
             }
             let Some(run) = &*run else { return };
             let Some(plans) = run.admit(&kernel.spec, node, self.scans && thread == 0) else { return };
-            // Each stage makes the other's counter ready.
+            // Each stage resets the counter that the other stage uses.
             if self.scans {
                 run.next_row.store(0, Ordering::Relaxed);
                 run.scan(&plans, node, bypass, thread);
@@ -139,7 +142,8 @@ impl CustomOp for ScreenStage {
 }
 
 impl RunningTask {
-    /// The plans of the pass's outputs, if the screen can take it on. One call for each pass `records` that.
+    /// The plans of the pass's outputs, if the screen can serve them all. Every thread calls this in both stages, and
+    /// exactly one call for each pass sets `records`, which adds the pass's [`Attempt`].
     ///
     /// # Safety
     /// `node` is a running stage.
@@ -213,7 +217,7 @@ impl RunningTask {
         }
     }
 
-    /// Draws rows until none is left. Returns whether this thread has settled the last of them all.
+    /// Claims and draws rows until none is left. Returns true on the thread that settles the pass's last output.
     ///
     /// # Safety
     /// `node` is the running second stage, and has a row for each plan.

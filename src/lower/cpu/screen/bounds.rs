@@ -11,11 +11,12 @@ use crate::graph::{Terms, Transform};
 use crate::lower::cpu::block::for_vectors;
 use crate::lower::cpu::simd::{Isa, Lanes, Vector, vectorize};
 
-/// Hidden states of a length between this and its reciprocal keep all the arithmetic within F32's range.
+/// A hidden state's length must lie between this value and its reciprocal, so that all arithmetic stays in F32's range.
 const MAX_LENGTH: f64 = 1e12;
-/// Up to this many times the root mean square, a query's largest value leaves bytes fine enough for the others.
+/// The largest ratio of a query's largest value to its root mean square. Beyond it, rounding to bytes would be too
+/// coarse for the other values.
 const MAX_CREST: f32 = 8.0;
-/// More than the error of our `tanh` and of ggml's together.
+/// An upper bound on the errors of our `tanh` and of ggml's together.
 const TANH_ERROR: f32 = 2e-6;
 
 /// Some hidden states, rotated like the copy and rounded to bytes.
@@ -29,12 +30,13 @@ pub(in crate::lower::cpu) struct Queries<'a> {
 /// What turns one query's sums of products into logits.
 #[derive(Clone, Copy)]
 struct Scaling {
-    /// The value of a byte of 1.
+    /// The value that a query byte of 1 stands for.
     step: f32,
-    /// The sum that a row of zeros would give.
+    /// The sum that a row of zero weights would give. It is not 0, because codes are offset by [`MIDDLE`].
     zero: f32,
-    /// The product with the mean row.
+    /// The hidden state's product with the mean row.
     shift: f32,
+    /// The hidden state's Euclidean length.
     length: f32,
 }
 
@@ -72,13 +74,13 @@ impl<'a> Queries<'a> {
         Some(Self { sketch, transform, pieces, scalings })
     }
 
-    /// Writes each query's bounds on the logits of one [chunk](Sketch::chunk_tokens). Those beyond the last token
-    /// mean nothing. `added` is empty, or has for each query what adapters add to its products.
+    /// Writes each query's bounds on the logits of one [chunk](Sketch::chunk_tokens). Values beyond the last token are
+    /// unspecified. `added` is empty, or has for each query what adapters add to its products.
     pub(in crate::lower::cpu) fn scan(&self, chunk: usize, added: &[Terms<'_>], out: &mut [&mut [f32]]) {
         let Self { sketch, transform, pieces, scalings } = self;
         let (dot, Chunk { tiles, scales }) = (Dot::fastest(), &sketch.chunks[chunk]);
         vectorize!(sketch.isa, |s| {
-            // Read at once, the scales cost one wait for memory, and not one for each panel.
+            // Reading all the scales first costs one wait for memory, instead of one for each panel.
             let [mut steps, mut margins] = [[0.0; CHUNK]; 2];
             for ((step, margin), &scale) in steps.iter_mut().zip(&mut margins).zip(scales.as_flattened()) {
                 (*step, *margin) = (scale.step(), SIGMAS * sketch.deviation(scale));
@@ -96,7 +98,7 @@ impl<'a> Queries<'a> {
                         let bound = s.load(&margins, first + at).mul_add(s.splat(scaling.length), estimate);
                         bound.store(out, first + at);
                     });
-                    // A rounded sum never falls when a part of it rises, so these are still bounds.
+                    // Floating-point addition is monotonic, so the sums are still upper bounds.
                     for term in added.get(query).into_iter().flatten() {
                         let term = term.get(sketch.chunk_tokens(chunk).start + first..).unwrap_or_default();
                         out[first..][..ROWS].iter_mut().zip(term).for_each(|(bound, value)| *bound += value);
@@ -116,8 +118,8 @@ impl<'a> Queries<'a> {
 }
 
 impl Sketch {
-    /// How far a token's logit is above its estimate, in deviations, for a hidden state of this length. `None`
-    /// where a soft cap is too flat to tell.
+    /// How far a token's logit is above its estimate, in standard deviations, for a hidden state of this length.
+    /// Returns `None` where a soft cap is too flat to invert.
     pub(super) fn error(
         &self,
         transform: Transform,
@@ -139,7 +141,7 @@ fn product(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
 
-/// At least the logit that the layer makes of a product.
+/// Applies the layer's scale and soft cap to a bound on a product, and rounds up so that it bounds the logit.
 #[inline(always)]
 fn transformed<S: Lanes>(s: S, product: Vector<S>, Transform { scale, cap }: Transform) -> Vector<S> {
     let Some(cap) = cap else { return product * s.splat(scale) };

@@ -15,7 +15,7 @@ use std::arch::x86_64::*;
 pub(super) const ROWS: usize = 16;
 /// The columns in a [`Tile`].
 pub(super) const COLUMNS: usize = 32;
-/// How many tiles ahead memory is asked for. The processor's own prefetching stops at each page's end.
+/// How many tiles ahead to prefetch. The processor's own prefetching stops at the end of each page.
 const AHEAD: usize = 16;
 
 /// A query's values for the columns of one tile.
@@ -30,7 +30,7 @@ pub(super) type Piece = [i8; COLUMNS];
 pub(super) struct Tile([[u32; ROWS]; 3]);
 
 impl Tile {
-    /// `runs` has each run's codes by row, one in each byte.
+    /// Packs a tile. `runs` has a word for each run and row, with one code in each byte.
     #[inline(always)]
     pub(super) fn pack(runs: &[[u32; ROWS]; 8]) -> Self {
         let (mut lines, low, high) = ([[0; ROWS]; 3], 0x0303_0303, 0x0404_0404);
@@ -51,7 +51,7 @@ pub(super) struct Dot(Kernel);
 type Kernel = unsafe fn(&[Tile], &[Piece], &mut [[i32; ROWS]]);
 
 impl Dot {
-    /// Those that this CPU has, fastest first.
+    /// The kernels that this CPU can run, fastest first.
     fn available() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
         use std::arch::is_x86_feature_detected as has;

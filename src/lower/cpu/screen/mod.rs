@@ -28,39 +28,43 @@ use crate::{Result, Token};
 
 /// A bound is an estimate plus this many standard deviations of its error.
 const SIGMAS: f32 = 7.0;
-/// The most outputs in a screened batch. More share the real head's weights well, and one of them too often needs it.
+/// The most outputs in a screened batch. With more, the real head's cost is well shared among them, and too often one
+/// of them needs the real head anyway.
 pub(crate) const MAX_OUTPUTS: usize = dot::ROWS;
-/// About how many logits a check compares.
+/// Roughly how many logits of each output [`is_bit_equal`] compares.
 const N_CHECKED: usize = 200;
 
 /// What the screen is to do in one batch.
 pub(crate) struct Task {
     pub layer: Arc<OutputLayer>,
-    /// The copy, if it may be scanned.
+    /// The low-bit copy of the layer, if it is ready to be scanned.
     pub sketch: Option<Arc<Sketch>>,
     /// For each number of outputs, whether [`is_bit_equal`] has been seen to hold.
     pub is_bit_equal: [bool; MAX_OUTPUTS + 1],
-    /// For each output, its plan if it has one.
+    /// The plan of each output, or `None` for one that the screen cannot serve.
     pub plans: Vec<Option<Plan>>,
-    /// The most rows of weights that an output may take before the screen gives up.
+    /// The most rows of weights that may be multiplied for one output before the screen gives up.
     pub budget: usize,
 }
 
 /// A forward pass whose outputs all had a plan. A batch may be split into several passes.
 pub(crate) struct Attempt {
-    /// Its outputs, as rows of the batch, and what each took.
+    /// The row in the batch of each output, and the work that it took.
     pub outputs: Vec<(usize, Spent)>,
-    /// Whether any of them needs the copy.
+    /// Whether any output needs a scan of the low-bit copy.
     pub scans: bool,
     pub ending: Ending,
 }
 
+/// How an [`Attempt`] ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Ending {
-    /// The task lacked the copy, or the check of this number of outputs.
+    /// The screen did not run: the low-bit copy was missing, or [`is_bit_equal`] was not confirmed for this number of
+    /// outputs.
     Unprepared,
     /// The real head had to run after all.
     GaveUp,
+    /// The screen drew every output, and the real head was skipped.
     Settled,
 }
 
@@ -78,7 +82,7 @@ impl Sketch {
         Queries::new(self, layer.transform, &states)
     }
 
-    /// Checks, on its first and last rows, that this is a copy of the layer's weights.
+    /// Checks that the sketch agrees with the layer's weights, on its first and last chunks of rows.
     pub(crate) fn check(&self, layer: &OutputLayer) -> Result<(), Unscreened> {
         let (hidden, mut product) = (made_up_states(layer, 1), Product::new()?);
         let queries = self.queries(layer, &hidden, &[0]).ok_or(Unscreened::Weights)?;
@@ -101,9 +105,10 @@ impl Sketch {
     }
 }
 
-/// Whether logits that are computed apart have the very bits of the whole layer's, in a batch of `n_outputs`.
+/// Whether logits that are computed separately are bit for bit those of the whole layer, in a batch of `n_outputs`.
 ///
-/// They should, since the same kernel of ggml computes both. But that choice is ggml's, and differs by machine.
+/// They should be, since the same ggml kernel should compute both. But ggml picks the kernel, and its choice differs by
+/// machine.
 pub(crate) fn is_bit_equal(layer: &OutputLayer, threads: &mut Threads, n_outputs: usize) -> Result<bool> {
     let (hidden, n_rows) = (made_up_states(layer, n_outputs), layer.n_rows());
     let mut ids: Vec<_> = (0..n_rows as Token).rev().step_by(n_rows.div_ceil(N_CHECKED) | 1).collect();

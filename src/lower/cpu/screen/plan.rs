@@ -1,4 +1,4 @@
-//! Whether a screen can serve a row, and how. The row's inputs tell that before the pass.
+//! Decides from a row's inputs, before the forward pass, whether a screen can serve the row and how.
 
 use crate::Token;
 use crate::lower::cpu::block::Bitmap;
@@ -8,33 +8,36 @@ use crate::program::inputs::{RowInputs, Wants};
 use crate::program::noise::{BLOCK, Key};
 use crate::program::{self, Need, Op};
 
-/// Below this temperature the noise hardly ever decides, and ranking bounds by it would take every token's.
+/// Below this temperature the noise hardly ever decides the draw, and ranking the bounds under the noise would mean
+/// computing it for every token.
 const MIN_TEMPERATURE: f64 = 1e-3;
 
 /// How the screen serves one row.
 pub(crate) struct Plan {
     pub(super) n_tokens: usize,
-    /// The masks that come before any cut, as one. It is empty if there is none.
+    /// The intersection of the masks that come before any cut. It is empty if there are none.
     pub(super) mask: Vec<u32>,
     /// The tokens to compute whatever their bounds, by rising id.
     pub(super) wanted: Vec<Token>,
-    /// `None` if the wanted tokens are all that the mask allows.
+    /// How to search the bounds. It is `None` if `wanted` has every token that the mask allows, so that no bounds are
+    /// needed.
     pub(super) search: Option<Search>,
 }
 
-/// What decides which bounds can still win.
+/// The values that decide which tokens could still win, given their bounds.
 #[derive(Clone, Copy)]
 pub(super) struct Search {
     /// The product of the row's temperatures.
     pub temperature: f64,
-    /// The key of the row's noise, if it is worth telling lucky tokens from others.
+    /// The key of the row's noise, unless the row has none or the temperature makes it negligible.
     pub key: Option<Key>,
     /// See [`Unseen::needs_top_k`](crate::lower::cpu::unseen::Unseen::needs_top_k).
     pub needs_top_k: bool,
 }
 
 impl Plan {
-    /// `None` if the row needs every logit. A mask that allows at most `n_few` tokens needs no bounds.
+    /// Plans a row, or returns `None` if it needs every logit. A mask that allows at most `n_few` tokens needs no
+    /// bounds.
     pub(crate) fn new(ops: &[Op], row: RowInputs<'_>, n_few: usize) -> Option<Self> {
         let wants = if row.wants().contains(Wants::ESTIMATES) { Wants::empty() } else { row.wants() };
         let (n_tokens, mut mask) = (row.n_tokens, Vec::new());
@@ -58,7 +61,7 @@ impl Plan {
             } else if let Op::Noise(noise) = op {
                 search.key = row.key(noise);
             } else if let Op::Edit { edits, .. } = op {
-                // A token that an edit raises can come from anywhere.
+                // A token that an edit raises can win from any rank, so its logit is needed.
                 let raised = row.edits(edits).iter().filter(|edit| may_raise(edit));
                 plan.wanted.extend(raised.map(|edit| edit[0] as Token));
             }
@@ -84,15 +87,15 @@ impl Plan {
     }
 }
 
-/// Whether the row's first top-k must be known whole. `None` if not even that would do.
+/// Whether every token of the row's first top-k must be known. Returns `None` if even that would not be enough.
 ///
-/// Bounds can prove a draw under top-k, top-p and min-p, with a margin for rounding. Any other sum over the
-/// candidates, for an op or a log-probability, must find them just as the real head would leave them, or it could
-/// round otherwise.
+/// Bounds can prove a draw under top-k, top-p and min-p, with a margin for rounding. Any other sum over the candidates,
+/// for an op or for a log-probability, needs exactly the list that the real head would leave, or it could round
+/// differently.
 fn needs_top_k(ops: impl Iterator<Item = Op> + Clone, row: RowInputs<'_>, wants: Wants) -> Option<bool> {
     let mut cuts = ops.filter(|op| op.need_in(row) > Need::Nothing);
     let are_simple = cuts.clone().all(|op| op.need_in(row) == Need::Best || matches!(op, Op::KeepMass(_)));
-    // One token has nothing to be summed with.
+    // A greedy row has one token left, so its log-probabilities involve no sum.
     if are_simple && (wants.is_empty() || cuts.clone().any(|op| op.is_greedy(row))) {
         return Some(false);
     }

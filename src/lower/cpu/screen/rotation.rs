@@ -1,4 +1,4 @@
-//! A fixed rotation that is as good as a random one, at a few operations for each value.
+//! A fixed orthogonal transform that stands in for a random rotation, and costs only a few operations for each value.
 
 use super::dot::ROWS;
 use crate::lower::cpu::block::for_vectors;
@@ -14,10 +14,11 @@ pub(super) struct Column(pub [f32; ROWS]);
 const RADIX: usize = 16;
 const SEED: u64 = u64::from_be_bytes(*b"rotation");
 
-/// Rounds that each flip signs at random, deal the coordinates into groups of 16, and mix each group by a Hadamard
-/// transform.
+/// A rotation in several rounds. Each round flips signs at random, shuffles the coordinates into groups of 16, and
+/// mixes each group by a Hadamard transform.
 pub(super) struct Rotation {
-    /// Each group's coordinates, with the factors that they get first.
+    /// The groups of all rounds, in order. Each has its coordinates, with the factor that each is first multiplied by:
+    /// a random sign, times the 1/4 that normalises the transform.
     groups: Vec<[(u32, f32); RADIX]>,
 }
 

@@ -1,8 +1,9 @@
 //! The low-bit copy of an output layer's weights.
 //!
-//! Each row loses the mean row, is rotated, and is rounded to 8 levels. It is then scaled so that its error `e`
-//! is orthogonal to it, as in RaBitQ (Gao and Long, 2024). The rotation leaves `e` pointing anywhere among the
-//! other `d - 1` directions, so its product with any `h` has a deviation of at most `|e| |h| / √(d - 1)`.
+//! Each row has the mean row subtracted, is rotated, and is rounded to 8 levels. It is then scaled so that its error
+//! `e` is orthogonal to the original row, as in RaBitQ (Gao and Long, 2024). The rotation leaves `e` pointing anywhere
+//! among the other `d - 1` directions, so its product with any hidden state `h` has a standard deviation of at most
+//! `|e| |h| / √(d - 1)`.
 
 use std::ops::Range;
 
@@ -14,18 +15,19 @@ use crate::lower::cpu::block::for_vectors;
 use crate::lower::cpu::simd::{Isa, Lanes, MAX_LANES, vectorize};
 use crate::program::noise::BLOCK;
 
-/// The rows that a thread takes at a time, when it makes the copy and when it scans it.
+/// The number of rows that a thread takes at a time, both to make the copy and to scan it.
 pub(super) const CHUNK: usize = 4 * BLOCK;
-/// What a code from 0 to 7 stands for, in steps, is the code less this.
+/// A code from 0 to 7 stands for `code - MIDDLE` steps.
 pub(super) const MIDDLE: f32 = 3.5;
-/// The step between 8 levels that leaves the least error in a normal value, in its deviations.
+/// The step between 8 levels that gives the least error on normally distributed values, in standard deviations.
 const STEP: f32 = 0.586;
 /// A further error, as a share of a row's length, that allows for rounding the query to bytes and for ggml's own
 /// rounding.
 const ROUNDING: f32 = 0.02;
-/// A row whose squared length is below this is taken for zero. One above its reciprocal is refused.
+/// A row whose squared length is below this counts as zero. A row whose squared length is above its reciprocal is
+/// refused.
 const TINY: f32 = 1e-30;
-/// The rows that the mean is taken from, in runs of 16. Any vector would be correct in its place.
+/// The mean row is estimated from up to this many runs of 16 rows. The bounds hold for any vector in its place.
 const N_MEAN_RUNS: usize = 64;
 
 /// Decodes some rows of weights into a slice of their size.
@@ -49,7 +51,7 @@ impl Scale {
     }
 }
 
-/// Up to [`CHUNK`] rows, in panels of 16. The last panel is filled up with rows that mean nothing.
+/// Up to [`CHUNK`] rows, in panels of 16. The last panel is padded with unspecified rows.
 pub(super) struct Chunk {
     pub tiles: Vec<Tile>,
     pub scales: Vec<[Scale; ROWS]>,
@@ -59,12 +61,12 @@ pub(super) struct Chunk {
 pub(crate) struct Sketch {
     pub(super) isa: Isa,
     pub(super) n_rows: usize,
-    /// The columns of the copy, which are whole tiles.
+    /// The number of columns in the copy: the layer's width, padded to whole tiles.
     pub(super) width: usize,
     pub(super) mean: Vec<f32>,
     pub(super) rotation: Rotation,
     pub(super) chunks: Vec<Chunk>,
-    /// The variance that every logit has for each unit of `|h|²`, from rounding in its product with the mean.
+    /// A variance that every estimate has, for each unit of `|h|²`, because the product with the mean row is rounded.
     least_variance: f32,
 }
 
@@ -74,7 +76,7 @@ impl Sketch {
         width.div_ceil(COLUMNS) * size_of::<Tile>() / ROWS + size_of::<Scale>()
     }
 
-    /// Copies `[width, n_rows]` weights.
+    /// Quantises a matrix of `[width, n_rows]` weights, whose rows `decode` provides.
     pub(crate) fn new(
         threads: &mut Threads,
         shape: [usize; 2],
@@ -107,7 +109,7 @@ impl Sketch {
         self.chunks.iter().map(|chunk| size_of_val(&chunk.tiles[..]) + size_of_val(&chunk.scales[..])).sum()
     }
 
-    /// The deviation of a row's estimate, for a hidden state of length 1.
+    /// The standard deviation of a row's estimate, for a hidden state of length 1.
     #[inline(always)]
     pub(super) fn deviation(&self, scale: Scale) -> f32 {
         let width = self.width as f32;
@@ -118,7 +120,7 @@ impl Sketch {
         self.chunks.len()
     }
 
-    /// The tokens of a chunk, filled up to whole blocks.
+    /// The tokens of a chunk, padded to whole blocks.
     pub(in crate::lower::cpu) fn chunk_tokens(&self, chunk: usize) -> Range<usize> {
         chunk * CHUNK..self.n_rows.next_multiple_of(BLOCK).min((chunk + 1) * CHUNK)
     }
@@ -161,7 +163,7 @@ fn mean_row([width, n_rows]: [usize; 2], decode: Decode<'_>) -> Result<Vec<f32>,
     Ok(sum.into_iter().map(|sum| sum / count as f32).collect())
 }
 
-/// Turns 16 rows into columns, less the mean. Columns beyond the rows' end are 0.
+/// Subtracts the mean from 16 rows, and transposes them into columns. Columns beyond the rows' end are 0.
 #[inline(always)]
 fn transpose<S: Lanes>(s: S, rows: &[f32], mean: &[f32], columns: &mut [Column]) {
     let (width, n) = (mean.len(), s.lanes());
@@ -172,7 +174,7 @@ fn transpose<S: Lanes>(s: S, rows: &[f32], mean: &[f32], columns: &mut [Column])
             for (row, values) in square[..n].iter_mut().enumerate() {
                 *values = s.load(rows, (at + row) * width + first) - s.load(mean, first);
             }
-            // As many perfect shuffles as an index has bits transpose a square.
+            // Repeating a perfect shuffle log2(n) times transposes an n × n square.
             for _ in 0..n.ilog2() {
                 let before = square;
                 for pair in 0..n / 2 {

@@ -1,4 +1,4 @@
-//! The source that starts from bounds alone, and computes more logits each time that they prove too little.
+//! The screen's source. It starts from bounds alone, and computes more logits whenever they cannot prove the result.
 
 use super::plan::{Plan, Search};
 use super::{Sketch, Task};
@@ -14,7 +14,7 @@ use crate::{Readback, Result, Token};
 
 /// How many of the best bounds the first round takes. Each further round doubles the known tokens.
 const FIRST_ROUND: usize = 32;
-/// A round also takes the tokens that score best under the noise: one for every so many that it takes by bound.
+/// For every this many tokens that a round takes by their bounds, it takes one more by its score under the noise.
 const PER_LUCKY: usize = 4;
 
 /// One thread's memory for drawing screened rows.
@@ -23,24 +23,27 @@ pub(in crate::lower::cpu) struct ScreenWorker {
     memory: Memory,
 }
 
+/// The buffers of a search among bounds, which are reused from one output to the next.
 struct Memory {
-    /// For the row of bounds, which is searched like a row of logits.
+    /// A second workspace, in which the row of bounds is searched like a row of logits.
     workspace: Workspace,
     product: Product,
     /// The tokens of the current round, with their bounds.
     taken: Vec<(Token, f32)>,
-    /// The known tokens, by rising id, and then as two lists.
+    /// The tokens whose logits are known, by rising id.
     known: Vec<(Token, f32)>,
+    /// Between rounds, `ids` and `logits` are `known` as two lists for the kernel. During a round, they hold the tokens
+    /// that are being picked or computed.
     ids: Vec<Token>,
     logits: Vec<f32>,
 }
 
-/// What a row has taken.
+/// The work that one output took.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Spent {
-    /// The rows of weights that were multiplied.
+    /// The number of rows of weights that were multiplied.
     pub n_rows: usize,
-    /// The largest error of an estimate among them, in standard deviations.
+    /// The largest error of an estimate among the computed logits, in standard deviations.
     pub largest_error: f32,
 }
 
@@ -48,12 +51,15 @@ pub(crate) struct Spent {
 pub(in crate::lower::cpu) struct Output<'a> {
     pub task: &'a Task,
     pub plan: &'a Plan,
-    /// All of the batch's hidden states, the index of this one, and its length.
+    /// All of the batch's hidden states.
     pub hidden: &'a [f32],
+    /// The index of this output's hidden state.
     pub index: usize,
+    /// The Euclidean length of this output's hidden state.
     pub length: f32,
     pub terms: Terms<'a>,
-    /// Whole blocks of bounds and their maxima, if the plan scans. Otherwise room for as much.
+    /// The bounds, padded to whole blocks, if the plan scans. Otherwise this and `maxima` are scratch space of the same
+    /// size.
     pub bounds: &'a mut [f32],
     pub maxima: &'a mut [f32],
 }
@@ -68,7 +74,7 @@ impl ScreenWorker {
         Ok(Self { workspace, memory: Memory { workspace: for_bounds, product, taken, known, ids, logits } })
     }
 
-    /// Runs the kernel on an output. Returns whether that has filled the report, and what it took.
+    /// Runs the kernel on an output. Returns whether the report was filled, and the work that was done.
     pub(in crate::lower::cpu) fn settle(
         &mut self,
         ops: &[Op],
@@ -96,7 +102,7 @@ impl<'a> Output<'a> {
         Known::Whole { logits: self.bounds, maxima: self.maxima }
     }
 
-    /// Replaces the memory's logits by those of its ids.
+    /// Computes the logits of `memory.ids` into `memory.logits`.
     fn compute(&self, memory: &mut Memory, spent: &mut Spent) -> Result<(), GaveUp> {
         let Memory { product, ids, logits, .. } = memory;
         logits.clear();
@@ -106,8 +112,8 @@ impl<'a> Output<'a> {
         Ok(())
     }
 
-    /// A whole row in which only the tokens that the mask allows are alive. From the mask on, the kernel cannot
-    /// tell it from the real one.
+    /// Computes every token that the mask allows, and returns them as a whole row in which the others are dead. After
+    /// the mask, the kernel gets the same results from it as from the real row.
     fn allowed_row(self, memory: &mut Memory, spent: &mut Spent) -> Result<Plain<'a>, GaveUp> {
         memory.ids.clone_from(&self.plan.wanted);
         self.compute(memory, spent)?;
@@ -126,7 +132,7 @@ impl<'a> Output<'a> {
     }
 }
 
-/// A row with bounds. A token's bound is dead once its logit is known, and if the mask rules it out.
+/// The source for a row with bounds. A token's bound is set to dead once its logit is known, or if it is masked.
 struct Screened<'a> {
     output: Output<'a>,
     sketch: &'a Sketch,
@@ -146,7 +152,8 @@ impl Screened<'_> {
     ) -> Result<(), GaveUp> {
         self.start()?;
         if inputs.wants().contains(Wants::ESTIMATES) {
-            // The token is proven alone. It then wins among the known tokens too, which stand in for the row.
+            // First prove the token alone. It then also wins among the known tokens, which stand in for the whole row
+            // when the rankings are estimated.
             let (layout, token) = (Readback::default(), &mut *report.token);
             let mut token = Report { layout, asked: layout, token, logprobs: &mut [], distribution: None };
             kernel::draw(ops, inputs, self, workspace, &mut token)?;
@@ -155,18 +162,19 @@ impl Screened<'_> {
         kernel::draw(ops, inputs, self, workspace, report)
     }
 
+    /// Runs the first round, which includes the tokens that the plan wants.
     fn start(&mut self) -> Result<(), GaveUp> {
         let (Plan { wanted, mask, .. }, Memory { known, ids, .. }) = (self.output.plan, &mut *self.memory);
         known.clear();
         ids.clear();
         for &id in wanted {
-            // A masked token is listed as dead, so that an edit of it is known to be idle.
+            // A masked token is listed as dead, so that an edit of it is known to have no effect.
             if mask.is_empty() || allows(mask, id) { ids.push(id) } else { known.push((id, DEAD)) }
         }
         if ids.len() > self.output.task.budget { Err(GaveUp) } else { self.round(FIRST_ROUND) }
     }
 
-    /// Computes the memory's ids, the `n` tokens with the best bounds, and some others that the noise favours.
+    /// Computes the logits of `memory.ids`, of the `n` tokens with the best bounds, and of some that the noise favours.
     fn round(&mut self, n: usize) -> Result<(), GaveUp> {
         let Memory { workspace, ids, taken, .. } = &mut *self.memory;
         taken.clear();
@@ -182,7 +190,7 @@ impl Screened<'_> {
         self.learn()
     }
 
-    /// Empties the memory's ids, and takes those tokens out of the row of bounds.
+    /// Moves the tokens in `memory.ids` to `memory.taken`, and removes them from the row of bounds.
     fn take_ids(&mut self) {
         let (Memory { ids, taken, .. }, Output { bounds, maxima, .. }) =
             (&mut *self.memory, &mut self.output);
@@ -196,8 +204,8 @@ impl Screened<'_> {
         ids.clear();
     }
 
-    /// Lists the `n_lucky` tokens that score best under the noise as the memory's ids, and bounds all others. The
-    /// same search serves both, since the next in line has the best score that is left.
+    /// Puts the `n_lucky` tokens whose bounds score best under the noise in `memory.ids`, and returns bounds on all
+    /// others. One search gives both, because the next token in line has the best score that is left.
     fn bound_the_rest(&mut self, n_lucky: usize) -> Option<Unseen> {
         let Search { temperature, key, needs_top_k } = self.search;
         let Memory { workspace, known, taken, ids, .. } = &mut *self.memory;
@@ -225,7 +233,7 @@ impl Screened<'_> {
             }
             known.push((id, logit));
         }
-        // A stable sort sees that there are two runs.
+        // The stable sort is the faster one here, because there are two sorted runs.
         known.sort_by_key(|&(id, _)| id);
         ids.clear();
         logits.clear();

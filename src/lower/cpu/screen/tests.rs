@@ -1,4 +1,4 @@
-//! The bounds against plain products, on weights and hidden states that are made to be hard for them.
+//! Tests the bounds against exact products, on weights and hidden states that are made to be hard for them.
 
 use super::sketch::Sketch;
 use super::{Queries, SIGMAS};
@@ -8,7 +8,7 @@ use crate::lower::cpu::simd::Isa;
 use crate::program::noise::Key;
 
 const PLAIN: Transform = Transform { scale: 1.0, cap: None };
-/// Over two chunks, and not whole panels.
+/// Enough rows for more than two chunks, with a partial last panel.
 const N_ROWS: usize = 2_100;
 
 fn normal(seed: u64, n: usize) -> Vec<f32> {
@@ -24,7 +24,8 @@ struct Weights {
 }
 
 impl Weights {
-    /// Rows of all lengths around a long mean, with one huge column. Some have a single value, and some none.
+    /// Rows of many lengths around a large mean, with one huge column. Some rows have one non-zero value, and some
+    /// none.
     fn hard(width: usize) -> Self {
         let (mut values, mean) = (normal(1, width * N_ROWS), normal(2, width));
         for (id, row) in values.chunks_mut(width).enumerate() {

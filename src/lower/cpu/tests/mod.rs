@@ -1,4 +1,4 @@
-//! Checks the kernels of every instruction set that this CPU has.
+//! Tests the kernel against a plain reference, in every instruction set that this CPU has.
 
 mod partial;
 mod reference;
@@ -139,7 +139,8 @@ fn alive(logits: &[f32]) -> Vec<u32> {
     (0..).zip(logits).filter(|(_, x)| **x != -INF).map(|(id, _)| id).collect()
 }
 
-/// Applies a step to both. Where rounding lets them differ, the reference then follows the kernel.
+/// Applies a step to the kernel and to the reference, and compares them. Where rounding lets them differ, the reference
+/// then adopts the kernel's result.
 fn check_step(survivors: &mut Survivors, reference: &mut Reference, step: &Step, n: usize, case: &str) {
     let before = reference.clone();
     let [fewest, most] = [-2e-6, 2e-6].map(|slack| {
@@ -247,7 +248,7 @@ fn wide_rows_follow_the_reference() {
     check_random_chains(20_000..20_008, &[151_936, 262_144]);
 }
 
-/// The reference checks read the row after each step, which leaves none deferred.
+/// The tests against the reference read the row after each step, so they never leave a step deferred.
 #[test]
 fn a_deferred_step_gives_what_an_immediate_one_gives() {
     for seed in 0..4000 {
@@ -366,7 +367,7 @@ fn raw_logprobs_outlive_edits() {
     });
 }
 
-/// Keys under which a token's uniform has its lowest and its highest high bits.
+/// Uses keys under which the high bits of a token's uniform are at their lowest and at their highest.
 #[test]
 fn the_noises_end_points_leave_hopeless_tokens_out() {
     for (id, high) in [(1, 0), (1, MODULUS - 1), (2, 0), (2, MODULUS - 1)] {

@@ -30,7 +30,7 @@ fn listed(random: &mut Random, logits: &[f32], key: Key, n_best: usize) -> (Vec<
     )
 }
 
-/// The token, then its log-probability, then the best three under the noise: each if it is proven.
+/// The token, its log-probability, and the best three tokens under the noise. Each is `None` unless it is proven.
 fn results(mut survivors: Survivors, steps: &[Step], key: Key) -> [Option<Vec<f32>>; 3] {
     steps.iter().for_each(|step| apply(&mut survivors, step));
     let token = survivors.draw(Some(key));
@@ -59,7 +59,7 @@ fn what_is_proven_is_what_the_whole_row_gives() {
             Step::Temperature(random.pick(&[0.0, 0.8, 3.0])),
         ];
         steps.retain(|_| random.below(5) > 1);
-        // A source answers for masks itself, so any step but that one.
+        // Any kind of step but a mask, since a source applies masks to its bounds itself.
         let kind = random.pick(&[0, 3, 5, 7, 8, 9, 10, 11, 11, 12, 13, 13, 14]);
         if random.below(2) == 0 {
             steps.insert(random.below(steps.len() + 1), random.step_of(kind, &reference, n));

@@ -1,4 +1,4 @@
-//! Every step in plain `f64`, by sorting.
+//! The reference for the kernel's tests: every step in plain `f64`, done by sorting.
 
 use crate::program::noise::Key;
 
