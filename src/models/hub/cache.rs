@@ -102,7 +102,8 @@ impl Cache {
         let path = self.locks.join(format!("{key}.lock"));
         let mut acquire = || {
             create_parent(&path)?;
-            let lock = File::options().create(true).append(true).open(&path)?;
+            // Windows cannot lock a file that is open only for appending.
+            let lock = File::options().create(true).write(true).truncate(false).open(&path)?;
             match lock.try_lock() {
                 Ok(()) => {}
                 Err(TryLockError::WouldBlock) => {

@@ -4,8 +4,11 @@ use super::{HubError, Repo};
 use crate::Result;
 use crate::models::convert::{INDEX, Quant, SINGLE};
 
-/// The order of preference when no quantisation is named. It starts as llama.cpp's does.
+/// The order of preference when no quantisation is named. The first two are llama.cpp's.
 const PREFERRED: [&str; 3] = ["Q4_K_M", "Q8_0", "Q4_0"];
+
+/// llama.cpp takes a file with one of these in its name for a drafter that goes beside the model.
+const DRAFTERS: [&str; 4] = ["mtp-", "eagle3-", "dflash-", "dspark-"];
 
 pub(super) enum Choice {
     /// A GGUF's shards, in order.
@@ -13,14 +16,20 @@ pub(super) enum Choice {
     Convert(Quant),
 }
 
-struct Gguf<'a> {
+/// A model in one GGUF file or several.
+struct GgufModel<'a> {
     /// The path, without the shard's number and the extension.
     stem: &'a str,
     shards: Vec<String>,
 }
 
 pub(super) fn choose(repo: &Repo, files: &[&str]) -> Result<Choice> {
-    let mut models: Vec<_> = files.iter().filter_map(|path| Gguf::starting_at(path, files)).collect();
+    let mut models: Vec<_> = files.iter().filter_map(|path| GgufModel::starting_at(path, files)).collect();
+    let converts = files.contains(&SINGLE) || files.contains(&INDEX);
+    // A repository that holds nothing else may be named on purpose, as a draft model.
+    if converts || !models.iter().all(GgufModel::is_drafter) {
+        models.retain(|model| !model.is_drafter());
+    }
     // The shortest name is the closest match: `m-Q4_0` before `m-imatrix-Q4_0`.
     models.sort_by_key(|model| (model.stem.len(), model.stem));
     let find = |quant: &str| models.iter().find(|model| model.is(quant));
@@ -32,7 +41,6 @@ pub(super) fn choose(repo: &Repo, files: &[&str]) -> Result<Choice> {
         return Ok(Choice::Gguf(model.shards.clone()));
     }
 
-    let converts = files.contains(&SINGLE) || files.contains(&INDEX);
     match repo.quant().map_or(Ok(Quant::default()), str::parse) {
         Ok(quant) if converts => Ok(Choice::Convert(quant)),
         _ => {
@@ -67,7 +75,7 @@ fn is_projector(path: &str) -> bool {
     path.rsplit('/').next().is_some_and(|name| name.to_ascii_lowercase().contains("mmproj"))
 }
 
-impl<'a> Gguf<'a> {
+impl<'a> GgufModel<'a> {
     /// The model whose only or first file is `path`, if all of it is among `files`.
     fn starting_at(path: &'a str, files: &[&str]) -> Option<Self> {
         let stem = path.strip_suffix(".gguf")?;
@@ -85,6 +93,10 @@ impl<'a> Gguf<'a> {
         let shards = (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.gguf"));
         let shards = shards.map(|shard| files.contains(&shard.as_str()).then_some(shard));
         Some(Self { stem, shards: shards.collect::<Option<_>>()? })
+    }
+
+    fn is_drafter(&self) -> bool {
+        self.stem.rsplit('/').next().is_some_and(|name| DRAFTERS.iter().any(|mark| name.contains(mark)))
     }
 
     /// Whether `quant` is a whole part of the path, so that `F16` is not `BF16`, nor `Q4_K` `Q4_K_M`.

@@ -1,4 +1,7 @@
 //! The hub's HTTP interface.
+//!
+//! The `hf-hub` crate is not used. Its version 1.0 would add 152 crates to the build, tokio and aws-lc among them,
+//! where the whole `hub` feature adds 19, and its plain HTTP downloads are neither resumed nor checked.
 
 use std::fmt::Display;
 use std::io::Read;
@@ -20,6 +23,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
 /// The hub lists 1,000 files a page.
 const MAX_PAGES: usize = 100;
+/// How often a request is repeated while the hub answers "too many requests".
+const MAX_WAITS: u32 = 4;
+/// The longest wait for a rate limit. The hub's own windows last five minutes.
+const MAX_WAIT_SECONDS: u64 = 360;
 
 /// A repository's files at one commit.
 pub(super) struct Listing {
@@ -49,6 +56,20 @@ impl RemoteFile {
     /// The checksum of the contents, which names the file in the cache.
     pub fn id(&self) -> &str {
         self.lfs.as_ref().map_or(&self.oid, |lfs| &lfs.oid)
+    }
+
+    /// A gated repository lists its files to anyone, but shows their checksums as asterisks.
+    fn is_hidden(&self) -> bool {
+        self.id().starts_with('*')
+    }
+
+    /// Whether the path and the checksum are safe to use as names in the cache.
+    fn is_well_formed(&self) -> bool {
+        let is_name = |part: &str| {
+            !matches!(part, "" | "." | "..")
+                && !part.contains(|c: char| c.is_control() || c == '\\' || c == ':')
+        };
+        self.path.split('/').all(is_name) && (is_checksum(self.id()) || self.is_hidden())
     }
 }
 
@@ -80,6 +101,7 @@ impl<'a> Client<'a> {
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .user_agent(concat!("ggml-sampler/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(READ_TIMEOUT));
@@ -100,7 +122,7 @@ impl<'a> Client<'a> {
         let api = format!("{}/api/models/{}", self.endpoint, self.repo);
         let url = format!("{api}/revision/main");
         let Revision { sha: commit } = json(&url, self.get(&url, 0)?)?;
-        // Commits, paths and checksums all become names in the cache.
+        // The commit becomes a folder's name in the cache.
         if !is_checksum(&commit) {
             return Err(bad_data(&url, format!("{commit:?} is not a commit")));
         }
@@ -110,14 +132,9 @@ impl<'a> Client<'a> {
         for _ in 0..MAX_PAGES {
             let response = self.get(&url, 0)?;
             let next = next_page(&response);
-            for file in
-                json::<Vec<RemoteFile>>(&url, response)?.into_iter().filter(|file| file.kind == "file")
-            {
-                let is_name = |part: &str| {
-                    !matches!(part, "" | "." | "..")
-                        && !part.contains(|c: char| c.is_control() || c == '\\' || c == ':')
-                };
-                if file.path.split('/').all(is_name) && is_checksum(file.id()) {
+            let entries: Vec<RemoteFile> = json(&url, response)?;
+            for file in entries.into_iter().filter(|entry| entry.kind == "file") {
+                if file.is_well_formed() {
                     files.push(file);
                 } else {
                     tracing::warn!(
@@ -145,22 +162,56 @@ impl<'a> Client<'a> {
         format!("{}/{}/resolve/{commit}/{path}", self.endpoint, self.repo)
     }
 
-    /// Asks for `url` from the byte `offset` on. A server may answer with all of it, and status 200.
-    pub fn get(&self, url: &str, offset: u64) -> Result<Response<Body>> {
-        let mut request = self.agent.get(url);
-        if let Some(token) = self.token {
-            request = request.header("Authorization", format!("Bearer {token}"));
+    /// Fails for a file whose checksum is hidden, with the hub's own refusal if it gives one.
+    pub fn check_access(&self, commit: &str, file: &RemoteFile) -> Result<()> {
+        if !file.is_hidden() {
+            return Ok(());
         }
-        if offset > 0 {
-            request = request.header("Range", format!("bytes={offset}-"));
-        }
-        request.call().map_err(|error| match error {
-            ureq::Error::StatusCode(status @ (401 | 403 | 404)) => {
-                HubError::Refused { url: url.to_owned(), status }.into()
-            }
-            error => network(url, error),
-        })
+        let url = self.file_url(commit, &file.path);
+        self.get(&url, 0)?;
+        Err(bad_data(&url, "its checksum is hidden, as in a gated repository; set HF_TOKEN"))
     }
+
+    /// Asks for `url` from the byte `offset` on, and waits out a rate limit. A server may ignore the offset, and
+    /// answer with the whole file and status 200.
+    pub fn get(&self, url: &str, offset: u64) -> Result<Response<Body>> {
+        let mut n_waits = 0;
+        loop {
+            let mut request = self.agent.get(url);
+            if let Some(token) = self.token {
+                request = request.header("Authorization", format!("Bearer {token}"));
+            }
+            if offset > 0 {
+                request = request.header("Range", format!("bytes={offset}-"));
+            }
+            let response = request.call().map_err(|error| network(url, error))?;
+            match response.status().as_u16() {
+                200..300 => return Ok(response),
+                status @ (401 | 403 | 404) => {
+                    return Err(HubError::Refused { url: url.to_owned(), status }.into());
+                }
+                429 => {
+                    let seconds = seconds_to_wait(&response).unwrap_or(1 << n_waits);
+                    if n_waits == MAX_WAITS || seconds > MAX_WAIT_SECONDS {
+                        let reason = format!("too many requests; try again in {seconds} s, or set HF_TOKEN");
+                        return Err(network(url, reason));
+                    }
+                    tracing::warn!("the hub has had too many requests; waiting {seconds} s");
+                    std::thread::sleep(Duration::from_secs(seconds));
+                    n_waits += 1;
+                }
+                _ => return Err(network(url, format!("it answered {}", response.status()))),
+            }
+        }
+    }
+}
+
+/// How long a rate limit lasts, from `Retry-After: 55` or from the hub's own `RateLimit: "api";r=0;t=55`.
+fn seconds_to_wait(response: &Response<Body>) -> Option<u64> {
+    let header = |name| response.headers().get(name)?.to_str().ok();
+    let reset =
+        || header("ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t=")?.parse().ok());
+    header("retry-after").and_then(|seconds| seconds.parse().ok()).or_else(reset)
 }
 
 /// The query of the next page's URL.

@@ -1,7 +1,7 @@
 //! One file's download: resumed, checked, and only then given its name.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -43,7 +43,7 @@ pub(super) fn download(
     result
 }
 
-/// The start of a file, and its checksum so far.
+/// The part of a file that has arrived, and its checksum so far.
 struct Partial<'a> {
     remote: &'a RemoteFile,
     path: PathBuf,
@@ -55,7 +55,8 @@ struct Partial<'a> {
 impl<'a> Partial<'a> {
     fn open(remote: &'a RemoteFile, path: &Path) -> io::Result<Self> {
         create_parent(path)?;
-        let file = File::options().create(true).read(true).append(true).open(path)?;
+        // Windows cannot truncate a file that is open for appending. Reading it through puts the cursor at its end.
+        let file = File::options().create(true).read(true).write(true).truncate(false).open(path)?;
         let mut partial = Self { remote, path: path.to_owned(), file, len: 0, digest: new_digest(remote) };
         let mut kept = (&partial.file).take(partial.file.metadata()?.len());
         let mut buffer = vec![0; BUFFER_LEN];
@@ -66,6 +67,7 @@ impl<'a> Partial<'a> {
         Ok(partial)
     }
 
+    /// Asks for the rest of the file until it is whole, or attempts stop getting further.
     fn complete(&mut self, client: &Client<'_>, url: &str, progress: Report<'_>) -> Result<()> {
         let (mut furthest, mut stalls) = (self.len, 0);
         while self.len < self.remote.size {
@@ -89,7 +91,7 @@ impl<'a> Partial<'a> {
     fn receive(&mut self, client: &Client<'_>, url: &str, progress: Report<'_>) -> Result<()> {
         let response = client.get(url, self.len)?;
         if self.len > 0 && response.status() != StatusCode::PARTIAL_CONTENT {
-            self.file.set_len(0).map_err(at(&self.path))?;
+            self.file.set_len(0).and_then(|()| self.file.rewind()).map_err(at(&self.path))?;
             (self.len, self.digest) = (0, new_digest(self.remote));
         }
         let total = self.remote.size;
@@ -121,6 +123,7 @@ impl<'a> Partial<'a> {
     }
 }
 
+/// The hub gives a large file's SHA-256, and for any other the SHA-1 of its Git object.
 fn new_digest(file: &RemoteFile) -> Context {
     if file.lfs.is_some() {
         return Context::new(&SHA256);

@@ -14,6 +14,7 @@ mod client;
 mod download;
 mod source;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{env, fmt, fs};
 
@@ -48,7 +49,10 @@ pub enum HubError {
     },
 
     /// The repository does not exist, or is private or gated.
-    #[error("{url} answered {status}: check the model's name, and set HF_TOKEN if it is private or gated")]
+    #[error(
+        "{url} answered {status}: check the model's name. If it is private or gated, set HF_TOKEN to the token of an \
+         account that has been given access on the model's page"
+    )]
     #[non_exhaustive]
     Refused {
         /// What was asked for.
@@ -117,7 +121,7 @@ pub struct Progress<'a> {
 }
 
 type Report<'a> = &'a mut dyn FnMut(Progress<'_>);
-/// Takes the weights that are converted, and their total.
+/// Receives how many weights have been converted, and how many there are.
 type Counter<'a> = &'a mut dyn FnMut(u64, u64);
 
 /// A Hugging Face hub, and the cache of its files that other Hugging Face clients share.
@@ -143,7 +147,7 @@ impl Hub {
     /// # Errors
     /// If no variable names a cache, and there is no home directory.
     pub fn from_env() -> Result<Self> {
-        let path = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let path = |name| env::var_os(name).filter(|value| !value.is_empty()).map(expand);
         let text = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let user_cache = path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
         let home = path("HF_HOME").or_else(|| Some(user_cache?.join("huggingface")));
@@ -224,7 +228,7 @@ impl Hub {
             let Some(listing) = cache.listing() else { return Err(otherwise) };
             let converts = !listing.files.iter().any(|file| file.path.ends_with(".gguf"));
             match (Job { repo, cache: &cache, listing, client: None, with_projector }).run(progress) {
-                // A cached configuration tells that, while a projector in GGUF may just not have been fetched.
+                // A cached `config.json` shows that a model has no projector. A GGUF projector may just not be cached.
                 Err(error @ Error::Hub(HubError::NoProjector { .. })) if converts => Err(error),
                 Err(Error::Hub(_)) => Err(otherwise),
                 result => result,
@@ -246,6 +250,13 @@ impl Hub {
             Err(error) => Err(error),
         }
     }
+}
+
+/// Expands `~` and `$NAME` in a path, as `huggingface_hub` does. No shell has done so for a value from a `.env` file.
+fn expand(path: OsString) -> PathBuf {
+    let Some(text) = path.to_str() else { return path.into() };
+    let home = || env::home_dir()?.into_os_string().into_string().ok();
+    shellexpand::full_with_context_no_errors(text, home, |name| env::var(name).ok()).into_owned().into()
 }
 
 impl fmt::Debug for Hub {
@@ -304,6 +315,7 @@ impl Job<'_> {
             return Err(HubError::NoSuchModel { model, available }.into());
         };
         if let Some(client) = self.client.filter(|_| !cache::has_size(&path, file.size)) {
+            client.check_access(&self.listing.commit, file)?;
             let _lock = self.cache.lock(file.id(), name, progress)?;
             let blob = self.cache.blob(file.id());
             if !cache::has_size(&path, file.size) {
