@@ -156,9 +156,16 @@ fn unsupported(feature: impl Display) -> Error {
     ConvertError::Unsupported { feature: feature.to_string() }.into()
 }
 
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+/// A text file, without the byte-order mark that some editors put first.
+fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).map_err(at(path))?;
-    serde_json::from_slice(&bytes).map_err(|error| corrupt(path, error))
+    let text =
+        str::from_utf8(&bytes).map_err(|error| corrupt(path, format_args!("{error}; it must be UTF-8")))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).map_err(|error| corrupt(path, error))
 }
 
 fn read_optional_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {

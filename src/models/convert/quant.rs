@@ -1,10 +1,9 @@
-//! ggml's weight formats.
+//! The types that weights are converted to, by ggml's own quantiser.
 
 use std::fmt;
 use std::str::FromStr;
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
+use ggml_sys as sys;
 
 use crate::models::gguf::{Header, TensorType};
 use crate::{Error, Result};
@@ -51,42 +50,26 @@ impl FromStr for Quant {
     }
 }
 
-/// Appends `values`, a whole number of blocks, as `kind`.
-pub(super) fn encode(values: &[f32], kind: TensorType, out: &mut Vec<u8>) {
-    let blocks = values.as_chunks::<32>().0;
-    match kind {
-        TensorType::F32 => out.extend(values.iter().flat_map(|value| value.to_le_bytes())),
-        TensorType::F16 => {
-            let mut halves = vec![f16::ZERO; values.len()];
-            halves.convert_from_f32_slice(values);
-            out.extend(halves.iter().flat_map(|half| half.to_le_bytes()));
-        }
-        TensorType::Q8_0 => blocks.iter().for_each(|block| q8_0(block, out)),
-        TensorType::Q4_0 => blocks.iter().for_each(|block| q4_0(block, out)),
+/// Appends `values` as `kind`. The output is in 16-bit words because ggml's blocks must be aligned to two bytes.
+///
+/// # Panics
+/// If `values` is not a whole number of blocks.
+#[allow(unsafe_code)]
+pub(super) fn encode(values: &[f32], kind: TensorType, out: &mut Vec<u16>) {
+    let (block_len, block_bytes) = kind.block();
+    assert!(values.len().is_multiple_of(block_len), "{} weights cannot be {kind:?}", values.len());
+    let (start, n_blocks) = (out.len(), values.len() / block_len);
+    out.resize(start + n_blocks * block_bytes / size_of::<u16>(), 0);
+    // SAFETY: the blocks go in as one row each, and `out` has room for them. These types need no importance matrix.
+    unsafe {
+        sys::ggml_quantize_chunk(
+            kind as sys::ggml_type,
+            values.as_ptr(),
+            out[start..].as_mut_ptr().cast(),
+            0,
+            n_blocks as i64,
+            block_len as i64,
+            std::ptr::null(),
+        );
     }
-}
-
-/// A scale, then each weight as a signed multiple of it.
-fn q8_0(block: &[f32; 32], out: &mut Vec<u8>) {
-    let inverse = write_scale(extreme(block).abs() / 127.0, out);
-    out.extend(block.map(|value| (value * inverse).round() as i8 as u8));
-}
-
-/// A scale that takes the extreme weight to -8, then multiples plus 8: the block's first half in
-/// the low nibbles, and its second in the high ones.
-fn q4_0(block: &[f32; 32], out: &mut Vec<u8>) {
-    let inverse = write_scale(extreme(block) / -8.0, out);
-    let nibbles = block.map(|value| ((value * inverse + 8.5) as u8).min(15));
-    out.extend((0..16).map(|i| nibbles[i] | nibbles[i + 16] << 4));
-}
-
-/// The first weight of the largest magnitude.
-fn extreme(block: &[f32; 32]) -> f32 {
-    block.iter().fold(0.0, |best: f32, &value| if value.abs() > best.abs() { value } else { best })
-}
-
-/// Appends a block's scale, and returns its inverse.
-fn write_scale(scale: f32, out: &mut Vec<u8>) -> f32 {
-    out.extend(f16::from_f32(scale).to_le_bytes());
-    if scale == 0.0 { 0.0 } else { scale.recip() }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Config, at, corrupt, read_json, read_optional_json, unsupported};
+use super::{Config, corrupt, read_json, read_optional_json, read_text, unsupported};
 use crate::Result;
 use crate::models::gguf::{Header, TokenType};
 
@@ -269,7 +269,7 @@ fn describe_special_tokens(
 fn chat_template(dir: &Path, settings: &Value) -> Result<Option<String>> {
     let path = dir.join("chat_template.jinja");
     if path.exists() {
-        return std::fs::read_to_string(&path).map(Some).map_err(at(&path));
+        return read_text(&path).map(Some);
     }
     let template = match &settings["chat_template"] {
         Value::Array(named) => {

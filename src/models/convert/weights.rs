@@ -133,26 +133,26 @@ impl Weight<'_> {
         let row_len = self.source.shape.get(1).copied().unwrap_or(1);
         let chunk_rows = self.rotary_head.unwrap_or(CHUNK_LEN.div_ceil(row_len));
         let limit = if self.kind == TensorType::F32 { f32::MAX } else { half::f16::MAX.to_f32() };
-        let mut bytes = Vec::new();
+        let mut encoded = Vec::new();
         self.source.read(chunk_rows * row_len, |values| {
             if let Some(value) = values.iter().find(|value| value.is_nan() || value.abs() > limit) {
                 let reason =
                     format!("{} holds {value}, and weights must lie within ±{limit}", self.source_name);
                 return Err(corrupt(&self.source.file, reason));
             }
-            bytes.clear();
+            encoded.clear();
             if self.rotary_head.is_some() {
                 // transformers pairs each row of a head's first half with one of its second half,
                 // and ggml pairs neighbours.
                 let (first, second) = values.split_at(values.len() / 2);
                 for (a, b) in first.chunks(row_len).zip(second.chunks(row_len)) {
-                    quant::encode(a, self.kind, &mut bytes);
-                    quant::encode(b, self.kind, &mut bytes);
+                    quant::encode(a, self.kind, &mut encoded);
+                    quant::encode(b, self.kind, &mut encoded);
                 }
             } else {
-                quant::encode(values, self.kind, &mut bytes);
+                quant::encode(values, self.kind, &mut encoded);
             }
-            write(&bytes, values.len())
+            write(bytemuck::cast_slice(&encoded), values.len())
         })
     }
 }
