@@ -29,6 +29,26 @@ const ADVICE: [(&[&str], &str); 10] = [
     (&["co", "color", "prio", "fit"], "the command has no such setting: leave it out"),
 ];
 
+/// The library's settings whose flags have other names.
+const FLAGS_OF_SETTINGS: [(&str, &str); 4] = [
+    ("n_ctx", "--ctx-size"),
+    ("n_batch", "--batch-size"),
+    ("n_ubatch", "--ubatch-size"),
+    ("n_sampling_outputs_max", "--n-sampling-outputs-max, or else by --parallel and --draft"),
+];
+
+/// Tips on the flags that bear on an error, whose message names the library's settings.
+pub fn flags_behind(error: &ggml_sampler::Error) -> impl Iterator<Item = String> {
+    let message = error.to_string();
+    let named = FLAGS_OF_SETTINGS.iter().filter(move |(setting, _)| message.contains(setting));
+    let is_full = match error {
+        ggml_sampler::Error::Invalid { rule, .. } => rule.contains("in a context of"),
+        error => matches!(error, ggml_sampler::Error::CacheFull),
+    };
+    let tips = named.map(|(setting, flag)| format!("{setting} is set by {flag}"));
+    tips.chain(is_full.then(|| "--ctx-size sets how many tokens the context holds".to_owned()))
+}
+
 /// Turns `-ngl` into `--ngl` wherever a flag may stand, and the subcommand has one of that name.
 pub fn with_double_dashes(
     mut cli: Command,
@@ -46,16 +66,24 @@ pub fn with_double_dashes(
         let (name, attached) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
         let name = name.replace('_', "-");
         let Some(known) = command.get_arguments().find(|known| is_called(known, &name)) else {
-            let advice =
-                ADVICE.iter().find(|(names, _)| command.get_name() == "generate" && names.contains(&&*name));
             let refusal =
                 |advice| clap::Error::raw(ErrorKind::UnknownArgument, format!("{text}: {advice}\n"));
-            return advice.map(|(_, advice)| refusal(advice)).map_or(Ok(arg), Err);
+            return advice(command, &name).map(refusal).map_or(Ok(arg), Err);
         };
         is_value = attached.is_empty() && known.get_num_args().is_some_and(|values| values.min_values() > 0);
         Ok(if name.len() > 1 { format!("--{name}{attached}").into() } else { arg })
     };
     args.map(rewrite).collect()
+}
+
+/// What to do about a flag that `command` does not have, if there is more to say than that.
+fn advice(command: &Command, flag: &str) -> Option<&'static str> {
+    if let Some(generate) = command.find_subcommand("generate") {
+        let is_generates = generate.get_arguments().any(|known| is_called(known, flag));
+        return is_generates.then_some("a subcommand comes first, as in `ggml-sampler generate -p Hello`");
+    }
+    let known = ADVICE.iter().find(|(names, _)| command.get_name() == "generate" && names.contains(&flag));
+    known.map(|&(_, advice)| advice)
 }
 
 fn is_called(arg: &Arg, name: &str) -> bool {

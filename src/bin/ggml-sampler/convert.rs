@@ -2,14 +2,12 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use ggml_sampler::convert::{Quant, convert, convert_projector, has_projector};
 use ggml_sampler::hub::{HubError, ModelSource, Repo, Stage};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::input::at;
+use crate::signals::Interruption;
 use crate::{Error, Result, output, progress};
 
 #[derive(clap::Args)]
@@ -63,11 +61,8 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let projector = projector.map(|origin| (origin, target.with_file_name(beside)));
 
-    let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, interrupted.clone()).map_err(at(&target))?;
-    }
-    // Everything unfinished lies in one directory, which is removed on failure and on Ctrl-C.
+    let interruption = Interruption::watch().map_err(at(&target))?;
+    // Everything unfinished lies in one directory, which is removed on failure and on a signal.
     let scratch = tempfile::tempdir_in(target.parent().unwrap_or(Path::new("."))).map_err(at(&target))?;
     let mut made = Vec::new();
     // The projector is the quicker to make, so a fault in it shows early.
@@ -77,10 +72,10 @@ pub fn run(args: &Args) -> Result<()> {
         let report = |done, total| {
             bar.set_length(total);
             bar.set_position(done);
-            if interrupted.load(Ordering::Relaxed) {
+            if let Some(status) = interruption.exit_status() {
                 bar.finish_and_clear();
                 let _ = fs::remove_dir_all(scratch.path());
-                std::process::exit(130);
+                std::process::exit(status);
             }
         };
         match origin {

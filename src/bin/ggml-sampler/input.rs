@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
 
-/// More than any prompt, grammar or parameter file, and an end to reading `/dev/zero`.
+/// No prompt, grammar or parameter file is this large. The limit stops an endless input, such as `/dev/zero`.
 const MAX_BYTES: u64 = 64 << 20;
 
 /// Opens a file, or standard input for `-`.
@@ -35,8 +35,11 @@ pub fn read(path: &Path) -> Result<String> {
     utf8(&bytes).map(str::to_owned).map_err(at(path))
 }
 
+/// `bytes` as text, without a byte-order mark.
 pub fn utf8(bytes: &[u8]) -> Result<&str, String> {
-    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
+    // Without its mark, UTF-16 in most alphabets is valid UTF-8 in which every other byte is a control code.
+    let n_controls = bytes.iter().filter(|&&byte| byte < b'\t').count();
+    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || 3 * n_controls > bytes.len() {
         return Err("the text is UTF-16; save it as UTF-8".into());
     }
     let text = str::from_utf8(bytes).map_err(|error| format!("byte {} is not UTF-8", error.valid_up_to()))?;

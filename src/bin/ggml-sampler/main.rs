@@ -17,6 +17,7 @@ mod rpc_server;
 mod sample;
 mod sampling;
 mod score;
+mod signals;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -91,6 +92,9 @@ fn main() -> ExitCode {
         Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(error) => {
             let _ = writeln!(io::stderr(), "error: {}", output::printable(&error.to_string()));
+            if let Error::Library(error) = &error {
+                arguments::flags_behind(error).for_each(|tip| output::aside(&format!("tip: {tip}\n")));
+            }
             ExitCode::FAILURE
         }
     }
@@ -108,7 +112,6 @@ fn log(verbosity: u8) {
     };
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).without_time();
     tracing_subscriber::registry().with(lines).with(levels).init();
-    ggml_sampler::graph::log_to_tracing();
 }
 
 #[test]
