@@ -16,14 +16,15 @@ impl Order {
     }
 
     /// A layout for a server: it covers the chain of any [`SamplingParams`] in this order that fit
-    /// `capacities`, with or without a constraint.
+    /// `capacities`, with or without a constraint. It also covers chains in this order that end with [`Chain::greedy`].
     ///
     /// ```
-    /// use ggml_sampler::{Capacities, Order, SamplingParams};
+    /// use ggml_sampler::{Capacities, Chain, Order, SamplingParams};
     ///
     /// let layout = Order::Vllm.layout(&Capacities::default());
     /// let params = SamplingParams::from_json(r#"{"order": "vllm", "top_p": 0.9, "logprobs": 5}"#)?;
     /// layout.covers(&params.chain(None)?.constrained())?;
+    /// layout.covers(&Chain::new().greedy())?;
     /// # Ok::<(), ggml_sampler::Error>(())
     /// ```
     pub fn layout(self, capacities: &Capacities) -> Layout {
@@ -53,7 +54,7 @@ impl Order {
             (SamplerName::AdaptiveP, _) => chain,
         });
         let all = all.min_keep(2).readback(readback);
-        let mut chains = vec![all.clone().adaptive_p(0.0, ADAPTIVE_DECAY, 0)];
+        let mut chains = vec![all.clone().greedy(), all.clone().adaptive_p(0.0, ADAPTIVE_DECAY, 0)];
         // Mirostat has no top-k, so it cannot be narrow.
         if max_top_k.is_none() {
             chains.push(all.clone().mirostat(MIROSTAT_TAU, MIROSTAT_ETA, 0));
