@@ -34,7 +34,12 @@ fn main() {
     if with_llama {
         shim.define("GGML_SYS_LLAMA", None);
     }
-    shim.cpp(true).std("c++17").includes(&includes).file("src/shim.cpp").compile("ggml_sys_shim");
+    shim.cpp(true).std("c++17").includes(&includes).file("src/shim.cpp");
+    // The usual /EHsc assumes that `extern "C"` functions never throw, and would drop the shim's handler.
+    if shim.get_compiler().is_like_msvc() {
+        shim.flag("/EHs");
+    }
+    shim.compile("ggml_sys_shim");
 }
 
 /// The headers of the libraries that `llama-cpp-sys-2` built or found.

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
 #include <stdexcept>
 
@@ -42,6 +43,13 @@ extern "C" bool ggml_sys_throw_on_abort(bool throws) {
     throws_on_abort = throws;
     return before;
 }
+
+#if defined(__APPLE__) && defined(GGML_SYS_LLAMA)
+// With residency sets, Metal's backend aborts at exit if a buffer is still alive, as one is when a model sits in a static
+// or the program calls exit(). So they are off, unless the user has set how long they last. This runs before main().
+[[maybe_unused]] static const int no_residency =
+    std::getenv("GGML_METAL_RESIDENCY_KEEP_ALIVE_S") ? 0 : setenv("GGML_METAL_NO_RESIDENCY", "1", 0);
+#endif
 
 #ifdef GGML_SYS_LLAMA
 #include <llama.h>

@@ -143,6 +143,23 @@ impl Device {
         })
     }
 
+    /// Whether the device can find the largest value of a row. The GPU of a virtual Mac cannot, and runs few of a
+    /// model's ops too.
+    #[cfg(feature = "llama")]
+    pub(crate) fn runs_argmax(&self) -> bool {
+        let params =
+            sys::ggml_init_params { mem_size: 4096, mem_buffer: std::ptr::null_mut(), no_alloc: true };
+        // SAFETY: the context has room for two tensors without data, and is freed after their last use.
+        unsafe {
+            let context = sys::ggml_init(params);
+            let node = sys::ggml_argmax(context, sys::ggml_new_tensor_1d(context, sys::GGML_TYPE_F32, 256));
+            let is_supported = sys::catch(|| sys::ggml_backend_dev_supports_op(self.raw, node));
+            sys::ggml_free(context);
+            // A device that throws is kept, so that its failure is reported when it is started.
+            is_supported.unwrap_or(true)
+        }
+    }
+
     pub(crate) fn kind(&self) -> sys::ggml_backend_dev_type {
         // SAFETY: the device is valid.
         unsafe { sys::ggml_backend_dev_type(self.raw) }
@@ -213,18 +230,26 @@ impl fmt::Debug for Device {
 /// Loads the backend libraries, once, unless the backends are linked in or the host has loaded them.
 pub(crate) fn load_backends() {
     static LOADED: Once = Once::new();
-    // SAFETY: `Once` keeps this crate's other users of the registry out, and `dir` is a C string.
+    // SAFETY: `Once` keeps this crate's other users of the registry out, and each folder is a C string.
     LOADED.call_once(|| unsafe {
+        super::log::listen_once();
         sys::ggml_time_init();
         let no_cpu = || sys::ggml_backend_dev_by_type(sys::GGML_BACKEND_DEVICE_TYPE_CPU).is_null();
-        // Libraries shipped beside the executable win over those in the build directory.
-        if no_cpu() {
-            sys::ggml_backend_load_all();
-        }
-        if no_cpu()
-            && let Some(Ok(dir)) = sys::BACKENDS_DIR.map(CString::new)
-        {
-            sys::ggml_backend_load_all_from_path(dir.as_ptr());
+        let Some(built) = sys::BACKENDS_DIR else {
+            // Only an installed ggml knows where its backends are.
+            if no_cpu() {
+                sys::ggml_backend_load_all();
+            }
+            return;
+        };
+        // ggml's own search includes the working folder, where anyone's library might lie.
+        let executable = std::env::current_exe().ok();
+        for folder in executable.iter().filter_map(|path| path.parent()?.to_str()).chain([built]) {
+            if no_cpu()
+                && let Ok(folder) = CString::new(folder)
+            {
+                sys::ggml_backend_load_all_from_path(folder.as_ptr());
+            }
         }
     });
 }

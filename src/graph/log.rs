@@ -1,18 +1,18 @@
 //! ggml's and llama.cpp's log.
 //!
-//! The log is process-wide and belongs to the host. To give errors their reason, the crate listens
-//! in and passes every message on to whoever had the log before.
+//! The log is process-wide. Unless the host has given ggml a callback of its own, it goes to `tracing`, so a program
+//! without a subscriber is quiet. The crate listens in either way, since errors get their reason from the log.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Once, OnceLock};
 
 use ggml_sys as sys;
 
-/// The callback that the listener replaced.
-static PREVIOUS: OnceLock<sys::ggml_log_callback> = OnceLock::new();
+/// The callback that the host had set before the crate began to listen.
+static HOST_CALLBACK: OnceLock<sys::ggml_log_callback> = OnceLock::new();
 static TO_TRACING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
@@ -23,9 +23,9 @@ thread_local! {
     static LEVEL: Cell<sys::ggml_log_level> = const { Cell::new(sys::GGML_LOG_LEVEL_INFO) };
 }
 
-/// Sends ggml's and llama.cpp's log to `tracing`, with the target `ggml`, instead of standard error.
+/// Sends ggml's and llama.cpp's log to `tracing`, with the target `ggml`, even if the host has set a log callback.
 ///
-/// Without a subscriber this silences them. Call it at start-up, before other threads use ggml.
+/// Without such a callback the log goes there anyway. Call this at start-up, before other threads use ggml.
 pub fn log_to_tracing() {
     TO_TRACING.store(true, Ordering::Relaxed);
     listen();
@@ -34,21 +34,40 @@ pub fn log_to_tracing() {
 /// Runs `body`, and returns the errors that it logged on this thread, oldest first.
 ///
 /// There are none if the host has since replaced the log's callback.
-#[cfg(feature = "llama")]
 pub(crate) fn capture_errors<T>(body: impl FnOnce() -> T) -> (T, Vec<String>) {
-    static LISTENING: std::sync::Once = std::sync::Once::new();
-    LISTENING.call_once(listen);
+    listen_once();
     let outer = ERRORS.replace(Some(Vec::new()));
     let result = body();
     (result, ERRORS.replace(outer).unwrap_or_default())
 }
 
+/// Why a call failed, from the errors that it logged.
+pub(crate) fn reason(errors: &[String]) -> String {
+    // Each line starts with a function's name, and the later ones only repeat that it failed.
+    let Some(line) = errors.first() else { return "it failed, and ggml's log has the reason".into() };
+    line.split_once(": ")
+        .filter(|(name, _)| !name.contains(' '))
+        .map_or(line.as_str(), |(_, text)| text.trim_start_matches("error: "))
+        .into()
+}
+
+/// Begins to listen. This comes before the first call into ggml, since backends log as they start.
+pub(super) fn listen_once() {
+    static LISTENING: Once = Once::new();
+    LISTENING.call_once(listen);
+}
+
 fn listen() {
-    let (mut previous, mut data) = (None, ptr::null_mut());
+    let (mut current, mut default, mut data) = (None, None, ptr::null_mut());
     // SAFETY: the pointers are writable. The callback's data stays as it was, and is passed on.
     unsafe {
-        sys::ggml_log_get(&mut previous, &mut data);
-        PREVIOUS.get_or_init(|| previous);
+        sys::ggml_log_get(&mut current, &mut data);
+        HOST_CALLBACK.get_or_init(|| {
+            // Setting no callback restores ggml's default one, which no public header names.
+            sys::ggml_log_set(None, data);
+            sys::ggml_log_get(&mut default, &mut data);
+            current.filter(|&current| default.is_none_or(|default| !ptr::fn_addr_eq(current, default)))
+        });
         sys::ggml_log_set(Some(on_message), data);
         #[cfg(feature = "llama")]
         sys::llama_log_set(Some(on_message), data);
@@ -65,15 +84,15 @@ unsafe extern "C-unwind" fn on_message(level: sys::ggml_log_level, text: *const 
         let _ =
             ERRORS.try_with(|errors| errors.borrow_mut().as_mut().map(|all| all.push(message.trim().into())));
     }
-    if TO_TRACING.load(Ordering::Relaxed) {
-        // A subscriber's panic must not unwind into C.
-        let _ = std::panic::catch_unwind(|| trace(level, &message));
-    } else if let Some(Some(previous)) = PREVIOUS.get() {
+    match HOST_CALLBACK.get() {
         // SAFETY: these are the arguments that ggml would have given it.
-        unsafe { previous(level, text, data) };
+        Some(Some(callback)) if !TO_TRACING.load(Ordering::Relaxed) => unsafe { callback(level, text, data) },
+        // A subscriber's panic must not unwind into C.
+        _ => drop(std::panic::catch_unwind(|| trace(level, &message))),
     }
 }
 
+/// Gathers the pieces of a line, and makes an event of each whole line.
 fn trace(level: sys::ggml_log_level, piece: &str) {
     if level != sys::GGML_LOG_LEVEL_CONT {
         LEVEL.set(level);

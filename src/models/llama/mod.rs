@@ -33,7 +33,7 @@ pub use params::{LoadMode, ModelParams, SplitMode};
 pub use projector::{Projector, ProjectorParams};
 pub use tokenizer::TokenizeFlags;
 
-use crate::graph::log::capture_errors;
+use crate::graph::log::{capture_errors, reason};
 
 fn thrown(exception: ggml_sys::Exception) -> crate::Error {
     crate::Error::Backend(exception.0)
@@ -47,14 +47,4 @@ unsafe fn create<T>(create: impl FnOnce() -> *mut T) -> Result<NonNull<T>, Strin
     // SAFETY: as the caller promises, and nothing is left of a failed attempt.
     let (raw, errors) = capture_errors(|| unsafe { ggml_sys::catch_assertions(create) });
     NonNull::new(raw.map_err(|exception| exception.0)?).ok_or_else(|| reason(&errors))
-}
-
-/// Why llama.cpp failed, from the errors that it logged.
-fn reason(errors: &[String]) -> String {
-    // Each line starts with a function's name, and the later ones only repeat that it failed.
-    let Some(line) = errors.first() else { return "llama.cpp failed; its log has the reason".into() };
-    line.split_once(": ")
-        .filter(|(name, _)| !name.contains(' '))
-        .map_or(line.as_str(), |(_, text)| text.trim_start_matches("error: "))
-        .into()
 }
