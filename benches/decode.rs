@@ -5,12 +5,6 @@
 //! The generated model is small and its vocabulary is wide, so sampling is a larger share of its
 //! step than of a real model's. The time saved per step carries over; the ratio does not.
 
-#[path = "../tests/common/stock.rs"]
-mod stock;
-#[allow(dead_code)]
-#[path = "../tests/common/tiny.rs"]
-mod tiny;
-
 use std::error::Error;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -19,8 +13,9 @@ use clap::{Parser, ValueEnum};
 use ggml_sampler::{
     Batch, Chain, Context, ContextParams, Device, Form, Logits, Model, ModelParams, Token, decode_sample,
 };
-use stock::{Sampler, Stock};
-use tiny::{Arch, Tiny};
+use testkit::stock;
+use testkit::stock::{Sampler, Stock};
+use testkit::{Arch, Tiny};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -92,7 +87,6 @@ struct Setup {
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    ggml_sampler::graph::log_to_tracing();
     let device = Device::by_name(&options.device)?;
     let threads = options.threads.unwrap_or(std::thread::available_parallelism()?.get());
     let generated = tempfile::NamedTempFile::new()?;

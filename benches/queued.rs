@@ -1,22 +1,13 @@
 //! Queued steps beside single ones, on an RPC device behind a relay that adds 10 ms each way.
 
-#[path = "../examples/own_model/cells.rs"]
-mod cells;
-#[path = "../tests/common/mod.rs"]
-mod common;
-#[path = "../examples/own_model/llama.rs"]
-mod llama;
-#[path = "../tests/common/relay.rs"]
-mod relay;
-#[path = "../tests/common/server.rs"]
-mod server;
-
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use common::{Arch, Quant, Size, Tiny};
 use ggml_sampler::{Batch, Chain, Context, ContextParams, Device, Result, decode_sample_n};
-use relay::{Link, Relay};
+use testkit::llama;
+use testkit::relay::{Link, Relay};
+use testkit::server;
+use testkit::{Arch, Quant, Size, Tiny};
 
 const STEPS: usize = 16;
 const ROUNDS: usize = 9;
@@ -31,10 +22,7 @@ fn main() -> Result<()> {
     println!("{STEPS} steps, {DELAY:?} each way, median of {ROUNDS}");
     println!("{:<20} {:>10} {:>10} {:>9}", "model", "single ms", "queued ms", "speed-up");
     compare("two tiny layers", &Tiny::new(Arch::Dense).path(), &device, &relay)?;
-    if let Some(path) = common::smollm2(Size::M135, Quant::Q8_0) {
-        compare("SmolLM2-135M Q8_0", &path, &device, &relay)?;
-    }
-    Ok(())
+    compare("SmolLM2-135M Q8_0", &testkit::smollm2(Size::M135, Quant::Q8_0), &device, &relay)
 }
 
 fn compare(name: &str, path: &Path, device: &Device, relay: &Relay) -> Result<()> {

@@ -19,7 +19,6 @@ const MAX_TURNS: usize = 6;
 const MAX_CHARACTERS: usize = 2000;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    ggml_sampler::graph::log_to_tracing();
     let argument = |index, default: &str| std::env::args().nth(index).unwrap_or(default.into());
     let (folder, question) = (argument(1, env!("CARGO_MANIFEST_DIR")), argument(2, QUESTION));
     let source: ModelSource = argument(3, "HuggingFaceTB/SmolLM2-1.7B-Instruct").parse()?;

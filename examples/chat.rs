@@ -10,7 +10,6 @@ use ggml_sampler::hub::ModelSource;
 use ggml_sampler::{Chain, Context, ContextParams, Model};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    ggml_sampler::graph::log_to_tracing();
     let name = std::env::args().nth(1).unwrap_or("HuggingFaceTB/SmolLM2-135M-Instruct".into());
     let model = Model::load(name.parse::<ModelSource>()?.resolve(|_| ())?)?;
     let chain = Chain::new().top_k(40).min_p(0.05).temperature(0.7).dist(42);

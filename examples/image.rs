@@ -8,7 +8,6 @@ use ggml_sampler::hub::Hub;
 use ggml_sampler::{Chain, Context, ContextParams, Image, Model, Projector};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    ggml_sampler::graph::log_to_tracing();
     let mut args = std::env::args().skip(1);
     let image = Image::open(args.next().ok_or("give the path of a picture, and then some questions")?)?;
 

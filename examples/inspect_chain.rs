@@ -11,7 +11,6 @@ const BAR: usize = 40;
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut args = std::env::args().skip(1);
     let path = args.next().ok_or("usage: inspect_chain MODEL.gguf [PROMPT]")?;
-    ggml_sampler::graph::log_to_tracing();
     let model = Model::load(path)?;
     let prompt = model.tokenize(&args.next().unwrap_or_else(|| "The lighthouse keeper".to_owned()))?;
 

@@ -37,7 +37,6 @@ const PROMPT: &str = "Write this hotel booking as JSON: \
     Ada Lovelace would like a double room in Turin for 3 nights, with breakfast.";
 
 fn main() -> Result<(), Box<dyn Error>> {
-    ggml_sampler::graph::log_to_tracing();
     let name = std::env::args().nth(1).unwrap_or("HuggingFaceTB/SmolLM2-360M-Instruct".into());
     let model = Model::load(name.parse::<ModelSource>()?.resolve(|_| ())?)?;
 

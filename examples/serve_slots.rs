@@ -12,7 +12,6 @@ use ggml_sampler::samplers::Penalties;
 use ggml_sampler::{Chain, Context, ContextParams, Layout, Model};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    ggml_sampler::graph::log_to_tracing();
     let name = std::env::args().nth(1).unwrap_or("HuggingFaceTB/SmolLM2-135M-Instruct".into());
     let model = Model::load(name.parse::<ModelSource>()?.resolve(|_| ())?)?;
 

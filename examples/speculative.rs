@@ -13,7 +13,6 @@ fn load(argument: usize, default: &str) -> Result<Model> {
 }
 
 fn main() -> Result<()> {
-    ggml_sampler::graph::log_to_tracing();
     let target = load(1, "HuggingFaceTB/SmolLM2-360M-Instruct")?;
     let draft = load(2, "HuggingFaceTB/SmolLM2-135M-Instruct")?;
     let chain = Chain::new().top_k(40).temperature(0.8).dist(42);

@@ -1,12 +1,10 @@
 //! Chat templates: their dialect, and that a message can't write a control token.
 
-mod common;
-
-use common::{Arch, Tiny, Vocab};
 use ggml_sampler::chat::{ChatTemplate, Message};
 use ggml_sampler::{Error, Model, Token, TokenKind, TokenizeFlags};
 use proptest::prelude::*;
 use serde_json::json;
+use testkit::{Arch, Tiny, Vocab};
 
 fn models() -> [Model; 2] {
     [Vocab::ByteLevel, Vocab::SentencePiece]
@@ -169,10 +167,9 @@ fn a_missing_broken_refusing_or_endless_template_is_an_error() {
     }
 }
 
-#[cfg(feature = "hub")]
 #[test]
 fn smollm2_gets_the_prompt_that_transformers_gives_it() {
-    let Some(path) = common::smollm2(common::Size::M135, common::Quant::Q8_0) else { return };
+    let path = testkit::smollm2(testkit::Size::M135, testkit::Quant::Q8_0);
     let expected = [
         1, 9690, 198, 2683, 359, 253, 5356, 5646, 11173, 3365, 3511, 308, 34519, 28, 7018, 411, 407, 19712,
         8182, 2, 198, 1, 4093, 198, 26843, 17, 2, 198, 1, 520, 9531, 198,

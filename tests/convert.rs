@@ -1,21 +1,14 @@
 //! Conversion from safetensors. Expected tokens and logits are from transformers 5.27.1, in F32.
 
-mod common;
-#[path = "common/peer.rs"]
-mod peer;
-#[path = "common/safetensors.rs"]
-mod safetensors;
-
 use std::fs;
 use std::path::PathBuf;
 
 use ggml_sampler::convert::{ConvertError, Quant, convert, convert_projector};
 use ggml_sampler::{Error, Result};
-use peer::Peer;
 use serde_json::json;
 use tempfile::TempDir;
-
-use self::safetensors::Checkpoint;
+use testkit::peer::Peer;
+use testkit::safetensors::Checkpoint;
 
 struct Folder(TempDir);
 
@@ -53,12 +46,11 @@ fn failure(change: Change) -> Error {
 
 type Change = fn(&mut Checkpoint);
 
-#[cfg(feature = "hub")]
 #[test]
 fn smollm2_agrees_with_transformers() {
     let best = [(7042, 15.965), (260, 15.397), (3807, 14.235), (1217, 12.679), (2250, 12.518)];
     for (quant, tolerance) in [(Quant::F16, 0.05), (Quant::Q8_0, 0.5)] {
-        let Some(path) = common::smollm2(common::Size::M135, quant) else { return };
+        let path = testkit::smollm2(testkit::Size::M135, quant);
         let peer = Peer::load(&path);
         let expected = [
             788, 216, 33, 41, 38, 41, 28, 216, 15486, 46494, 216, 12123, 366, 23, 15107, 116, 218, 3683, 982,
@@ -115,6 +107,19 @@ fn shards_and_the_newer_config_give_the_same_file() {
     let theta = other.config["rope_theta"].take();
     other.config["rope_parameters"] = json!({"rope_type": "default", "rope_theta": theta});
     assert!(converted(&other, Quant::Q8_0) == converted(&Checkpoint::new(), Quant::Q8_0));
+}
+
+#[test]
+fn byte_order_marks_change_nothing() {
+    let checkpoint = Checkpoint { n_shards: 2, ..Checkpoint::new() };
+    let folder = Folder::new(&checkpoint);
+    for (name, bytes) in checkpoint.files().iter().filter(|(name, _)| !name.ends_with(".safetensors")) {
+        fs::write(folder.0.path().join(name), ["\u{feff}".as_bytes(), bytes].concat()).unwrap();
+    }
+    assert!(fs::read(folder.convert(Quant::Q8_0).unwrap()).unwrap() == converted(&checkpoint, Quant::Q8_0));
+
+    fs::write(folder.0.path().join("config.json"), b"\xff\xfe{\0}\0").unwrap();
+    assert!(folder.failure().to_string().contains("must be UTF-8"));
 }
 
 #[test]

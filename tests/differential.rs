@@ -2,16 +2,11 @@
 
 #![allow(unsafe_code)]
 
-mod common;
-#[path = "../examples/cpu_vs_gpu/compare.rs"]
-#[allow(dead_code)]
-mod compare;
-
 use std::ffi::CString;
 
-use compare::Random;
 use ggml_sampler::samplers::{Breakers, Dry, Penalties};
 use ggml_sampler::*;
+use testkit::compare::Random;
 
 /// A chain of llama.cpp's samplers.
 struct Peer(*mut sys::llama_sampler);
@@ -147,8 +142,7 @@ fn agree(ours: &[f32], theirs: &[f64]) -> bool {
 
 #[test]
 fn each_sampler_and_random_chains_match() {
-    graph::log_to_tracing();
-    let model = Model::load(common::Tiny::new(common::Arch::Dense).n_vocab(1024).path()).unwrap();
+    let model = Model::load(testkit::Tiny::new(testkit::Arch::Dense).n_vocab(1024).path()).unwrap();
     let alphabet = ["a", "b", "c", "\n"].map(|text| model.vocabulary().tokenize(text).unwrap()[0]);
     let (mut random, mut n_on_boundary) = (Random(3), 0);
     for case in 0..900 {

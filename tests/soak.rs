@@ -5,13 +5,11 @@
 
 #![cfg(target_os = "linux")]
 
-mod common;
-
-use common::{Arch, Tiny};
 use ggml_sampler::constraint::{Grammar, GrammarCache};
 use ggml_sampler::generate::{Generator, NgramDrafter, Request, Speculation};
 use ggml_sampler::samplers::Penalties;
 use ggml_sampler::{Chain, Context, ContextParams, Model, Ranking, Readback, Token};
+use testkit::{Arch, Tiny};
 
 const N_REQUESTS: usize = 10_000;
 const N_SLOTS: usize = 3;
@@ -32,7 +30,6 @@ fn chain(i: usize) -> Chain {
 
 #[test]
 fn memory_stays_flat() {
-    ggml_sampler::graph::log_to_tracing();
     let model = Model::load(Tiny::new(Arch::Dense).n_vocab(288).size(64, 1).path()).unwrap();
     let speculation = Speculation::default().max_tokens(8).branches(2).fixed(true);
     let params = speculation.target_params(ContextParams::default().n_ctx(256).threads(1), N_SLOTS);

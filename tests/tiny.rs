@@ -1,11 +1,7 @@
 //! llama.cpp loads and runs the tiny models that other tests use.
 
-mod common;
-#[path = "common/peer.rs"]
-mod peer;
-
-use common::{Arch, Tiny, Vocab};
-use peer::Peer;
+use testkit::peer::Peer;
+use testkit::{Arch, Tiny, Vocab};
 
 #[test]
 fn every_architecture_gives_varied_logits_that_depend_on_the_history() {

@@ -2,9 +2,9 @@
 
 use ggml_sampler::generate::{Request, Speculation};
 use ggml_sampler::{Batch, Chain, Context, Model, Readback, Sample, Token, decode_sample};
+use testkit::{Quant, Size};
 
 use crate::Result;
-use crate::common::{Quant, Size};
 use crate::workload::*;
 
 const N_TOKENS: usize = 96;

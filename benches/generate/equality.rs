@@ -4,9 +4,9 @@ use ggml_sampler::generate::{Request, Speculation};
 use ggml_sampler::{
     Batch, Chain, Context, Device, Logits, Model, Ranking, Readback, Sample, Token, decode_sample,
 };
+use testkit::{Quant, Size};
 
 use crate::Result;
-use crate::common::{Quant, Size};
 use crate::workload::*;
 
 const N_TOKENS: usize = 64;

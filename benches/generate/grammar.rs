@@ -4,9 +4,9 @@ use ggml_sampler::Chain;
 use ggml_sampler::constraint::{Grammar, GrammarCache};
 use ggml_sampler::generate::Request;
 use serde_json::{Map, json};
+use testkit::{Quant, Size};
 
 use crate::Result;
-use crate::common::{Quant, Size};
 use crate::peer::Peer;
 use crate::race::{Ours, Score, race};
 use crate::workload::*;

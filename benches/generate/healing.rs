@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use ggml_sampler::generate::{Generator, Request};
 use ggml_sampler::{Chain, Context, Layout};
+use testkit::{Quant, Size, uniform};
 
 use crate::Result;
-use crate::common::{Quant, Size, uniform};
 use crate::workload::*;
 
 /// Of each kind of text.

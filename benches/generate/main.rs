@@ -3,12 +3,6 @@
 //! docs/benchmarks-generation.md describes the sections and the method.
 
 mod acceptance;
-#[path = "../../tests/common/mod.rs"]
-mod common;
-#[path = "../../tests/common/companions.rs"]
-mod companions;
-#[path = "../../tests/common/derived.rs"]
-mod derived;
 mod equality;
 mod grammar;
 mod healing;
@@ -23,14 +17,12 @@ mod screen;
 mod screen_equality;
 mod sequences;
 mod speculation;
-#[path = "../../tests/common/stock.rs"]
-mod stock;
 mod tool_calls;
 mod workload;
 
 use std::process::ExitCode;
 
-use common::Quant;
+use testkit::Quant;
 
 type Result<T = (), E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
@@ -67,7 +59,6 @@ fn main() -> ExitCode {
         eprintln!("no section `{name}`: there are {}", SECTIONS.map(|section| section.0).join(", "));
         return ExitCode::FAILURE;
     }
-    ggml_sampler::graph::log_to_tracing();
     for (name, by_default, run) in SECTIONS {
         if names.iter().any(|wanted| wanted == name) || (names.is_empty() && by_default) {
             println!("\n## {name} ({} threads)\n", workload::threads());

@@ -6,10 +6,10 @@ use std::ffi::CString;
 
 use ggml_sampler::{Model, Token};
 use ggml_sys as sys;
+use testkit::pool::Pool;
 
 use crate::Result;
 use crate::race::Runner;
-use crate::stock::pool::Pool;
 use crate::workload::{N_CTX, Sampling, threads};
 
 struct Sequence {

@@ -2,9 +2,9 @@
 
 use ggml_sampler::Context;
 use ggml_sampler::generate::{Generator, Request};
+use testkit::{Quant, Size};
 
 use crate::Result;
-use crate::common::{Quant, Size};
 use crate::peer::Peer;
 use crate::race::{Ours, Score, race};
 use crate::workload::*;

@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use ggml_sampler::generate::{Generator, Request};
 use ggml_sampler::{Chain, Context};
+use testkit::{Quant, Size};
 
 use crate::Result;
-use crate::common::{Quant, Size};
 use crate::workload::*;
 
 const N_COMMON: usize = 1000;

@@ -4,9 +4,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use ggml_sampler::generate::{Generator, ModelDrafter, NgramDrafter, Request, Speculation};
 use ggml_sampler::{Context, ContextParams, Model, Readback, Screen, Token};
+use testkit::{Quant, Size};
 
 use crate::Result;
-use crate::common::{Quant, Size};
 use crate::race::{Ours, Score, race};
 use crate::workload::*;
 

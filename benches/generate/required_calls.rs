@@ -5,9 +5,9 @@ use ggml_sampler::chat::{ChatTemplate, Conversation, Message, Tool, ToolChoice};
 use ggml_sampler::constraint::GrammarCache;
 use ggml_sampler::generate::{FinishReason, Request};
 use serde_json::json;
+use testkit::{Quant, Size};
 
 use crate::Result;
-use crate::common::{Quant, Size};
 use crate::race::{Ours, Score, race};
 use crate::tool_calls::QUESTIONS;
 use crate::workload::*;

@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use ggml_sampler::generate::{Generator, Scoring, TokenScore};
 use ggml_sampler::{Context, ContextParams, Layout, Model, Token};
+use testkit::stock::{self, Stock};
+use testkit::{Quant, Size};
 
 use crate::Result;
-use crate::common::{Quant, Size};
 use crate::race::{Runner, Score, race};
-use crate::stock::{self, Stock};
 use crate::workload::*;
 
 /// The tokens that a pass scores, on both sides. The command's default is 256, and llama.cpp's 512.

@@ -7,8 +7,8 @@ use ggml_sampler::constraint::{Grammar, GrammarCache};
 use ggml_sampler::generate::{Generator, ModelDrafter, Request, Speculation};
 use ggml_sampler::{Chain, Context, Model, Screen};
 use serde::Serialize;
+use testkit::{Quant, Size};
 
-use crate::common::{Quant, Size};
 use crate::peer::Peer;
 use crate::race::{Ours, Score, race};
 use crate::workload::*;

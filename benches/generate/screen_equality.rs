@@ -4,8 +4,8 @@ use ggml_sampler::constraint::{Grammar, GrammarCache};
 use ggml_sampler::generate::{Generator, Request};
 use ggml_sampler::samplers::Penalties;
 use ggml_sampler::{Chain, Context, Screen, Token};
+use testkit::{Quant, Size};
 
-use crate::common::{Quant, Size};
 use crate::workload::*;
 use crate::{Result, grammar};
 

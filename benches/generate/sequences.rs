@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use ggml_sampler::{Adapter, Adapters, Batch, Chain, Context, decode_sample};
+use testkit::companions::Lora;
+use testkit::{Quant, Size};
 
 use crate::Result;
-use crate::common::{Quant, Size};
-use crate::companions::Lora;
 use crate::workload::*;
 
 const N_PROMPT: usize = 1000;

@@ -3,9 +3,9 @@
 use ggml_sampler::constraint::Constraint;
 use ggml_sampler::generate::{Draft, Drafter, Generator, ModelDrafter, NgramDrafter, Request, Speculation};
 use ggml_sampler::{Chain, Context, Model, Token};
+use testkit::{Quant, Size};
 
 use crate::Result;
-use crate::common::{Quant, Size};
 use crate::race::{Ours, Runner, Score, race};
 use crate::workload::*;
 

@@ -2,9 +2,9 @@
 
 use ggml_sampler::generate::{NgramDrafter, Request, Speculation};
 use ggml_sampler::{Chain, TokenizeFlags};
+use testkit::{Quant, Size};
 
 use crate::Result;
-use crate::common::{Quant, Size};
 use crate::race::{Ours, Runner, Score, race};
 use crate::workload::*;
 

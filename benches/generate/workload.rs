@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use ggml_sampler::generate::{Drafter, Generator, ModelDrafter, Speculation};
 use ggml_sampler::{Chain, Context, ContextParams, Model, Token, TokenizeFlags};
+use testkit::derived;
+use testkit::{Quant, Size, smollm2};
 
-use crate::common::{Quant, Size, smollm2};
-use crate::{Result, derived};
+use crate::Result;
 
 pub const N_CTX: usize = 1024;
 
@@ -19,12 +20,8 @@ pub fn params() -> ContextParams {
     ContextParams::default().n_ctx(N_CTX).threads(threads()).poll(false)
 }
 
-fn path(size: Size, quant: Quant) -> Result<PathBuf> {
-    Ok(smollm2(size, quant).ok_or("the model is neither cached nor reachable")?)
-}
-
 pub fn load(size: Size, quant: Quant) -> Result<Model> {
-    Ok(Model::load(path(size, quant)?)?)
+    Ok(Model::load(smollm2(size, quant))?)
 }
 
 /// SmolLM2-135M in Q8_0 with more tokens. The file is kept in the target directory.
@@ -32,7 +29,7 @@ pub fn widened(n_vocab: usize) -> Result<Model> {
     let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("SmolLM2-135M-{n_vocab}.gguf"));
     if !file.exists() {
         let partial = file.with_extension("partial");
-        derived::widen(&path(Size::M135, Quant::Q8_0)?, &partial, n_vocab);
+        derived::widen(&smollm2(Size::M135, Quant::Q8_0), &partial, n_vocab);
         std::fs::rename(partial, &file)?;
     }
     Ok(Model::load(file)?)

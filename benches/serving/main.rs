@@ -9,16 +9,8 @@
 //!
 //! Without either, both run. No threadpool polls.
 
-#[path = "../../tests/common/mod.rs"]
-mod common;
 mod growth;
 mod neighbours;
-#[path = "../../tests/common/relay.rs"]
-mod relay;
-#[path = "../../tests/common/server.rs"]
-mod server;
-#[path = "../../tests/common/stock.rs"]
-mod stock;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -26,21 +18,20 @@ use std::time::{Duration, Instant};
 use ggml_sampler::{
     Batch, Chain, Context, ContextParams, Device, Model, ModelParams, Result, Token, decode_sample, graph,
 };
-use relay::{Link, Relay};
-use server::Server;
-use stock::{Sampler, Stock};
+use testkit::relay::{Link, Relay};
+use testkit::server;
+use testkit::server::Server;
+use testkit::stock;
+use testkit::stock::{Sampler, Stock};
 
 const N_CTX: usize = 4096;
 const PROMPT: &str = "Write a long story about a lighthouse keeper.";
 
 fn main() -> Result<()> {
     server::serve_if_child();
-    graph::log_to_tracing();
     let has = |flag| std::env::args().any(|argument| argument == flag);
     let path = std::env::args().skip(1).find(|argument| !argument.starts_with("--")).map(PathBuf::from);
-    let Some(path) = path.or_else(|| common::smollm2(common::Size::M135, common::Quant::Q8_0)) else {
-        return Ok(());
-    };
+    let path = path.unwrap_or_else(|| testkit::smollm2(testkit::Size::M135, testkit::Quant::Q8_0));
     let threads = std::thread::available_parallelism().map_or(1, |n| n.get().min(8));
     println!("{}, {threads} threads", path.file_name().unwrap_or_default().display());
     let local = Model::load(&path)?;

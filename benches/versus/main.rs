@@ -8,8 +8,6 @@ mod cases;
 mod floor;
 mod ours;
 mod peer;
-#[path = "../../tests/common/pool.rs"]
-mod pool;
 mod rows;
 
 use std::error::Error;
@@ -155,7 +153,6 @@ fn main() -> Result<(), Box<dyn Error>> {
             return Err(format!("no case's chain/vocab/rows contains {filter:?}").into());
         }
     }
-    ggml_sampler::graph::log_to_tracing();
     let threads = std::thread::available_parallelism()?.get().min(8);
     let model = Model::load(MODEL.parse::<ModelSource>()?.resolve(|_| {})?)?;
     let recording = peer::record(&model, &model.tokenize(PROMPT)?);

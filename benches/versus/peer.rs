@@ -5,11 +5,11 @@ use std::ptr::null_mut;
 
 use ggml_sampler::Model;
 use ggml_sampler::sys::*;
+use testkit::pool::Pool;
 
 use crate::Contender;
 use crate::cases::{Case, PENALTY_WINDOW, SEED, Step};
 use crate::floor::Resident;
-use crate::pool::Pool;
 use crate::rows::{N_ROWS, Recording};
 
 /// One sequence's sampler chain.

@@ -38,7 +38,6 @@ struct Args {
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
-    ggml_sampler::graph::log_to_tracing();
     args.rpc.as_deref().map(Device::rpc).transpose()?;
     let mut devices: Vec<_> = Device::all().into_iter().filter(|device| !device.is_cpu()).collect();
     if devices.is_empty() {

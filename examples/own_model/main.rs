@@ -38,7 +38,6 @@ struct Args {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let args = Args::parse();
-    graph::log_to_tracing();
     let path = args.model.resolve(|_| ())?;
     let params = ContextParams::default().n_ctx(2048).n_batch(512).threads(args.threads);
     if args.time {

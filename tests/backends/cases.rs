@@ -2,8 +2,8 @@
 
 use ggml_sampler::samplers::Penalties;
 use ggml_sampler::*;
+use testkit::compare::Random;
 
-use crate::compare::Random;
 use crate::{contexts, forms, sample};
 
 const INF: f32 = f32::INFINITY;

@@ -62,7 +62,7 @@ fn a_sampler_gets_a_window_in_id_order_after_any_cut() {
     let chain = Chain::new().top_k(30).max_top_k(40).then(ByPlace).top_p(0.9).then(ByPlace).min_p(0.2);
     for chain in [chain.clone(), Chain::new().top_k(30).max_top_k(40).top_p(0.9).then(ByPlace)] {
         let chain = chain.dist(0).readback(Readback::default().distribution());
-        let logits = crate::compare::Random(1).logits(5000);
+        let logits = testkit::compare::Random(1).logits(5000);
         let host = chain.sample_on_host(Row::new(&[0]), &logits).unwrap().candidates;
         let params = ContextParams::default().form(Form::Device);
         let mut ctx = Context::with_forward(Logits::new(&device(), 5000), &chain, params).unwrap();

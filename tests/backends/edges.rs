@@ -2,8 +2,8 @@
 
 use ggml_sampler::samplers::Penalties;
 use ggml_sampler::*;
+use testkit::compare::{Random, Rows, Tally, compare};
 
-use crate::compare::{Random, Rows, Tally, compare};
 use crate::{contexts, device, sample};
 
 fn usual(chain: Chain) -> Chain {

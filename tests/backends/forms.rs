@@ -2,8 +2,8 @@
 
 use ggml_sampler::samplers::{Dry, Penalties};
 use ggml_sampler::*;
+use testkit::compare::{Random, chains, rounding_explains};
 
-use crate::compare::{Random, chains, rounding_explains};
 use crate::{contexts, device};
 
 fn random_chain(random: &mut Random, n_vocab: usize, narrow: bool) -> Chain {

@@ -3,18 +3,16 @@
 
 mod cases;
 mod choice;
-#[path = "../../examples/cpu_vs_gpu/compare.rs"]
-#[allow(dead_code)]
-mod compare;
 mod edges;
 mod forms;
 mod readback;
 mod scores;
 
-use compare::{Rows, Tally, chains, compare};
 use ggml_sampler::{
     Batch, Chain, Context, ContextParams, Device, Form, Layout, Logits, Outputs, decode_sample,
 };
+use testkit::compare;
+use testkit::compare::{Rows, Tally, chains, compare};
 
 fn device() -> Device {
     std::env::var("GGML_SAMPLER_TEST_DEVICE")

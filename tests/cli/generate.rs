@@ -4,9 +4,9 @@ use std::io::Read;
 use std::sync::LazyLock;
 
 use serde_json::{Value, json};
+use testkit::predictor::{Family, Layer, Predictor};
+use testkit::{Arch, Quant, Size, Tiny, smollm2};
 
-use crate::common::{Arch, Quant, Size, Tiny, smollm2};
-use crate::predictor::{Family, Layer, Predictor};
 use crate::{Run, command, run};
 
 pub static MODEL: LazyLock<String> = LazyLock::new(|| Tiny::new(Arch::Dense).path().display().to_string());
@@ -129,7 +129,7 @@ fn has_llama_cpps_defaults_and_flags() {
 
 #[test]
 fn every_form_gives_the_kernels_text() {
-    let model = smollm2(Size::M135, Quant::Q8_0).expect("this test needs SmolLM2").display().to_string();
+    let model = smollm2(Size::M135, Quant::Q8_0).display().to_string();
     let schema = r#"{"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
         "required": ["name", "age"], "additionalProperties": false}"#;
     let base =
@@ -285,4 +285,22 @@ fn mistakes_are_named() {
     ] {
         generate(flags, &[]).fails_with(message);
     }
+}
+
+#[test]
+fn a_prompt_in_utf16_is_named_with_or_without_its_mark() {
+    for text in ["\u{feff}Hello", "Hello", "Привет"] {
+        for encode in [u16::to_le_bytes, u16::to_be_bytes] {
+            let bytes: Vec<u8> = text.encode_utf16().flat_map(encode).collect();
+            run(&["generate", "-m", &MODEL, "-n", "1", "-f", "-"], bytes).fails_with("UTF-16");
+        }
+    }
+    run(&["generate", "-m", &MODEL, "-n", "1", "-f", "-"], "a\0b").ok();
+}
+
+#[test]
+fn an_error_points_to_the_flag_that_mends_it() {
+    run(&["-m", &MODEL, "-p", "Hello"], "").fails_with("ggml-sampler generate");
+    generate("-c 64 -p", &[&"word ".repeat(400)]).fails_with("--ctx-size");
+    generate("-ub 0", &[]).fails_with("--ubatch-size");
 }

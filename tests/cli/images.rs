@@ -5,9 +5,9 @@ use std::process::Command;
 use ggml_sampler::Image;
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use testkit::companions::{Sight, WIDTH};
+use testkit::smolvlm;
 
-use crate::common::smolvlm;
-use crate::companions::{Sight, WIDTH};
 use crate::generate::{MODEL, file};
 use crate::{Run, run};
 
@@ -46,7 +46,7 @@ fn ask_about(model: &str, image: &str, question: &str, more: &[&str]) -> Run {
 
 #[test]
 fn smolvlm_agrees_with_transformers_and_answers_again_from_its_cache() {
-    let (Some(model), directory) = (smolvlm(":F16"), TempDir::new().unwrap()) else { return };
+    let (model, directory) = (smolvlm(":F16"), TempDir::new().unwrap());
     let image = draw(&directory, "circle.png", [800, 200], [255, 0, 0], circle);
     let cache = directory.path().join("cache").display().to_string();
     let ask = |question| {
@@ -72,7 +72,7 @@ fn smolvlm_agrees_with_transformers_and_answers_again_from_its_cache() {
 
 #[test]
 fn smolvlm_names_colours_and_shapes_under_a_schema() {
-    let (Some(model), directory) = (smolvlm(""), TempDir::new().unwrap()) else { return };
+    let (model, directory) = (smolvlm(""), TempDir::new().unwrap());
     let properties = json!({"colour": {"enum": ["red", "green", "blue"]}, "shape": {"enum": ["circle", "square", "triangle"]}});
     let schema = json!({"type": "object", "properties": properties, "required": ["colour", "shape"], "additionalProperties": false});
     let square = draw(&directory, "square.jpg", [400, 400], [0, 0, 255], |x, y, radius| {
@@ -202,7 +202,7 @@ fn bad_files_are_errors_within_a_gigabyte() {
     std::fs::File::options().write(true).open(&sparse).unwrap().set_len(8 << 30).unwrap();
     let wide_projector = Sight::Tiles.write(0, 2 * WIDTH);
     let foreign_adapter =
-        crate::companions::Lora::new(1, 4).on("blk.9.attn_q.weight", [WIDTH, WIDTH]).write();
+        testkit::companions::Lora::new(1, 4).on("blk.9.attn_q.weight", [WIDTH, WIDTH]).write();
     for (flag, file, reason) in [
         ("--image", path("empty.png", b""), "empty.png: the image is empty"),
         ("--image", path("text.png", b"Not found"), "not a PNG"),

@@ -1,14 +1,7 @@
 //! The `ggml-sampler` command, run as a user runs it.
 
-#[path = "../common/mod.rs"]
-mod common;
-
-#[path = "../common/companions.rs"]
-mod companions;
 mod generate;
 mod images;
-#[path = "../common/predictor.rs"]
-mod predictor;
 mod requests;
 mod sample;
 mod score;

@@ -112,7 +112,7 @@ fn lines_from_model_cards_work_or_say_what_to_change() {
 #[test]
 fn a_models_own_sampling_is_used_only_on_request() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let tiny = crate::common::Tiny::new(crate::common::Arch::Dense);
+    let tiny = testkit::Tiny::new(testkit::Arch::Dense);
     tiny.write_edited(file.path(), |header| header.set("general.sampling.temp", 0.0f32));
     let tokens = |flags: &str| {
         sample(&format!("-n 24 --ignore-eos {flags} -m"), &[file.path().to_str().unwrap()])["tokens"].take()

@@ -1,8 +1,8 @@
 //! `score`, and the flags of `generate` that depend on scores, on a tiny random model.
 
 use serde_json::{Value, json};
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
 use crate::generate::{MODEL, file, generate, sample};
 use crate::{Run, run};
 

@@ -4,9 +4,9 @@ use std::fs;
 
 use serde_json::Value;
 use tempfile::TempDir;
+use testkit::companions::Lora;
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
-use crate::companions::Lora;
 use crate::generate::{MODEL, file, generate, sample};
 use crate::run;
 

@@ -30,6 +30,45 @@ fn a_failed_conversion_leaves_nothing() {
     run(&["convert", "no such place"], "").fails_with("neither a directory");
 }
 
+#[cfg(unix)]
+#[test]
+#[allow(unsafe_code)]
+fn a_signal_ends_a_conversion_cleanly_unless_it_is_ignored() {
+    use std::io::Write;
+    use std::os::unix::process::CommandExt;
+
+    let model = tempfile::tempdir().unwrap();
+    testkit::safetensors::Checkpoint::new().write(model.path());
+    // The conversion waits at this pipe, by which time it has made its hidden folder.
+    let pipe = model.path().join("tokenizer_config.json");
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+
+    for (signal, disposition, status, n_files) in [
+        (libc::SIGHUP, libc::SIG_DFL, 129, 0),
+        (libc::SIGINT, libc::SIG_DFL, 130, 0),
+        (libc::SIGTERM, libc::SIG_DFL, 143, 0),
+        (libc::SIGHUP, libc::SIG_IGN, 0, 1),
+    ] {
+        let output = tempfile::tempdir().unwrap();
+        let mut command = command(&["convert", model.path().to_str().unwrap(), "-o", "model.gguf"]);
+        // SAFETY: `signal` may be called between a fork and an exec.
+        unsafe {
+            command.current_dir(output.path()).pre_exec(move || {
+                libc::signal(signal, disposition);
+                Ok(())
+            });
+        }
+        let child = command.spawn().unwrap();
+        let mut settings = std::fs::File::options().write(true).open(&pipe).unwrap();
+        // SAFETY: the process is our child, and has not been waited for.
+        unsafe { libc::kill(child.id() as i32, signal) };
+        settings.write_all(b"{}").unwrap();
+        drop(settings);
+        assert_eq!(child.wait_with_output().unwrap().status.code(), Some(status));
+        assert_eq!(output.path().read_dir().unwrap().count(), n_files, "signal {signal}");
+    }
+}
+
 struct Server(Child);
 
 impl Drop for Server {

@@ -6,8 +6,8 @@ use ggml_sampler::constraint::{Constraint, ConstraintError, Grammar, GrammarCach
 use ggml_sampler::generate::{Generator, Request};
 use ggml_sampler::{Chain, Context, ContextParams, Device, Error, Logits, RowError, Token, Vocabulary};
 use serde_json::{Value, json};
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
 use crate::support::{Toy, allowed};
 
 const AMBIGUOUS: &str = "start: e\ne: e e | \"a\"";

@@ -9,8 +9,8 @@ use ggml_sampler::{
     TokenKind, decode_sample,
 };
 use serde_json::Value;
+use testkit::{Arch, Tiny, Vocab};
 
-use crate::common::{Arch, Tiny, Vocab};
 use crate::support::{END, Toy};
 
 /// Runs `test` on every form of the graph, for a model whose every row is `logits`.
@@ -173,7 +173,6 @@ fn a_token_that_ends_a_trigger_must_fit_the_grammar() {
 fn every_finished_output_is_valid_under_its_schema() {
     let schemas: Vec<Value> = serde_json::from_str(include_str!("schemas.json")).unwrap();
     assert!(schemas.len() >= 50);
-    ggml_sampler::graph::log_to_tracing();
     let (mut invalid, mut n_finished) = (Vec::new(), 0);
     for (vocab, whitespace, jump) in [
         (Vocab::ByteLevel, Whitespace::Spaced, true),

@@ -8,10 +8,10 @@ use llama_cpp_2::sampling::LlamaSampler;
 use llama_cpp_2::token::LlamaToken;
 use llama_cpp_2::token::data::LlamaTokenData;
 use llama_cpp_2::token::data_array::LlamaTokenDataArray;
+use testkit::peer::Peer;
+use testkit::{Arch, Tiny, Vocab, uniform};
 
-use crate::common::{Arch, Tiny, Vocab, uniform};
 use crate::gbnf::{ARITHMETIC, JSON, LIST, NON_ASCII};
-use crate::peer::Peer;
 use crate::support::allowed;
 
 fn compare(path: &Path, walks: u64, steps: usize) {
@@ -84,11 +84,8 @@ fn masks_agree_on_sentencepiece_tokens() {
     compare(&Tiny::new(Arch::Dense).vocab(Vocab::SentencePiece).path(), 20, 100);
 }
 
-#[cfg(feature = "hub")]
 #[test]
 fn masks_agree_on_a_real_vocabulary() {
-    use crate::common::{Quant, Size, smollm2};
-    if let Some(path) = smollm2(Size::M135, Quant::Q8_0) {
-        compare(&path, 2, 30);
-    }
+    use testkit::{Quant, Size, smollm2};
+    compare(&smollm2(Size::M135, Quant::Q8_0), 2, 30);
 }

@@ -7,8 +7,8 @@ use ggml_sampler::generate::{
     Completion, FinishReason, Generator, ModelDrafter, NgramDrafter, Request, Speculation,
 };
 use ggml_sampler::{Chain, Context, ContextParams, Form, Layout, Token, Vocabulary};
+use testkit::{Arch, Tiny, Vocab};
 
-use crate::common::{Arch, Tiny, Vocab};
 use crate::memories;
 use crate::scripted::*;
 

@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 
 use ggml_sampler::generate::{Generator, ModelDrafter, NgramDrafter, Request, RequestId, Speculation};
 use ggml_sampler::{CacheType, Chain, Context, ContextParams, Error, Model, Token};
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
 use crate::scripted::{Transcript, complete, mix};
 
 /// An F32 cache keeps rounding far below the gaps between these models' logits.
@@ -19,7 +19,6 @@ pub fn context(arch: Arch, chain: &Chain, params: ContextParams) -> Context {
 }
 
 pub fn load(tiny: Tiny) -> Model {
-    ggml_sampler::graph::log_to_tracing();
     Model::load(tiny.path()).unwrap()
 }
 

@@ -8,14 +8,13 @@ use ggml_sampler::samplers::Penalties;
 use ggml_sampler::{
     Chain, Context, ContextParams, Device, Layout, Model, ModelParams, Result, Screen, Token,
 };
+use testkit::derived;
+use testkit::predictor::{Family, Layer, Predictor};
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
-use crate::derived;
-use crate::predictor::{Family, Layer, Predictor};
 use crate::scripted::{Transcript, complete, lark, mix};
 
 fn load(path: &Path, with_mtp: bool) -> Model {
-    ggml_sampler::graph::log_to_tracing();
     Model::load_with(path, ModelParams::default().devices([Device::cpu()]).load_mtp(with_mtp)).unwrap()
 }
 

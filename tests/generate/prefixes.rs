@@ -2,8 +2,8 @@
 
 use ggml_sampler::generate::{Generator, ModelDrafter, Request, RequestId, Scoring, Speculation};
 use ggml_sampler::{Chain, Context, ContextParams, Layout, Token};
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
 use crate::memories::{alone, chain, context, load, params, prompt};
 use crate::scripted::{self, Transcript};
 

@@ -1,10 +1,6 @@
 //! Models by name, against a mock of the hub.
 
-#[path = "../common/mod.rs"]
-mod common;
 mod mock;
-#[path = "../common/safetensors.rs"]
-mod safetensors;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,8 +12,7 @@ use ggml_sampler::hub::{Hub, HubError, ModelSource, Stage};
 use ggml_sampler::{Error, Result};
 use mock::{Fault, Mock};
 use tempfile::TempDir;
-
-use self::safetensors::Checkpoint;
+use testkit::safetensors::Checkpoint;
 
 struct Setup {
     mock: Mock,
@@ -52,11 +47,23 @@ impl Setup {
         names
     }
 
-    /// Another process that resolves `name` through the environment, after the shell command `prelude`.
-    fn process(&self, prelude: &str, name: &str) -> Command {
-        let mut command = Command::new("sh");
-        command.args(["-c", &format!("{prelude} exec \"$0\" --ignored --exact child --nocapture")]);
-        command.arg(std::env::current_exe().unwrap()).env_clear().stdout(Stdio::piped());
+    /// Another process that resolves `name` through the environment.
+    fn process(&self, name: &str) -> Command {
+        self.as_child(Command::new(std::env::current_exe().unwrap()), name)
+    }
+
+    /// The same, after the shell command `prelude`.
+    #[cfg(unix)]
+    fn process_after(&self, prelude: &str, name: &str) -> Command {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("{prelude} exec \"$0\" \"$@\"")]).arg(std::env::current_exe().unwrap());
+        self.as_child(shell, name)
+    }
+
+    fn as_child(&self, mut command: Command, name: &str) -> Command {
+        command.args(["--ignored", "--exact", "child", "--nocapture"]).stdout(Stdio::piped()).env_clear();
+        // Windows opens no socket without this.
+        command.envs(std::env::var_os("SYSTEMROOT").map(|root| ("SYSTEMROOT", root)));
         command.env("HF_HOME", self.home.path()).env("HF_ENDPOINT", &self.mock.url).env("MODEL", name);
         command
     }
@@ -190,12 +197,59 @@ fn a_gated_repository_needs_its_token() {
 
     let elsewhere = setup.home.path().join("elsewhere");
     let output =
-        stdout(setup.process("", "owner/repo").env("HF_TOKEN", "hf_mock").env("HF_HUB_CACHE", &elsewhere));
-    assert!(
-        output.contains(&format!("resolved {}/models--owner--repo/snapshots/", elsewhere.display())),
-        "{output}"
-    );
-    assert!(stdout(setup.process("", "owner/repo").env("HF_HUB_OFFLINE", "1")).contains("not in the cache"));
+        stdout(setup.process("owner/repo").env("HF_TOKEN", "hf_mock").env("HF_HUB_CACHE", &elsewhere));
+    let snapshots = elsewhere.join("models--owner--repo").join("snapshots");
+    assert!(output.contains(&format!("resolved {}", snapshots.display())), "{output}");
+    assert!(stdout(setup.process("owner/repo").env("HF_HUB_OFFLINE", "1")).contains("not in the cache"));
+}
+
+#[test]
+fn a_gated_repository_that_lists_its_files_is_refused_and_not_empty() {
+    for setup in [Setup::ggufs(&["m.gguf"]), Setup::new(Checkpoint::new().files())] {
+        setup.mock.state().gated = true;
+        setup.mock.state().token = Some("hf_mock".into());
+        let status = |hub: &Hub| match resolve(hub, "owner/repo") {
+            Err(Error::Hub(HubError::Refused { status, .. })) => status,
+            other => panic!("{other:?}"),
+        };
+        assert_eq!([status(&setup.hub), status(&setup.hub.clone().token("hf_other"))], [401, 403]);
+        resolve(&setup.hub.clone().token("hf_mock"), "owner/repo").unwrap();
+    }
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_unless_it_is_too_long() {
+    let setup = Setup::ggufs(&["m.gguf"]);
+    for header in ["retry-after: 4000", r#"ratelimit: "api";r=0;t=4000"#] {
+        setup.mock.state().rate_limits = [header].into();
+        assert!(setup.resolve("owner/repo").unwrap_err().to_string().contains("try again in 4000 s"));
+    }
+    setup.mock.state().rate_limits = ["retry-after: 0"; 5].into();
+    assert!(matches!(setup.resolve("owner/repo"), Err(Error::Hub(HubError::Network { .. }))));
+
+    setup.mock.state().rate_limits = ["retry-after: 1", "retry-after: 0"].into();
+    let start = std::time::Instant::now();
+    assert!(fs::read(setup.resolve("owner/repo").unwrap()).unwrap() == contents("m.gguf"));
+    assert!(start.elapsed().as_secs() >= 1);
+}
+
+#[test]
+fn a_drafter_beside_a_model_is_not_taken_for_it() {
+    let drafters = ["mtp-m-Q4_K_M.gguf", "eagle3-m-Q4_K_M.gguf", "dflash-m-Q8_0.gguf", "m-dspark-Q8_0.gguf"];
+    let setup = Setup::ggufs(&[&drafters[..], &["a-model-with-MTP-Q8_0.gguf"]].concat());
+    assert_eq!(file_name(&setup.resolve("owner/repo").unwrap()), "a-model-with-MTP-Q8_0.gguf");
+    assert!(matches!(setup.resolve("owner/repo:Q4_K_M"), Err(Error::Hub(HubError::NoSuchModel { .. }))));
+    assert_eq!(file_name(&Setup::ggufs(&drafters[..1]).resolve("owner/repo").unwrap()), drafters[0]);
+}
+
+#[test]
+fn a_tilde_and_variables_in_the_cache_s_path_are_expanded() {
+    let setup = Setup::ggufs(&["m.gguf"]);
+    let mut process = setup.process("owner/repo");
+    process.envs([("HOME", setup.home.path()), ("USERPROFILE", setup.home.path())]);
+    let output =
+        stdout(process.env("HF_HOME", "~/$FOLDER").env("FOLDER", "cache").current_dir(setup.home.path()));
+    assert!(setup.home.path().join("cache/hub/models--owner--repo").is_dir(), "{output}");
 }
 
 #[test]
@@ -248,14 +302,13 @@ fn threads_download_and_convert_once() {
     assert_eq!(setup.mock.downloaded().len(), Checkpoint::new().files().len());
 }
 
-#[cfg(unix)]
 #[test]
 fn a_waiting_process_takes_over_from_one_that_is_killed() {
     use std::io::{BufRead, BufReader};
 
     let setup = Setup::ggufs(&["m.gguf"]);
     setup.mock.state().faults = [Fault::Hang(4000)].into();
-    let mut first = setup.process("", "owner/repo").spawn().unwrap();
+    let mut first = setup.process("owner/repo").spawn().unwrap();
     let mut lines = BufReader::new(first.stdout.take().unwrap()).lines();
     assert!(lines.any(|line| line.unwrap().contains("done: 4000,")));
 
@@ -278,14 +331,14 @@ fn a_full_disk_or_a_killed_conversion_leaves_no_broken_entry() {
     const FATAL: &str = "ulimit -c 0; ulimit -f 64;";
     let setup = Setup::new(Checkpoint::new().files());
 
-    assert!(stdout(&mut setup.process(FULL, "owner/repo")).contains("File too large"));
+    assert!(stdout(&mut setup.process_after(FULL, "owner/repo")).contains("File too large"));
     assert!(setup.cached(".safetensors").is_empty() && setup.cached(".incomplete").is_empty());
 
     setup.resolve("owner/repo").unwrap();
-    assert!(stdout(&mut setup.process(FULL, "owner/repo:F16")).contains("F16.gguf: File too large"));
+    assert!(stdout(&mut setup.process_after(FULL, "owner/repo:F16")).contains("F16.gguf: File too large"));
     assert!(setup.cached("F16.gguf").is_empty() && setup.cached(".incomplete").is_empty());
 
-    assert!(!setup.process(FATAL, "owner/repo:F16").output().unwrap().status.success());
+    assert!(!setup.process_after(FATAL, "owner/repo:F16").output().unwrap().status.success());
     assert_eq!((setup.cached("F16.gguf").len(), setup.cached(".incomplete").len()), (0, 1));
     setup.resolve("owner/repo:F16").unwrap();
     assert_eq!((setup.cached("F16.gguf").len(), setup.cached(".incomplete").len()), (1, 0));

@@ -28,6 +28,10 @@ pub struct State {
     pub revision: u8,
     pub token: Option<String>,
     pub down: bool,
+    /// Whether the files are listed, with their checksums hidden, to a client that may not fetch them.
+    pub gated: bool,
+    /// The header of each of the next replies, which refuse with status 429.
+    pub rate_limits: VecDeque<&'static str>,
     pub faults: VecDeque<Fault>,
     pub n_requests: usize,
     /// Each file that was asked for, and from which byte.
@@ -100,16 +104,20 @@ impl State {
         let status = |status| Reply { status, ..Reply::default() };
         let json = |value: Value| Reply { body: value.to_string().into_bytes(), ..status(200) };
         let commit = format!("{:040x}", self.revision);
+        let has_access = self.token.as_deref() == token;
         if self.down {
             status(503)
-        } else if self.token.as_deref() != token {
-            status(401)
+        } else if let Some(header) = self.rate_limits.pop_front() {
+            Reply { header: format!("{header}\r\n"), ..status(429) }
+        } else if !has_access && !(self.gated && target.starts_with("/api/")) {
+            status(if token.is_some() { 403 } else { 401 })
         } else if target == "/api/models/owner/repo/revision/main" {
             json(json!({"sha": commit}))
         } else if let Some(query) = target.strip_prefix(&format!("/api/models/owner/repo/tree/{commit}?")) {
             let start = query.split_once("cursor=").map_or(0, |(_, cursor)| cursor.parse().unwrap());
             let end = start + PAGE_LEN;
-            let page = self.files.iter().take(end).skip(start).map(|(path, bytes)| entry(path, bytes));
+            let page =
+                self.files.iter().take(end).skip(start).map(|(path, bytes)| entry(path, bytes, has_access));
             let mut reply =
                 json(page.chain([json!({"type": "directory", "path": "d", "oid": commit})]).collect());
             if end < self.files.len() {
@@ -135,14 +143,14 @@ impl State {
     }
 }
 
-fn entry(path: &str, bytes: &[u8]) -> Value {
+fn entry(path: &str, bytes: &[u8], has_access: bool) -> Value {
     let hex = |algorithm, bytes: &[u8]| -> String {
         digest(algorithm, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
     };
     let git_object = [format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat();
     let mut entry = json!({"type": "file", "path": path, "size": bytes.len(), "oid": hex(&SHA1_FOR_LEGACY_USE_ONLY, &git_object)});
     if path.ends_with(".gguf") || path.ends_with(".safetensors") {
-        entry["lfs"] = json!({"oid": hex(&SHA256, bytes)});
+        entry["lfs"] = json!({"oid": if has_access { hex(&SHA256, bytes) } else { "*".repeat(64) }});
     }
     entry
 }

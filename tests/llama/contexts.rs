@@ -7,8 +7,8 @@ use ggml_sampler::{
     Batch, CacheType, Chain, Context, ContextParams, Device, Error, Logits, Model, Role, Token,
     decode_sample, sys,
 };
+use testkit::{Arch, Tiny, uniform};
 
-use crate::common::{Arch, Tiny, uniform};
 use crate::{assert_invalid, lfm2, load};
 
 fn tiny(arch: Arch) -> Model {

@@ -4,8 +4,7 @@ use std::io::BufWriter;
 
 use ggml_sampler::gguf::{Header, TensorType, TokenType};
 use tempfile::{NamedTempFile, TempPath};
-
-use crate::common::uniform;
+use testkit::uniform;
 
 const N_EMBD: usize = 64;
 

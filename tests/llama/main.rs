@@ -1,22 +1,13 @@
 //! The llama.cpp engine, on tiny models of each kind of memory.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../common/derived.rs"]
-mod derived;
-#[path = "../common/stock.rs"]
-mod stock;
-#[path = "../common/workload.rs"]
-mod workload;
-
 mod contexts;
 mod lfm2;
+mod log;
 mod models;
 mod reproducible;
 mod rows;
 mod scores;
 mod screen;
-#[cfg(all(feature = "hub", feature = "chat"))]
 mod shortlist;
 mod tokenizers;
 
@@ -26,8 +17,6 @@ use std::sync::Once;
 use ggml_sampler::{Device, Error, Model, ModelParams, Result, gguf, graph};
 
 fn on_cpu() -> ModelParams {
-    static QUIET: Once = Once::new();
-    QUIET.call_once(graph::log_to_tracing);
     ModelParams::default().devices([Device::cpu()])
 }
 
@@ -38,7 +27,7 @@ fn load(path: &Path) -> Model {
 /// The file of a tiny dense model whose header `edit` has changed.
 fn edited(edit: impl FnOnce(&mut gguf::Header)) -> tempfile::TempPath {
     let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-    common::Tiny::new(common::Arch::Dense).write_edited(&path, edit);
+    testkit::Tiny::new(testkit::Arch::Dense).write_edited(&path, edit);
     path
 }
 

@@ -6,8 +6,8 @@ use std::{fs, panic};
 
 use ggml_sampler::gguf::Header;
 use ggml_sampler::{Device, Error, LoadMode, Model, ModelParams, SplitMode};
+use testkit::{Arch, CHATML, Tiny};
 
-use crate::common::{Arch, CHATML, Tiny};
 use crate::{assert_invalid, edited, lfm2, load, on_cpu};
 
 fn refusal(path: &Path, params: ModelParams) -> String {
@@ -128,14 +128,14 @@ fn bad_options_are_named() {
     assert!(found.contains("expression") || found.contains("regex"), "{found}");
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn the_file_is_mapped_only_if_asked() {
     for (mode, mapped) in [(LoadMode::Mmap, true), (LoadMode::Read, false)] {
         let path = lfm2::write(|_| ());
         let _model = Model::load_with(&path, on_cpu().load_mode(mode)).unwrap();
-        if let Ok(maps) = fs::read_to_string("/proc/self/maps") {
-            assert_eq!(maps.contains(path.to_str().unwrap()), mapped, "{mode:?}");
-        }
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        assert_eq!(maps.contains(path.to_str().unwrap()), mapped, "{mode:?}");
     }
 }
 

@@ -6,9 +6,10 @@ use ggml_sampler::{
     Ranking, Readback, Screen, Token, decode_sample, sys,
 };
 use tempfile::NamedTempFile;
+use testkit::derived;
+use testkit::{Arch, Output, Tiny, uniform};
 
-use crate::common::{Arch, Output, Tiny, uniform};
-use crate::{assert_invalid, derived, load, on_cpu};
+use crate::{assert_invalid, load, on_cpu};
 
 fn params() -> ContextParams {
     ContextParams::default().n_ctx(1024).threads(1).reproducible(true)

@@ -3,10 +3,10 @@
 use ggml_sampler::{
     Batch, CacheType, Chain, Context, ContextParams, Form, Model, Ranking, decode_sample, samplers, sys,
 };
+use testkit::stock::{self, Sampler, Stock};
+use testkit::workload::{self, Counts, Row, Workload};
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
-use crate::stock::{self, Sampler, Stock};
-use crate::workload::{self, Counts, Row, Workload};
 use crate::{lfm2, load};
 
 /// Without half-precision caches, logits hardly depend on how the tokens were batched.
@@ -145,12 +145,11 @@ fn greedy_equals_llama_cpp() {
     }
 }
 
-#[cfg(feature = "hub")]
 #[test]
 fn greedy_equals_llama_cpp_on_smollm2() {
-    use crate::common::{Quant, Size, smollm2};
+    use testkit::{Quant, Size, smollm2};
 
-    let Some(path) = smollm2(Size::M135, Quant::Q8_0) else { return };
+    let path = smollm2(Size::M135, Quant::Q8_0);
     let text = assert_greedy_equals_llama_cpp(&load(&path), "The capital of France is", 48);
     assert!(text.contains("Paris"), "{text}");
 }

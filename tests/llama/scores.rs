@@ -2,10 +2,10 @@
 
 use ggml_sampler::generate::{Generator, Scoring};
 use ggml_sampler::{Context, ContextParams, Form, Layout, Model, Screen, Token};
+use testkit::stock::{self, Stock};
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
 use crate::load;
-use crate::stock::{self, Stock};
 
 /// Requires the scores of `tokens` that a log-softmax gives on the host, when all are one batch.
 fn assert_scores(model: &Model, tokens: &[Token], params: ContextParams) {
@@ -46,11 +46,10 @@ fn a_screen_leaves_a_score_to_the_real_head() {
 }
 
 #[test]
-#[cfg(feature = "hub")]
 fn five_hundred_tokens_of_a_real_model() {
-    use crate::common::{Quant, Size, smollm2};
+    use testkit::{Quant, Size, smollm2};
 
-    let Some(path) = smollm2(Size::M135, Quant::F16) else { return };
+    let path = smollm2(Size::M135, Quant::F16);
     let model = load(&path);
     let tokens = model.tokenize(include_str!("../../README.md")).unwrap();
     assert_scores(&model, &tokens[..501], ContextParams::default());

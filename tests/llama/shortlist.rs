@@ -4,8 +4,8 @@ use ggml_sampler::generate::{Generator, Request};
 use ggml_sampler::{
     Capacities, Chain, Context, ContextParams, Form, Layout, Model, Order, Ranking, Readback,
 };
+use testkit::{Quant, Size, smollm2};
 
-use crate::common::{Quant, Size, smollm2};
 use crate::load;
 
 const PROMPTS: [&str; 8] = [
@@ -44,7 +44,7 @@ fn share_of_whole_rows(model: &Model, name: &str, layout: Layout, chain: &Chain)
 
 #[test]
 fn few_rows_are_read_whole() {
-    let model = load(&smollm2(Size::M135, Quant::Q8_0).expect("this test needs SmolLM2"));
+    let model = load(&smollm2(Size::M135, Quant::Q8_0));
     let default = Chain::new().top_k(40).top_p(0.95).min_p(0.05).temperature(0.8).dist(0);
     let (temperature, top_p) = (Chain::new().temperature(0.8).dist(0), Chain::new().top_p(0.95).dist(0));
     let logprobs = Chain::new().dist(0).readback(Readback::default().top(Ranking::Raw, 20));

@@ -2,8 +2,8 @@
 
 use ggml_sampler::{Model, Token, TokenKind, TokenizeFlags};
 use proptest::prelude::*;
+use testkit::{Arch, Tiny, Vocab};
 
-use crate::common::{Arch, Tiny, Vocab};
 use crate::{assert_invalid, edited, lfm2, load};
 
 fn tiny(vocab: Vocab) -> Model {

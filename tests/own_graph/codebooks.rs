@@ -6,8 +6,8 @@ use ggml_sampler::{
     Batch, Chain, Context, Device, Forward, Head, HeadParams, Layout, Limits, Pass, Result, Row, Step, Token,
     decode_sample,
 };
+use testkit::server::Server;
 
-use crate::server::Server;
 use crate::support::{distance, named_device, params, random};
 
 const SIZES: [usize; 3] = [50, 300, 17];

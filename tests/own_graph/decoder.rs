@@ -8,10 +8,10 @@ use ggml_sampler::graph::DumpFormat;
 use ggml_sampler::{
     Batch, Chain, Context, Device, Error, Model, Readback, Role, Sample, Token, decode_sample,
 };
+use testkit::llama::Llama;
+use testkit::peer::Peer;
+use testkit::{Quant, Size, smollm2};
 
-use crate::common::{Quant, Size, smollm2};
-use crate::llama::Llama;
-use crate::peer::Peer;
 use crate::support::{distance, params, single_steps, tiny, tiny_path};
 
 /// So flat that no probability underflows, and the logits can be recovered.
@@ -54,7 +54,7 @@ fn tiny_logits_agree_with_llama_cpp() {
 
 #[test]
 fn smollm2_has_llama_cpps_logits_and_greedy_text() {
-    let Some(path) = smollm2(Size::M135, Quant::Q8_0) else { return };
+    let path = smollm2(Size::M135, Quant::Q8_0);
     let (theirs, chain) = (Model::load(&path).unwrap(), Chain::new().greedy());
     let prompt = theirs.tokenize("The lighthouse keeper climbed the stairs, and at the top he").unwrap();
     let distance = distance_from_peer(&path, &Peer::load(&path), &prompt);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use ggml_sampler::graph::{Buffer, Tensor, Weights};
 use ggml_sampler::{Batch, Chain, Context, Device, Error, Pass, Result, Token, decode_sample};
+use testkit::server::Server;
 
-use crate::server::Server;
 use crate::support::Sketch;
 
 fn sketch(build: impl for<'g> Fn(&Pass<'g>, Tensor<'g>) + Send + 'static) -> Sketch {

@@ -1,18 +1,5 @@
 //! Models that build their own graph: the example's decoder, small odd ones, and a raw ggml host.
 
-#[path = "../../examples/own_model/cells.rs"]
-mod cells;
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../../examples/own_model/llama.rs"]
-mod llama;
-#[path = "../common/peer.rs"]
-mod peer;
-#[path = "../common/relay.rs"]
-mod relay;
-#[path = "../common/server.rs"]
-mod server;
-
 mod codebooks;
 mod decoder;
 mod faults;
@@ -22,3 +9,11 @@ mod plans;
 mod queue;
 mod raw;
 mod support;
+
+use testkit::server;
+
+#[test]
+#[ignore = "the entry point of a server's process"]
+fn server_child() {
+    server::serve_if_child();
+}

@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use ggml_sampler::{Batch, Chain, Device, Form, Layout, Role, Token, decode_sample};
+use testkit::server::Server;
+use testkit::uniform;
 
-use crate::common::uniform;
-use crate::server::Server;
 use crate::support::{Sketch, named_device, params, tiny};
 
 /// Makes ggml's scheduler abort on any re-plan of its own, which the context would not count.

@@ -8,9 +8,9 @@ use ggml_sampler::{
     Batch, Chain, Context, ContextParams, Device, Error, Form, Logits, Model, Queueing, Ranking, Readback,
     Run, Token, decode_sample, decode_sample_n,
 };
+use testkit::relay::{Link, Relay};
+use testkit::server::Server;
 
-use crate::relay::{Link, Relay};
-use crate::server::Server;
 use crate::support::{Sketch, named_device, params, single_steps, tiny, tiny_path};
 
 fn usual() -> Chain {

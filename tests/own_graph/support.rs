@@ -5,9 +5,8 @@ use ggml_sampler::{
     Batch, Chain, Context, ContextParams, Device, Forward, Layout, Limits, Pass, Result, Step, Token,
     decode_sample,
 };
-
-use crate::common::{Arch, Tiny, uniform};
-use crate::llama::Llama;
+use testkit::llama::Llama;
+use testkit::{Arch, Tiny, uniform};
 
 pub fn params() -> ContextParams {
     ContextParams::default().n_ctx(512).n_batch(64).threads(1)

@@ -5,8 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
 use std::thread;
 
 use ggml_sampler::{Device, Error, graph};
-
-use crate::server::Server;
+use testkit::server::Server;
 
 fn listener() -> TcpListener {
     TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap()

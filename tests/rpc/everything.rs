@@ -4,8 +4,8 @@ use ggml_sampler::constraint::{Grammar, GrammarCache};
 use ggml_sampler::generate::{Generator, NgramDrafter, Request, Speculation};
 use ggml_sampler::samplers::{Dry, Penalties};
 use ggml_sampler::{Chain, Context, ContextParams, Device, Form, Model, ModelParams, Prompt, Screen, Token};
+use testkit::companions::{Lora, Sight, WIDTH, picture};
 
-use crate::companions::{Lora, Sight, WIDTH, picture};
 use crate::load;
 use crate::reallocation::never_reallocates;
 
@@ -68,7 +68,7 @@ fn each_form_gives_plain_decodings_tokens_and_never_reallocates() {
 
 #[test]
 fn a_sequence_on_a_device_is_shifted_and_its_adapters_switched() {
-    let server = crate::server::Server::start();
+    let server = testkit::server::Server::start();
     let path = Sight::Tiles.tiny().path();
     let [local, remote] = [vec![Device::cpu()], server.devices()].map(|devices| {
         let model = load(&path, devices);
@@ -88,7 +88,7 @@ fn a_sequence_on_a_device_is_shifted_and_its_adapters_switched() {
 
 #[test]
 fn an_adapter_holds_on_a_model_that_is_split_between_backends() {
-    let (server, path) = (crate::server::Server::start(), Sight::Tiles.tiny().path());
+    let (server, path) = (testkit::server::Server::start(), Sight::Tiles.tiny().path());
     let split = ModelParams::default().devices(server.devices()).n_gpu_layers(2);
     let [local, split] = [load(&path, vec![Device::cpu()]), crate::load_with(&path, split)].map(|model| {
         // The last product before the boundary runs on the other backend, with a copy of its factor.

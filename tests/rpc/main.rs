@@ -1,21 +1,6 @@
 //! Models on ggml's RPC backend. Every server is a child process on loopback.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[cfg(all(feature = "images", feature = "grammar"))]
-#[path = "../common/companions.rs"]
-mod companions;
-#[path = "../common/relay.rs"]
-mod relay;
-#[path = "../common/server.rs"]
-mod server;
-#[path = "../common/stock.rs"]
-mod stock;
-#[path = "../common/workload.rs"]
-mod workload;
-
 mod connections;
-#[cfg(all(feature = "images", feature = "grammar"))]
 mod everything;
 mod reallocation;
 mod sharing;
@@ -27,14 +12,13 @@ use std::sync::Once;
 use ggml_sampler::{
     Batch, Chain, Context, ContextParams, Device, Model, ModelParams, Token, decode_sample, graph,
 };
+use testkit::server;
 
 fn load(path: &Path, devices: Vec<Device>) -> Model {
     load_with(path, ModelParams::default().devices(devices))
 }
 
 fn load_with(path: &Path, params: ModelParams) -> Model {
-    static QUIET: Once = Once::new();
-    QUIET.call_once(graph::log_to_tracing);
     Model::load_with(path, params).unwrap()
 }
 
@@ -65,4 +49,10 @@ impl Stream {
         };
         (0..n).map(next).collect()
     }
+}
+
+#[test]
+#[ignore = "the entry point of a server's process"]
+fn server_child() {
+    server::serve_if_child();
 }

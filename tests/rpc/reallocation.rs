@@ -9,12 +9,12 @@ use std::{env, thread};
 
 use ggml_sampler::generate::{Finish, Generator, Request};
 use ggml_sampler::{Context, Device, Error, Form, Screen, Token, Unscreened};
+use testkit::server::Server;
+use testkit::stock::{self, Sampler, Stock};
+use testkit::workload::{self, Workload};
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
 use crate::load;
-use crate::server::Server;
-use crate::stock::{self, Sampler, Stock};
-use crate::workload::{self, Workload};
 
 const DEVICE: &str = "GGML_SAMPLER_TEST_DEVICE";
 /// Set in a test's own process.
@@ -235,25 +235,21 @@ fn a_thousand_requests_with_different_parameters() {
     });
 }
 
-#[cfg(feature = "grammar")]
 #[test]
 fn speculation_with_trees_penalties_and_a_grammar() {
     speculate(Form::Device, 1024, 12);
 }
 
-#[cfg(feature = "grammar")]
 #[test]
 fn the_same_on_a_wide_vocabulary() {
     speculate(Form::Device, WIDE, 4);
 }
 
-#[cfg(feature = "grammar")]
 #[test]
 fn the_same_with_a_shortlist() {
     speculate(Form::Shortlist, WIDE, 4);
 }
 
-#[cfg(feature = "grammar")]
 fn speculate(form: Form, n_vocab: usize, n_requests: usize) {
     use ggml_sampler::constraint::{Grammar, GrammarCache};
     use ggml_sampler::generate::{ModelDrafter, Speculation};

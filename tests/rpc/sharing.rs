@@ -5,9 +5,9 @@ use std::thread;
 use ggml_sampler::{
     Chain, Context, ContextParams, Device, Error, Irreproducible, Model, ModelParams, SplitMode, Token,
 };
+use testkit::server::Server;
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
-use crate::server::Server;
 use crate::{Stream, load, load_with};
 
 fn local(seed: u64, n: usize) -> Vec<Token> {

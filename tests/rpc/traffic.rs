@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use ggml_sampler::generate::{Generator, Scoring};
 use ggml_sampler::{Context, ContextParams, Device, Form, Layout};
+use testkit::relay::{Link, Relay, Traffic};
+use testkit::server::Server;
+use testkit::stock::{self, Sampler, Stock};
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
-use crate::relay::{Link, Relay, Traffic};
-use crate::server::Server;
-use crate::stock::{self, Sampler, Stock};
 use crate::{Stream, load};
 
 /// SmolLM2's vocabulary.

@@ -3,8 +3,7 @@
 use ggml_sampler::graph::DumpFormat;
 use ggml_sampler::samplers::TopP;
 use ggml_sampler::*;
-
-use crate::compare::chains;
+use testkit::compare::chains;
 
 fn params(form: Form, n_rows: usize) -> HeadParams {
     HeadParams::new(49_152, n_rows).form(form)

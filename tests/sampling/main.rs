@@ -1,8 +1,5 @@
 //! Chains, layouts and contexts, on logits that the tests supply.
 
-#[path = "../../examples/cpu_vs_gpu/compare.rs"]
-#[allow(dead_code)]
-mod compare;
 mod custom;
 mod draws;
 mod errors;
@@ -10,6 +7,7 @@ mod graphs;
 mod state_machine;
 
 use ggml_sampler::{Context, ContextParams, Device, Layout, Logits, Token};
+use testkit::compare;
 
 /// Logits that depend on nothing but the history.
 fn script(history: &[Token], logits: &mut [f32]) {

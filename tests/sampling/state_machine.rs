@@ -3,8 +3,7 @@
 use ggml_sampler::constraint::{Constraint, ConstraintError, MaskState};
 use ggml_sampler::samplers::{Penalties, State};
 use ggml_sampler::*;
-
-use crate::compare::Random;
+use testkit::compare::Random;
 
 const N_VOCAB: usize = 12;
 const N_SEQ: usize = 3;

@@ -7,10 +7,11 @@ use ggml_sampler::{
     decode_sample,
 };
 use tempfile::NamedTempFile;
+use testkit::companions::{Lora, Tensor, WIDTH};
+use testkit::derived;
+use testkit::{Arch, Output, Tiny};
 
-use crate::common::{Arch, Output, Tiny};
-use crate::companions::{Lora, Tensor, WIDTH};
-use crate::{after_prompt, assert_fails, derived, distance, load, params, telling, text};
+use crate::{after_prompt, assert_fails, distance, load, params, telling, text};
 
 const N_VOCAB: usize = 20_000;
 

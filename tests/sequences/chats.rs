@@ -3,9 +3,9 @@
 use ggml_sampler::chat::{ChatTemplate, Conversation, Message, Part, RequestBody, Role};
 use ggml_sampler::{Error, Model, Projector, Prompt, TokenizeFlags};
 use serde_json::json;
+use testkit::CHATML;
+use testkit::companions::{Sight, picture};
 
-use crate::common::CHATML;
-use crate::companions::{Sight, picture};
 use crate::{assert_fails, load};
 
 /// Takes nothing but lists of parts, and writes no space before an image.

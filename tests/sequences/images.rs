@@ -8,11 +8,11 @@ use ggml_sampler::{
     Batch, CacheType, Chain, Context, Device, Error, Layout, Model, ModelParams, Projector, ProjectorParams,
     Prompt, Row, decode_sample,
 };
+use testkit::companions::{Lora, SIZE, Sight, WIDTH, load_projector, picture, pixels};
+use testkit::predictor::{Family, Layer, Predictor};
+use testkit::stock::{self, Stock};
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
-use crate::companions::{Lora, SIZE, Sight, WIDTH, load_projector, picture, pixels};
-use crate::predictor::{Family, Layer, Predictor};
-use crate::stock::{self, Stock};
 use crate::{
     after, after_prompt, alone, assert_fails, distance, endless, load, params, serve, telling, text,
 };

@@ -1,16 +1,5 @@
 //! What a sequence may hold besides text, and how it outlasts its context: adapters, images, files and shifts.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../common/companions.rs"]
-mod companions;
-#[path = "../common/derived.rs"]
-mod derived;
-#[path = "../common/predictor.rs"]
-mod predictor;
-#[path = "../common/stock.rs"]
-mod stock;
-
 mod adapters;
 mod chats;
 mod images;
@@ -29,7 +18,6 @@ use ggml_sampler::{
 };
 
 fn load(path: &Path) -> Model {
-    graph::log_to_tracing();
     Model::load_with(path, ModelParams::default().devices([Device::cpu()])).unwrap()
 }
 
@@ -39,7 +27,7 @@ fn params() -> ContextParams {
 
 fn text(seed: u64, len: usize) -> Vec<Token> {
     let mut state = seed;
-    (0..len).map(|_| 300 + (common::uniform(&mut state) * 700.0) as Token).collect()
+    (0..len).map(|_| 300 + (testkit::uniform(&mut state) * 700.0) as Token).collect()
 }
 
 /// A chain that never ends its output.

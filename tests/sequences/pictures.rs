@@ -5,8 +5,8 @@ use std::io::Cursor;
 use ggml_sampler::{Context, Error, Image, ImageError, Result};
 use image::codecs::jpeg::JpegEncoder;
 use image::{DynamicImage, ImageEncoder, ImageFormat, Rgb, RgbImage, Rgba, RgbaImage};
+use testkit::companions::Sight;
 
-use crate::companions::Sight;
 use crate::{after, distance, load, params, telling};
 
 /// Smooth, so that JPEG keeps it well, and different under any turn.
@@ -86,7 +86,7 @@ fn a_file_that_is_no_whole_picture_is_a_typed_error() {
     ));
     // It is within the limits, but this projector would shrink it to no rows at all.
     assert!(matches!(refusal(file(RgbImage::new(200, 1), ImageFormat::Png)), ImageError::Refused(_)));
-    let noise = RgbImage::from_raw(80, 48, crate::companions::pixels(1)).unwrap();
+    let noise = RgbImage::from_raw(80, 48, testkit::companions::pixels(1)).unwrap();
     for format in [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif, ImageFormat::Bmp]
     {
         let whole = file(noise.clone(), format);

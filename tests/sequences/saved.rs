@@ -12,10 +12,11 @@ use ggml_sampler::{
     Prompt, RopeParams, Token, decode_sample,
 };
 use tempfile::{NamedTempFile, TempDir};
+use testkit::companions::{Lora, Sight, picture};
+use testkit::derived;
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
-use crate::companions::{Lora, Sight, picture};
-use crate::{after, assert_fails, derived, endless, load, params, serve, telling, text};
+use crate::{after, assert_fails, endless, load, params, serve, telling, text};
 
 fn draw(ctx: &mut Context, seq: usize, mut token: Token, n: usize) -> Vec<Token> {
     let mut next = |_| {

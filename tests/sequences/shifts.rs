@@ -10,9 +10,9 @@ use ggml_sampler::{
     decode_sample,
 };
 use tempfile::NamedTempFile;
+use testkit::companions::{Sight, picture};
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
-use crate::companions::{Sight, picture};
 use crate::{
     after, after_prompt, alone, assert_fails, distance, endless, load, params, serve, telling, text,
 };
@@ -33,7 +33,7 @@ fn later_tokens_move_up_and_other_sequences_stay() {
     // A sliding window needs a layer of each kind, so each is silenced in turn.
     let windowed = |silent| {
         let file = NamedTempFile::new().unwrap();
-        crate::derived::edit(&Tiny::new(Arch::SlidingWindow).path(), file.path(), silent, |weights| {
+        testkit::derived::edit(&Tiny::new(Arch::SlidingWindow).path(), file.path(), silent, |weights| {
             weights.fill(0.0)
         });
         load(file.path())

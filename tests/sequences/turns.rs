@@ -4,9 +4,9 @@ use std::num::NonZeroUsize;
 
 use ggml_sampler::generate::{Generator, Request, RequestId, Scoring};
 use ggml_sampler::{Adapters, Context, ContextParams, Layout, Model};
+use testkit::companions::Lora;
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
-use crate::companions::Lora;
 use crate::{alone, endless, load, params, serve, text};
 
 /// A model, and two adapters and none.

@@ -4,8 +4,7 @@ use ggml_sampler::chat::{Message, RequestBody, Role, ToolChoice};
 use ggml_sampler::constraint::Grammar;
 use ggml_sampler::{Model, SamplerName};
 use serde_json::{Value, json};
-
-use crate::common::{Arch, Tiny};
+use testkit::{Arch, Tiny};
 
 fn read(mut body: Value) -> ggml_sampler::Result<RequestBody> {
     body.as_object_mut().unwrap().entry("messages").or_insert(json!([{"role": "user", "content": "Hi"}]));

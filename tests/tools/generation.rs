@@ -3,8 +3,8 @@
 use ggml_sampler::chat::{Conversation, Message, ToolChoice};
 use ggml_sampler::generate::{Completion, FinishReason, Generator, NgramDrafter, Request, Speculation, Stop};
 use ggml_sampler::{Chain, Context, ContextParams, Device, Logits, Model, Token};
+use testkit::{self, Quant, Size};
 
-use crate::common::{self, Quant, Size};
 use crate::support::{Bench, Tags, asking, parsed, tools};
 use crate::templates;
 
@@ -103,7 +103,7 @@ fn drafts_change_no_call_and_jumps_use_the_marker_tokens() {
 
 #[test]
 fn smollm2_calls_a_tool_and_its_next_turn_starts_from_the_cache() {
-    let model = Model::load(common::smollm2(Size::M135, Quant::Q8_0).expect("SmolLM2 is needed")).unwrap();
+    let model = Model::load(testkit::smollm2(Size::M135, Quant::Q8_0)).unwrap();
     let bench = Bench::on(model.clone(), model.chat_template().unwrap()).unwrap();
     let chain = Chain::new().greedy().constrained();
     let mut generator =

@@ -4,8 +4,8 @@ use ggml_sampler::chat::{Tool, ToolChoice, Turn};
 use ggml_sampler::generate::FinishReason;
 use ggml_sampler::{Error, Token};
 use serde_json::{Value, json};
+use testkit::random_schemas::Random;
 
-use crate::random::Random;
 use crate::support::{Bench, Parts, Tags, asking, tools};
 use crate::templates;
 

@@ -3,8 +3,8 @@
 use ggml_sampler::chat::{ChatTemplate, Conversation, Message, Role, Tool, ToolCall};
 use ggml_sampler::{Model, Token};
 use serde_json::json;
+use testkit::{Arch, Tiny};
 
-use crate::common::{Arch, Tiny};
 use crate::support::{Bench, Tags, asking, calling};
 use crate::templates;
 

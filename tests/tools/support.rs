@@ -5,8 +5,7 @@ use ggml_sampler::constraint::{Constraint, GrammarCache};
 use ggml_sampler::generate::{FinishReason, TurnDelta};
 use ggml_sampler::{Model, Result, Token, TokenKind, TokenizeFlags};
 use serde_json::{Value, json};
-
-use crate::common::{Arch, Tiny};
+use testkit::{Arch, Tiny};
 
 /// What a template's tags are in the vocabulary.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -136,7 +136,7 @@ pub fn sections() -> String {
 
 /// No tools at all.
 pub fn plain() -> String {
-    crate::common::CHATML.to_owned()
+    testkit::CHATML.to_owned()
 }
 
 /// Arguments that cannot be read back.

@@ -2,9 +2,9 @@
 
 use ggml_sampler::constraint::{Constraint, Grammar};
 use serde_json::{Value, json};
+use testkit::random_schemas::Random;
 
 use super::promise::walk;
-use super::random::Random;
 use crate::support::Toy;
 
 #[track_caller]

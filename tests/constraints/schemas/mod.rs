@@ -2,7 +2,6 @@
 
 mod cases;
 mod promise;
-mod random;
 mod refusals;
 
 use serde_json::Value;

@@ -4,9 +4,9 @@ use ggml_sampler::constraint::{Constraint, Grammar, GrammarError, Matcher, White
 use ggml_sampler::{Error, Token};
 use jsonschema::Validator;
 use serde_json::Value;
+use testkit::random_schemas::Random;
 
 use super::python;
-use super::random::Random;
 use crate::support::{END, Toy, allowed, cases};
 
 /// Tokens that straddle JSON's lexemes and escapes.

@@ -6,9 +6,9 @@ use ggml_sampler::constraint::Constraint;
 use ggml_sampler::generate::{Draft, Drafter, Event, Generator, ModelDrafter, Request, Speculation};
 use ggml_sampler::samplers::{Dry, Penalties};
 use ggml_sampler::{Batch, Chain, Context, Ranking, Readback, Screen, Stats, Token, decode_sample};
+use testkit::uniform;
 
 use super::{N_VOCAB, Pair, params, tiny, usual};
-use crate::common::uniform;
 use crate::load;
 
 fn penalties(repetition: f32, presence: f32) -> Chain {
@@ -208,11 +208,10 @@ fn a_draft_model_screens_its_own_head_unless_that_could_change_a_fixed_draft() {
     }
 }
 
-#[cfg(feature = "hub")]
 #[test]
 fn a_real_model_needs_few_of_its_rows() {
-    use crate::common::{Quant, Size, smollm2};
-    let Some(path) = smollm2(Size::M135, Quant::Q8_0) else { return };
+    use testkit::{Quant, Size, smollm2};
+    let path = smollm2(Size::M135, Quant::Q8_0);
     let model = load(&path);
     for chain in [usual(Chain::new()), Chain::new().greedy(), Chain::new().temperature(0.8).dist(1)] {
         let mut pair = Pair::new(&model, chain, Screen::On);

@@ -4,10 +4,11 @@ use std::path::Path;
 
 use ggml_sampler::{Chain, Context, Error, Ranking, Readback, Screen, Unscreened, sys};
 use tempfile::{NamedTempFile, TempPath};
+use testkit::derived;
+use testkit::{Arch, Output, Tiny};
 
 use super::{N_VOCAB, Pair, params, tiny, usual};
-use crate::common::{Arch, Output, Tiny};
-use crate::{derived, load, on_cpu};
+use crate::{load, on_cpu};
 
 /// The log-probabilities of a top-k show every bit of its logits.
 fn telling() -> Chain {

@@ -7,8 +7,7 @@ mod policy;
 use ggml_sampler::{
     Batch, Chain, Context, ContextParams, Model, Outputs, Screen, Stats, Token, decode_sample,
 };
-
-use crate::common::{Arch, Tiny};
+use testkit::{Arch, Tiny};
 
 const N_VOCAB: usize = 20_000;
 

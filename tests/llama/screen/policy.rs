@@ -4,9 +4,9 @@ use ggml_sampler::candidates::{Candidates, HostCandidates, Inputs, Values};
 use ggml_sampler::{
     Chain, Context, ContextParams, Device, Error, Form, Logits, Row, Sampler, Screen, Unscreened,
 };
+use testkit::{Arch, Tiny};
 
 use super::{N_VOCAB, Pair, params, tiny};
-use crate::common::{Arch, Tiny};
 use crate::load;
 
 fn greedy() -> Chain {

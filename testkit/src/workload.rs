@@ -1,7 +1,5 @@
 //! Random mixed work for a context: prompts, drafts and trees, between rewinds, forks and checkpoints.
 
-#![allow(dead_code)]
-
 use ggml_sampler::{
     Batch, Chain, Checkpoint, Context, ContextParams, Limits, Ranking, Readback, Role, Sample, Token,
     decode_sample,
@@ -9,7 +7,7 @@ use ggml_sampler::{
 
 use ggml_sampler::samplers::Penalties;
 
-use crate::common::uniform;
+use crate::uniform;
 
 const N_SEQS: usize = 4;
 /// A sequence that has grown past this starts again.

@@ -1,13 +1,11 @@
 //! Tiny GGUF models that have a multi-token-prediction (MTP) layer, some of which is right by construction.
 
-#![allow(dead_code)]
-
 use std::io::BufWriter;
 
 use ggml_sampler::gguf::{Header, TensorType, TokenType};
 use tempfile::{NamedTempFile, TempPath};
 
-use crate::common::uniform;
+use crate::uniform;
 
 const N_EMBD: usize = 64;
 const HEAD_SIZE: usize = 32;

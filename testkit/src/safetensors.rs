@@ -1,7 +1,5 @@
 //! A tiny Llama as Hugging Face publishes one.
 
-#![allow(dead_code)]
-
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -9,7 +7,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 
-use crate::common::uniform;
+use crate::uniform;
 
 pub const N_VOCAB: usize = 272;
 

@@ -158,11 +158,11 @@ impl Tiny {
         Self { has_m_rope: true, ..self }
     }
 
-    /// The model's file, which is kept in the target directory between runs.
+    /// The model's file, which is kept beside the running program, for later runs.
     pub fn path(&self) -> PathBuf {
         let mut hasher = DefaultHasher::new();
         (self, include_str!("tiny.rs"), include_str!("../../src/models/gguf.rs")).hash(&mut hasher);
-        let dir = option_env!("CARGO_TARGET_TMPDIR").map_or_else(std::env::temp_dir, PathBuf::from);
+        let dir = std::env::current_exe().unwrap().with_file_name("tiny-models");
         let path = dir.join(format!("tiny-{:?}-{:016x}.gguf", self.arch, hasher.finish()));
         if !path.exists() {
             fs::create_dir_all(&dir).unwrap();

@@ -1,7 +1,5 @@
 //! llama.cpp's own view of a model file, through `llama-cpp-2`.
 
-#![allow(dead_code)]
-
 use std::path::Path;
 use std::sync::LazyLock;
 

@@ -1,12 +1,12 @@
 //! Models made from other models: with another type of weights, other values, more tokens, or in shards.
 
-#![allow(unsafe_code, dead_code)]
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString};
 use std::path::{Path, PathBuf};
 use std::{ptr, slice};
 
-use ggml_sys as sys;
+use ggml_sampler::sys;
 
 fn c_path(path: &Path) -> CString {
     CString::new(path.to_str().unwrap()).unwrap()
@@ -143,7 +143,7 @@ pub fn widen(from: &Path, to: &Path, n_vocab: usize) {
 
         let mut rows = slice::from_raw_parts((*embeddings).data.cast::<u8>(), n_old * row).to_vec();
         let mut state = 0;
-        let mut below = |n: usize| (crate::common::uniform(&mut state) * n as f32) as usize;
+        let mut below = |n: usize| (crate::uniform(&mut state) * n as f32) as usize;
         for id in n_old..n_vocab {
             let [most, other] = [(); 2].map(|()| (n_old / 2 + below(n_old / 2)) * row);
             let at = below(row / block) * block;

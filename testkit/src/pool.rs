@@ -1,7 +1,7 @@
 //! A ggml threadpool for llama.cpp as it comes. Its functions are looked up at run time, because the
 //! CPU backend may be a library that is loaded then.
 
-#![allow(dead_code, unsafe_code)]
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_int};
 

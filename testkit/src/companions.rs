@@ -1,7 +1,5 @@
 //! What goes with a tiny model: random LoRA adapters, random projectors, and pictures.
 
-#![allow(dead_code)]
-
 use std::fs::File;
 use std::io::BufWriter;
 use std::path::Path;
@@ -10,7 +8,7 @@ use ggml_sampler::gguf::{Header, TensorType};
 use ggml_sampler::{Adapter, Image, Model, Projector, ProjectorParams};
 use tempfile::{NamedTempFile, TempPath};
 
-use crate::common::{Arch, Output, Tiny, uniform};
+use crate::{Arch, Output, Tiny, uniform};
 
 /// The width of a tiny model.
 pub const WIDTH: usize = 64;

@@ -1,7 +1,5 @@
 //! An RPC server for the CPU, in a child process on loopback. The child is this same program.
 
-#![allow(dead_code)]
-
 use std::io::{BufRead, BufReader, Read};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
 use std::process::{self, Child, Command, Stdio};
@@ -27,7 +25,7 @@ impl Server {
     /// A server that offers the CPU `n_devices` times.
     pub fn start_with(threads: usize, n_devices: usize) -> Self {
         let mut child = Command::new(env::current_exe().unwrap())
-            .args(["--exact", "server::child", "--ignored", "--nocapture"])
+            .args(["--exact", "server_child", "--ignored", "--nocapture"])
             .env(CHILD, format!("{threads} {n_devices}"))
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
@@ -71,7 +69,8 @@ impl Drop for Server {
     }
 }
 
-/// Never returns in a server's child process. A program without a test harness calls it first.
+/// Never returns in a server's child process. A benchmark calls it first, and a test program calls it from an ignored
+/// test named `server_child`.
 pub fn serve_if_child() {
     let Ok(sizes) = env::var(CHILD) else { return };
     let (threads, n_devices) = sizes.split_once(' ').unwrap();
@@ -80,17 +79,10 @@ pub fn serve_if_child() {
         let _ = io::stdin().read(&mut [0]);
         process::exit(0);
     });
-    graph::log_to_tracing();
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
     let address = SocketAddrV4::new(Ipv4Addr::LOCALHOST, port);
     eprintln!("{address}");
     let devices = vec![Device::cpu(); n_devices.parse().unwrap()];
     let Err(error) = graph::serve(address, &devices, threads.parse().unwrap(), None);
     panic!("{error}");
-}
-
-#[test]
-#[ignore = "the entry point of the server's process"]
-fn child() {
-    serve_if_child();
 }

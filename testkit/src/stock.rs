@@ -1,14 +1,12 @@
 //! llama.cpp as it comes, on a model that this crate loaded: the oracle in tests, the peer in benchmarks.
 
-#![allow(dead_code, unsafe_code)]
-
-#[path = "pool.rs"]
-pub mod pool;
+#![allow(unsafe_code)]
 
 use std::ptr;
 
 use ggml_sampler::{Model, Token, sys};
-use pool::Pool;
+
+use crate::pool::Pool;
 
 /// A plain `llama_context`. Each sequence's tokens are appended in order.
 pub struct Stock {
@@ -92,7 +90,6 @@ impl Stock {
     }
 
     /// Has mtmd's own helper encode an image with the projector in `path`, and decode it in `seq`.
-    #[cfg(feature = "images")]
     pub fn decode_image(
         &mut self,
         seq: usize,
