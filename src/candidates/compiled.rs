@@ -40,8 +40,8 @@ impl Compiled {
         let (graph, n_tokens) = (Graph::new(device, MAX_TENSORS), outline.n_tokens);
         let program = try_build(|| {
             let logits = graph.placeholder("logits", [params.width, 1]);
-            let draft = Nodes::draft(logits, n_tokens, !params.form.is_kernel_on(device));
-            let (nodes, fields) = build(&samplers, draft, n_tokens);
+            let trial = Nodes::trial(logits, n_tokens, !params.form.is_kernel_on(device));
+            let (nodes, fields) = build(&samplers, trial, n_tokens);
             Program { ops: nodes.ops, fields, ..outline }
         })?;
         let lowering = Lowering::new(device, &program, params)?;

@@ -2,6 +2,9 @@
 
 use crate::Token;
 
+/// Logits saturate at ± this value, so that their differences stay finite.
+const MAX_LOGIT: f64 = 1e300;
+
 /// A token that can still be drawn.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
@@ -60,7 +63,7 @@ impl HostCandidates {
         self.0.retain_mut(|candidate| {
             let new = logit(*candidate);
             // Adding 0 turns -0 into 0, which ties with it.
-            candidate.logit = new.clamp(-1e300, 1e300) + 0.0;
+            candidate.logit = new.clamp(-MAX_LOGIT, MAX_LOGIT) + 0.0;
             new > f64::NEG_INFINITY
         });
         self.0.sort_by(|a, b| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token)));

@@ -11,7 +11,7 @@ pub use inputs::{EditsInput, Inputs, MaskInput, PerRow};
 pub use values::{Edit, Edits, Values};
 
 use crate::graph::Tensor;
-use crate::lower::{Nodes, Rows};
+use crate::lower::{DeviceRows, Nodes};
 use crate::program::Op;
 use crate::program::inputs::column;
 
@@ -115,7 +115,7 @@ impl<'g> Candidates<'g> {
         self
     }
 
-    fn check_shape(&mut self, op: &str, tensor: Tensor<'g>) -> &mut Rows<'g> {
+    fn check_shape(&mut self, op: &str, tensor: Tensor<'g>) -> &mut DeviceRows<'g> {
         let row = self.0.tensors();
         let [width, n_rows] = row.shape();
         assert!(

@@ -6,7 +6,7 @@ mod subgraph;
 
 use std::sync::Arc;
 
-use outputs::Details;
+use outputs::{Details, RankingLogprobs};
 pub use outputs::{Outputs, Sample, TokenLogprob};
 pub use subgraph::Subgraph;
 
@@ -34,7 +34,7 @@ pub struct Head {
     pub(crate) staging: Staging,
     edits: Edits,
     /// The rows of all steps since the last `clear`.
-    rows: Vec<Staged>,
+    rows: Vec<StagedRow>,
     /// What each of `rows` asks to have back.
     asked: Vec<Readback>,
     pub(crate) bytes_written: usize,
@@ -42,7 +42,7 @@ pub struct Head {
 }
 
 /// What is needed to turn a row's results into a [`Sample`].
-struct Staged {
+struct StagedRow {
     scored: Option<Token>,
     key: Option<Key>,
     learner: Option<Learner>,
@@ -163,19 +163,21 @@ impl Head {
         let mut wants = Wants::new(readback, stateful.is_some());
         wants.set(Wants::ESTIMATES, chain.allows_estimates && stateful.is_none());
         let common = [self.rows.len(), row.min_keep().min(row.n_vocab() + 1), wants.bits() as usize];
-        let mut own = places.iter().zip(&chain.stages).peekable();
-        let suppress = self.suppress.iter().map(|stage| (stage, Some(stage)));
         // Pairs each sampler of the layout with the chain's sampler in that place, if the chain has one.
-        let stages = self.layout.stages.iter().enumerate();
-        let stages = stages
-            .map(|(place, slot)| (slot, own.next_if(|&(&own, _)| own == place).map(|(_, stage)| stage)));
+        let mut placed = places.iter().zip(&chain.stages).peekable();
+        let stages = self.layout.stages.iter().enumerate().map(|(place, in_layout)| {
+            (in_layout, placed.next_if(|&(&at, _)| at == place).map(|(_, stage)| stage))
+        });
+        let suppress = self.suppress.iter().map(|stage| (stage, Some(stage)));
         self.staging.add_row(common.map(|value| value as f32), |staging| {
             let mut values = Values::new(staging, &mut self.edits);
-            suppress.chain(stages).zip(&program.fields).try_for_each(|((slot, stage), fields)| {
-                values.sampler(slot.sampler.name(), fields, |values| {
-                    stage.into_iter().for_each(|stage| stage.sampler.write(&row, values))
-                })
-            })?;
+            for ((in_layout, in_chain), fields) in suppress.chain(stages).zip(&program.fields) {
+                values.sampler(in_layout.sampler.name(), fields, |values| {
+                    if let Some(stage) = in_chain {
+                        stage.sampler.write(&row, values);
+                    }
+                })?;
+            }
             if program.readback.score {
                 staging.value(scored.unwrap_or(0) as f32);
             }
@@ -183,7 +185,7 @@ impl Head {
         })?;
 
         self.asked.push(readback);
-        self.rows.push(Staged {
+        self.rows.push(StagedRow {
             scored,
             key: chain.stages.iter().any(|stage| stage.has(Traits::RANDOM)).then(|| row.draw_key()),
             learner: stateful.map(|stage| Learner { sampler: stage.sampler.clone(), state: row.state() }),
@@ -217,22 +219,26 @@ impl Head {
             let (row, asked) = (&self.rows[slot], self.asked[slot]);
             let distribution = asked.get_distribution().then(|| distributions.next()).flatten();
             let score = row.scored.and(report.last_chunk().copied());
-            if !score.map_or((0.0..program.n_tokens as f32).contains(&report[0]), |[_, rank]| rank >= 1.0) {
+            let has_candidates = match score {
+                Some([_, rank]) => rank >= 1.0,
+                None => (0.0..program.n_tokens as f32).contains(&report[0]),
+            };
+            if !has_candidates {
                 outputs.0.push(Err(RowError::NoCandidates));
                 continue;
             }
             let details = (asked != Readback::default()).then(|| {
                 let mut details = Box::new(Details { distribution, ..Details::default() });
                 for (ranking, _, columns) in program.readback.sections() {
-                    let section = |n| {
-                        row.ranking(ranking, &logprobs[slot * program.readback.table_width()..][columns], n)
-                    };
-                    details.rankings[ranking as usize] = asked.get_top(ranking).map(section);
+                    if let Some(n) = asked.get_top(ranking) {
+                        let section = &logprobs[slot * program.readback.table_width()..][columns];
+                        details.rankings[ranking as usize] = Some(row.ranking(ranking, section, n));
+                    }
                 }
                 if let Some([logprob, rank]) = score {
                     details.rank = Some(rank as usize);
                     // The device form has no infinities, and gives a banned token a value below any live one's.
-                    details.rankings[Ranking::Raw as usize].get_or_insert_default().0 =
+                    details.rankings[Ranking::Raw as usize].get_or_insert_default().own =
                         if logprob < -LIMIT * 10.0 { f32::NEG_INFINITY } else { logprob };
                 }
                 details
@@ -262,10 +268,10 @@ impl Head {
     }
 }
 
-impl Staged {
+impl StagedRow {
     /// Decodes one section of the log-probability table, and keeps its best `n` tokens. They need sorting, because a
     /// device lists them in no order.
-    fn ranking(&self, ranking: Ranking, section: &[f32], n: usize) -> (f32, Vec<TokenLogprob>) {
+    fn ranking(&self, ranking: Ranking, section: &[f32], n: usize) -> RankingLogprobs {
         let (ids, logprobs) = section[1..].split_at(section.len() / 2);
         let present = ids.iter().zip(logprobs).filter(|&(&id, _)| id >= 0.0);
         let mut top: Vec<_> =
@@ -275,6 +281,6 @@ impl Staged {
             |entry: &TokenLogprob| f64::from(entry.logprob) + key.map_or(0.0, |key| key.gumbel(entry.token));
         top.sort_by(|a, b| score(b).total_cmp(&score(a)).then(a.token.cmp(&b.token)));
         top.truncate(n);
-        (section[0], top)
+        RankingLogprobs { own: section[0], top }
     }
 }

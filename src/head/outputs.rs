@@ -31,15 +31,23 @@ pub struct Sample {
 /// Everything but the token, boxed so that a sample with only a token stays small.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct Details {
-    pub rankings: [Option<(f32, Vec<TokenLogprob>)>; 3],
+    pub rankings: [Option<RankingLogprobs>; Ranking::ALL.len()],
     pub distribution: Option<Vec<f32>>,
     pub rank: Option<usize>,
+}
+
+/// What a row has read back of one [`Ranking`].
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(super) struct RankingLogprobs {
+    /// The log-probability of the row's own token.
+    pub own: f32,
+    pub top: Vec<TokenLogprob>,
 }
 
 impl Sample {
     /// The token's log-probability, if the ranking was asked for. A scored token has that of [`Ranking::Raw`].
     pub fn logprob(&self, ranking: Ranking) -> Option<f32> {
-        Some(self.details.as_ref()?.rankings[ranking as usize].as_ref()?.0)
+        Some(self.details.as_ref()?.rankings[ranking as usize].as_ref()?.own)
     }
 
     /// For a scored token, one more than the number of tokens with a larger logit.
@@ -50,7 +58,7 @@ impl Sample {
     /// The ranking's best tokens, best first: as many as were asked for and can be drawn.
     pub fn top(&self, ranking: Ranking) -> &[TokenLogprob] {
         let section = self.details.as_ref().and_then(|details| details.rankings[ranking as usize].as_ref());
-        section.map_or(&[], |(_, top)| top)
+        section.map_or(&[], |section| &section.top)
     }
 
     /// The probability of every token, if that was asked for.

@@ -7,7 +7,7 @@ mod nodes;
 mod shortlist;
 mod tables;
 
-pub(crate) use device::Rows;
+pub(crate) use device::DeviceRows;
 pub(crate) use nodes::Nodes;
 pub(crate) use tables::Reports;
 

@@ -2,7 +2,7 @@
 
 use super::Lowering;
 use super::cpu::KernelForm;
-use super::device::{DeviceNodes, Rows};
+use super::device::{DeviceNodes, DeviceRows};
 use super::shortlist::ShortlistForm;
 use crate::graph::{Index, Tensor};
 use crate::program::{Op, Program};
@@ -25,10 +25,10 @@ pub(crate) struct Nodes<'g> {
 /// The form that the nodes are built for.
 enum Target<'g> {
     /// A trial build, which only lists the ops. `width` is the width of the tensors that a sampler would get.
-    Draft {
+    Trial {
         width: usize,
         narrows: bool,
-        tensors: Option<Rows<'g>>,
+        tensors: Option<DeviceRows<'g>>,
     },
     /// The ops from index `first` on are pending, and will become one node that reads the logits `from`. `tensors` is
     /// set while a sampler is adding stock ops of its own.
@@ -37,7 +37,7 @@ enum Target<'g> {
         rows: Option<Index<'g>>,
         from: Tensor<'g>,
         first: usize,
-        tensors: Option<Rows<'g>>,
+        tensors: Option<DeviceRows<'g>>,
     },
     Device(DeviceNodes<'g>),
     /// The kernel runs the ops after the read, so they add no nodes.
@@ -50,9 +50,9 @@ enum Target<'g> {
 impl<'g> Nodes<'g> {
     /// Starts a trial build, which finds out a program's ops in a graph that never runs. `narrows` says whether the
     /// real form will narrow the tensors at a bounded top-k.
-    pub(crate) fn draft(logits: Tensor<'g>, n_tokens: usize, narrows: bool) -> Self {
+    pub(crate) fn trial(logits: Tensor<'g>, n_tokens: usize, narrows: bool) -> Self {
         let header = logits.graph().placeholder("header", [MAX_COLUMNS, logits.n_rows()]);
-        let target = Target::Draft { width: n_tokens, narrows, tensors: None };
+        let target = Target::Trial { width: n_tokens, narrows, tensors: None };
         Self { logits, n_tokens, header, ops: Vec::new(), target }
     }
 
@@ -84,27 +84,27 @@ impl<'g> Nodes<'g> {
     pub(crate) fn push(&mut self, op: Op) {
         self.take_back_tensors();
         match &mut self.target {
-            Target::Draft { width, narrows: true, .. } => {
+            Target::Trial { width, narrows: true, .. } => {
                 *width = op.window().map_or(*width, |window| window.min(*width))
             }
-            Target::Draft { .. } | Target::Kernel { .. } | Target::Shortlist { .. } => {}
+            Target::Trial { .. } | Target::Kernel { .. } | Target::Shortlist { .. } => {}
             Target::Device(nodes) => nodes.lower(op),
         }
         self.ops.push(op);
     }
 
     /// The candidates in stock ops, for a sampler to add its own to.
-    pub(crate) fn tensors(&mut self) -> &mut Rows<'g> {
+    pub(crate) fn tensors(&mut self) -> &mut DeviceRows<'g> {
         if self.ops.last() != Some(&Op::Tensors) {
             self.push(Op::Tensors);
         }
         let Self { logits, n_tokens, ops, target, .. } = self;
         match target {
-            Target::Draft { width, tensors, .. } => tensors.get_or_insert_with(|| {
-                Rows::new(logits.graph().placeholder("candidates", [*width, logits.n_rows()]), *width)
+            Target::Trial { width, tensors, .. } => tensors.get_or_insert_with(|| {
+                DeviceRows::new(logits.graph().placeholder("candidates", [*width, logits.n_rows()]), *width)
             }),
             Target::Kernel { form, rows, from, first, tensors } => tensors.get_or_insert_with(|| {
-                Rows::new(form.logits(*from, *rows, &ops[*first..ops.len() - 1]), *n_tokens)
+                DeviceRows::new(form.logits(*from, *rows, &ops[*first..ops.len() - 1]), *n_tokens)
             }),
             Target::Device(nodes) => &mut nodes.rows,
             Target::Shortlist { .. } => {
@@ -119,7 +119,7 @@ impl<'g> Nodes<'g> {
         self.take_back_tensors();
         let (logits, graph) = (self.logits, self.logits.graph());
         match self.target {
-            Target::Draft { .. } => None,
+            Target::Trial { .. } => None,
             Target::Kernel { form, rows, from, first, .. } => {
                 // Noise belongs to the draw, even if a sampler has taken tensors since.
                 let noise = self.ops[..first].iter().filter(|op| matches!(op, Op::Noise(_)));
@@ -137,7 +137,7 @@ impl<'g> Nodes<'g> {
     /// Ends a sampler's use of tensors, so that the next op starts from the logits that it has left.
     fn take_back_tensors(&mut self) {
         match &mut self.target {
-            Target::Draft { tensors, .. } => *tensors = None,
+            Target::Trial { tensors, .. } => *tensors = None,
             Target::Kernel { from, first, tensors, .. } => {
                 if let Some(rows) = tensors.take() {
                     (*from, *first) = (rows.with_infinities(), self.ops.len());

@@ -13,7 +13,7 @@ use super::device::{Packer, Scorer};
 use super::tables::Reports;
 use crate::graph::{Buffer, Index, Tensor};
 use crate::program::inputs::{RowInputs, Staging};
-use crate::program::{HeadParams, Program, Request, SCORE_WIDTH, Shortlist};
+use crate::program::{HeadParams, Program, SCORE_WIDTH, Shortlist, ShortlistRequest};
 use crate::{Device, Readback, Result};
 
 pub(crate) struct ShortlistForm {
@@ -23,14 +23,14 @@ pub(crate) struct ShortlistForm {
     /// `None` if whole rows are short enough to send.
     packer: Option<Packer>,
     scorer: Option<Scorer>,
-    host: Mutex<Host>,
+    host: Mutex<HostMemory>,
 }
 
 /// The host's memory, which every step reuses.
-struct Host {
+struct HostMemory {
     finisher: Finisher,
     /// What the last upload asked of each row.
-    requests: Vec<Request>,
+    requests: Vec<ShortlistRequest>,
     /// The values of the last read from the device.
     values: Vec<f32>,
 }
@@ -43,7 +43,7 @@ impl ShortlistForm {
             kept: Buffer::new(device, "kept", [program.n_tokens, params.n_rows_max])?,
             packer: packer.transpose()?,
             scorer: program.readback.score.then(|| Scorer::new(device, params)).transpose()?,
-            host: Mutex::new(Host { finisher, requests: Vec::new(), values: Vec::new() }),
+            host: Mutex::new(HostMemory { finisher, requests: Vec::new(), values: Vec::new() }),
         })
     }
 
@@ -58,8 +58,12 @@ impl ShortlistForm {
         let (graph, [n_tokens, _]) = (logits.graph(), self.kept.shape());
         let logits = logits.truncate(n_tokens);
         graph.scope("keep", || graph.store_at(&self.kept, rows, logits));
-        self.packer.iter().for_each(|packer| packer.pack(logits, rows));
-        self.scorer.iter().for_each(|scorer| scorer.attach(logits, rows));
+        if let Some(packer) = &self.packer {
+            packer.pack(logits, rows);
+        }
+        if let Some(scorer) = &self.scorer {
+            scorer.attach(logits, rows);
+        }
     }
 
     /// Plans each row's request, and uploads it with any tokens to score. Returns the bytes written.
@@ -68,7 +72,7 @@ impl ShortlistForm {
         let n_bytes = scorer.map_or(Ok(0), |scorer| scorer.upload(staging))?;
         let Some(packer) = &self.packer else { return Ok(n_bytes) };
         let requests = &mut self.host.lock().requests;
-        requests.resize_with(staging.rows().len(), Request::default);
+        requests.resize_with(staging.rows().len(), ShortlistRequest::default);
         for (request, row) in requests.iter_mut().zip(staging.rows()) {
             cpu::plan(request, &packer.shortlist, &program.ops, row);
         }
@@ -83,7 +87,7 @@ impl ShortlistForm {
         asked: &[Readback],
         reports: &mut Reports,
     ) -> Result<()> {
-        let Host { finisher, requests, values } = &mut *self.host.lock();
+        let HostMemory { finisher, requests, values } = &mut *self.host.lock();
         let Reports { tokens, logprobs, distributions, bytes_read, whole_rows, .. } = reports;
         whole_rows.clear();
         let (n_tokens, layout) = (program.n_tokens, program.readback);

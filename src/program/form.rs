@@ -12,8 +12,8 @@ pub enum Form {
     /// Picks a form from the device and the layout. On the local CPU that is [`Kernel`](Self::Kernel).
     ///
     /// Elsewhere it is [`Device`](Self::Device) if the device is reached over RPC, later nodes may use the drawn
-    /// tokens, a sampler takes tensors, or the layout is greedy or begins its sorting with a bounded top-k. All other
-    /// layouts get [`Shortlist`](Self::Shortlist).
+    /// tokens, a sampler takes tensors, the layout is greedy, or its first sampler that sorts is a bounded top-k. All
+    /// other layouts get [`Shortlist`](Self::Shortlist).
     #[default]
     Auto,
     /// Another name for [`Device`](Self::Device).

@@ -12,6 +12,9 @@ use crate::Token;
 /// The number of values in one block of a list.
 pub(crate) const LIST_BLOCK: usize = 64;
 
+/// An edit of one logit, as `[id, shrink, add, ban]`. A `ban` other than 0 drops the token.
+pub(crate) type PackedEdit = [f32; 4];
+
 /// The index of a value in a row's header.
 pub(crate) type Column = usize;
 
@@ -129,8 +132,8 @@ impl<'a> RowInputs<'a> {
         self[column + 1] == 0.0
     }
 
-    /// Reads a list of edits `[id, shrink, add, ban]`, which has at most one entry for each id.
-    pub(crate) fn edits(self, list: List) -> &'a [[f32; 4]] {
+    /// Reads a list of edits, which has at most one entry for each id.
+    pub(crate) fn edits(self, list: List) -> &'a [PackedEdit] {
         self.list(list).as_chunks().0
     }
 

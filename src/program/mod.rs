@@ -18,7 +18,7 @@ pub(crate) use op::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, LIMIT, MIROSTAT_TOKENS, 
 pub(crate) use readback::SCORE_WIDTH;
 pub use readback::{Ranking, Readback};
 pub use screen::{Screen, Screening};
-pub(crate) use shortlist::{Groups, N_GROUPS, Packed, Request, Shortlist};
+pub(crate) use shortlist::{Groups, N_GROUPS, Packed, Shortlist, ShortlistRequest};
 pub(crate) use sieve::{MAX_FAN, Sieve};
 pub(crate) use sizes::MAX_ROWS;
 pub use sizes::{Cost, HeadParams};

@@ -26,7 +26,7 @@ impl Ranking {
 #[must_use]
 pub struct Readback {
     /// For each [`Ranking`] that is asked for, the number of its best tokens to list.
-    tops: [Option<usize>; 3],
+    tops: [Option<usize>; Ranking::ALL.len()],
     distribution: bool,
     /// Whether to report a given token's log-probability and rank. Only rows that score a token set this, and they have
     /// no chain.

@@ -34,7 +34,7 @@ pub(crate) struct Shortlist {
 
 /// What the host asks of one row's shortlist.
 #[derive(Default)]
-pub(crate) struct Request {
+pub(crate) struct ShortlistRequest {
     /// The tokens to send whatever their logits, by rising id.
     pub gathered: Vec<Token>,
     /// An upper bound on the noise of every token that is not gathered.
@@ -47,7 +47,7 @@ pub(crate) struct Request {
     pub temperature: f64,
 }
 
-impl Request {
+impl ShortlistRequest {
     pub(crate) fn mask(&self) -> Option<&[u32]> {
         (!self.mask.is_empty()).then_some(&self.mask)
     }

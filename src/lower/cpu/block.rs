@@ -138,7 +138,9 @@ pub(super) fn scan(isa: Isa, logits: &[f32], maxima: &mut [f32]) {
         for (block, out) in blocks.iter().zip(&mut *maxima) {
             *out = maximum(s, block);
         }
-        if let (false, Some(out)) = (rest.is_empty(), maxima.get_mut(blocks.len())) {
+        if !rest.is_empty()
+            && let Some(out) = maxima.get_mut(blocks.len())
+        {
             *out = maximum(s, &padded(rest));
         }
     })

@@ -6,7 +6,7 @@
 //! An edit of a token below that floor makes no difference either.
 
 use super::block::DEAD;
-use super::row::Row;
+use super::row::KernelRow;
 use super::softmax::Softmax;
 
 /// The deferred steps. The fields are in the order in which the steps apply: edits, top-k, top-p, and a floor.
@@ -57,7 +57,7 @@ impl<'a> Deferred<'a> {
     }
 
     /// Applies the patches whose old or new logit is at least `floor`. Returns whether there were any.
-    pub(super) fn patch(&mut self, row: &mut Row, floor: f32) -> bool {
+    pub(super) fn patch(&mut self, row: &mut KernelRow, floor: f32) -> bool {
         if self.patches.is_empty() || self.reach < floor {
             return false;
         }
@@ -76,7 +76,7 @@ impl<'a> Deferred<'a> {
     }
 
     /// The largest live logit, which no cut removes.
-    pub(super) fn best(&mut self, row: &mut Row) -> Option<f32> {
+    pub(super) fn best(&mut self, row: &mut KernelRow) -> Option<f32> {
         // Each round costs a pass over the patches. If the best tokens keep changing, apply all patches at once.
         for _ in 0..3 {
             let best = row.best()?;
@@ -90,7 +90,7 @@ impl<'a> Deferred<'a> {
 
     /// Whether the tokens with this logit are in the nucleus, by a margin larger than any rounding. The tokens above
     /// the floor must already be patched, and be inside the top-k.
-    pub(super) fn nucleus_holds(&mut self, row: &Row, best: f32, logit: f32) -> bool {
+    pub(super) fn nucleus_holds(&mut self, row: &KernelRow, best: f32, logit: f32) -> bool {
         let Some(nucleus) = &mut self.nucleus else { return true };
         let is_first = self.top_k.is_none() && self.patches.is_empty();
         // If other deferred steps precede top-p, only the tokens above the floor are sure to count towards the total.

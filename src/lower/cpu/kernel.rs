@@ -49,7 +49,7 @@ pub(super) fn apply(ops: &[Op], inputs: RowInputs<'_>, row: &mut Survivors<'_>) 
 
 /// A token's log-probability and rank among the model's own logits.
 pub(super) fn score(
-    (logits, maxima): Scanned<'_>,
+    Scanned { logits, maxima }: Scanned<'_>,
     token: Token,
     workspace: &mut Workspace,
 ) -> [f32; SCORE_WIDTH] {
@@ -94,7 +94,7 @@ fn try_draw(
     };
 
     let mut raw_normalizer = None;
-    if let Some((.., columns)) = wanted().find(|section| section.0 == Ranking::Raw) {
+    if let Some((.., columns)) = wanted().find(|&(ranking, ..)| ranking == Ranking::Raw) {
         let mut survivors = workspace.row(source.raw());
         top(&mut survivors, Ranking::Raw, None, &mut report.logprobs[columns]);
         raw_normalizer = Some(survivors.log_normalizer());

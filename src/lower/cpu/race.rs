@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use pulp::Simd;
 
 use super::block::{Bitmap, Block, DEAD, at_least, bitmap, for_vectors};
-use super::row::Row;
+use super::row::KernelRow;
 use super::simd::{Isa, Lanes, vectorize};
 use super::softmax::Softmax;
 use crate::program::noise::{self, BLOCK, Key};
@@ -49,7 +49,14 @@ static COARSE_TABLE: LazyLock<Vec<Coarse>> =
 
 /// Calls `enter` with the id, logit and score of each live token whose logit is at least `floor` and whose score
 /// reaches `score_to_beat`, by rising id. `enter` returns the score to beat from then on.
-pub(super) fn race(row: &Row, floor: f32, softmax: Softmax, key: Key, score_to_beat: f64, enter: Enter) {
+pub(super) fn race(
+    row: &KernelRow,
+    floor: f32,
+    softmax: Softmax,
+    key: Key,
+    score_to_beat: f64,
+    enter: Enter,
+) {
     let mut race = Race { row, floor: floor.max(row.floor), softmax, key, enter, score_to_beat };
     if row.list().is_some() || row.count_until(floor, FEW) <= FEW { race.run_each() } else { race.run_wide() }
 }
@@ -65,7 +72,7 @@ fn log2_uniform(high: u32) -> f32 {
 }
 
 struct Race<'a, 'e> {
-    row: &'a Row<'a>,
+    row: &'a KernelRow<'a>,
     floor: f32,
     softmax: Softmax,
     key: Key,
@@ -82,7 +89,7 @@ impl Race<'_, '_> {
 
     /// Enters a token if it reaches the score to beat.
     #[inline]
-    fn run(&mut self, id: u32, logit: f32) {
+    fn try_token(&mut self, id: u32, logit: f32) {
         let (nats, high) = (self.softmax.nats(logit), self.key.high_bits(id));
         if (nats * LOG2_E) as f32 >= self.bar() + log2_uniform(high) {
             let score = nats + self.key.gumbel(id);
@@ -97,7 +104,7 @@ impl Race<'_, '_> {
         let (row, floor) = (self.row, self.floor);
         row.each_block(floor, |b, block| {
             for j in at_least(row.isa, block, floor) {
-                self.run(row.id(b * BLOCK + j), block[j]);
+                self.try_token(row.id(b * BLOCK + j), block[j]);
             }
         });
     }
@@ -137,7 +144,7 @@ impl Race<'_, '_> {
                         s.and_m32s(logits.ge(floor), s.not_m32s(lead.lt(0.0)))
                     });
                     for j in contenders {
-                        self.run((b * BLOCK + j) as u32, block[j]);
+                        self.try_token((b * BLOCK + j) as u32, block[j]);
                     }
                 }
             }

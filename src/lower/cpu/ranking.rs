@@ -81,7 +81,7 @@ impl Survivors<'_> {
     pub(crate) fn top(&mut self, key: Option<Key>, ids: &mut [f32], logprobs: &mut [f32]) {
         ids.fill(-1.0);
         logprobs.fill(DEAD);
-        let (Some(softmax), false) = (self.softmax(), ids.is_empty()) else { return };
+        let Some(softmax) = self.softmax().filter(|_| !ids.is_empty()) else { return };
         let n = ids.len();
         ids.iter_mut().zip(self.leaders(n, key)).for_each(|(slot, token)| *slot = token.id as f32);
         let last = self.buffers.ranked.get(n - 1).copied();

@@ -4,13 +4,13 @@ use super::race::luckiest;
 use super::simd::Isa;
 use super::survivors::may_raise;
 use crate::program::inputs::RowInputs;
-use crate::program::{self, N_GROUPS, Op, Request, Shortlist, noise};
+use crate::program::{self, N_GROUPS, Op, Shortlist, ShortlistRequest, noise};
 
 /// Beyond this temperature and its reciprocal, the device's sum is no longer accurate.
 const MAX_SUM_TEMPERATURE: f64 = 1e6;
 
 /// Fills `request` for one row.
-pub(crate) fn plan(request: &mut Request, shortlist: &Shortlist, ops: &[Op], row: RowInputs<'_>) {
+pub(crate) fn plan(request: &mut ShortlistRequest, shortlist: &Shortlist, ops: &[Op], row: RowInputs<'_>) {
     program::leading_mask(ops, row, &mut request.mask);
     let (n_leading, ops) = (program::leading(ops, row).count(), program::active(ops, row));
     let factor = |op| if let Op::Temperature(t) = op { f64::from(row[t]) } else { 1.0 };
@@ -18,7 +18,7 @@ pub(crate) fn plan(request: &mut Request, shortlist: &Shortlist, ops: &[Op], row
     request.temperature = temperature.clamp(MAX_SUM_TEMPERATURE.recip(), MAX_SUM_TEMPERATURE);
     request.is_masked_later = ops.clone().skip(n_leading).any(|op| matches!(op, Op::Mask(_)));
 
-    let Request { gathered, luck, .. } = request;
+    let ShortlistRequest { gathered, luck, .. } = request;
     let room = |gathered: &[u32]| shortlist.n_gathered - gathered.len();
     let edits =
         ops.clone().flat_map(|op| if let Op::Edit { edits, .. } = op { row.edits(edits) } else { &[] });

@@ -16,21 +16,21 @@ pub(super) const LIST_MAX: usize = 1024;
 #[repr(align(64))]
 struct Aligned(Block);
 
-/// The buffers of a [`Row`], which are reused from one row to the next.
+/// The buffers of a [`KernelRow`], which are reused from one row to the next.
 #[derive(Default)]
-pub(super) struct Store {
+pub(super) struct RowStore {
     copies: Vec<Aligned>,
     is_copied: Vec<bool>,
     /// The maximum of each block, followed by a vector of dead values so that loads can run past the end.
     maxima: Vec<f32>,
     /// The id at each position, if the row is a list.
     ids: Vec<u32>,
-    /// Scratch space in which [`Row::narrow`] builds the next list.
+    /// Scratch space in which [`KernelRow::narrow`] builds the next list.
     next_ids: Vec<u32>,
     next_logits: Vec<f32>,
 }
 
-impl Store {
+impl RowStore {
     pub(super) fn reserve(&mut self, n_tokens: usize) {
         let n_blocks = n_tokens.div_ceil(BLOCK);
         if self.maxima.len() < n_blocks + MAX_LANES {
@@ -44,19 +44,19 @@ impl Store {
     }
 }
 
-/// One row's logits, in blocks. A token is alive if its logit is at least [`Row::floor`]. No logit is +inf.
-pub(super) struct Row<'a> {
+/// One row's logits, in blocks. A token is alive if its logit is at least [`KernelRow::floor`]. No logit is +inf.
+pub(super) struct KernelRow<'a> {
     pub(super) isa: Isa,
     /// The lowest live logit. It is never below `f32::MIN`, so that one comparison also rules out NaN and -inf.
     pub(super) floor: f32,
     source: &'a [Block],
-    store: &'a mut Store,
+    store: &'a mut RowStore,
     n_blocks: usize,
     is_list: bool,
 }
 
-impl<'a> Row<'a> {
-    pub(super) fn new(isa: Isa, store: &'a mut Store, logits: &'a [f32], maxima: &[f32]) -> Self {
+impl<'a> KernelRow<'a> {
+    pub(super) fn new(isa: Isa, store: &'a mut RowStore, logits: &'a [f32], maxima: &[f32]) -> Self {
         let n_blocks = logits.len().div_ceil(BLOCK);
         let (source, rest) = logits.as_chunks();
         store.reserve(logits.len());
@@ -73,7 +73,7 @@ impl<'a> Row<'a> {
     }
 
     /// A row in which only the tokens `ids` are alive. The ids must be in rising order.
-    pub(super) fn listed(isa: Isa, store: &'a mut Store, ids: &[u32], logits: &[f32]) -> Self {
+    pub(super) fn listed(isa: Isa, store: &'a mut RowStore, ids: &[u32], logits: &[f32]) -> Self {
         store.reserve(ids.len());
         store.ids.clear();
         store.ids.extend_from_slice(ids);
@@ -96,7 +96,7 @@ impl<'a> Row<'a> {
         &self.store.maxima[..self.n_blocks]
     }
 
-    /// A vector of [`Row::maxima`], dead beyond their end.
+    /// A vector of [`KernelRow::maxima`], dead beyond their end.
     #[inline(always)]
     pub(super) fn maxima_at<S: Lanes>(&self, s: S, at: usize) -> Vector<S> {
         s.load(&self.store.maxima, at)
@@ -130,7 +130,7 @@ impl<'a> Row<'a> {
         Blocks { row: self, simd, floor: floor.max(self.floor), next: 0 }
     }
 
-    /// The first of [`Row::blocks`] at or after `from`, for loops that are outside `vectorize!` or change the row.
+    /// The first of [`KernelRow::blocks`] at or after `from`, for loops outside `vectorize!` or that change the row.
     fn find(&self, from: usize, floor: f32) -> Option<usize> {
         vectorize!(self.isa, |s| self.next_block(s, from, floor.max(self.floor)))
     }
@@ -177,7 +177,7 @@ impl<'a> Row<'a> {
         self.count_until(floor, usize::MAX)
     }
 
-    /// As [`Row::count`], but it may stop once it has passed `limit`.
+    /// As [`KernelRow::count`], but it may stop once it has passed `limit`.
     pub(super) fn count_until(&self, floor: f32, limit: usize) -> usize {
         let floor = floor.max(self.floor);
         vectorize!(self.isa, |s| {
@@ -338,9 +338,9 @@ impl<'a> Row<'a> {
     }
 }
 
-/// See [`Row::blocks`].
+/// See [`KernelRow::blocks`].
 pub(super) struct Blocks<'r, S> {
-    row: &'r Row<'r>,
+    row: &'r KernelRow<'r>,
     simd: S,
     floor: f32,
     next: usize,

@@ -5,7 +5,7 @@
 use pulp::Simd;
 
 use super::block::{Bitmap, Block, DEAD, bitmap, for_vectors, pack};
-use super::row::{LIST_MAX, Row};
+use super::row::{KernelRow, LIST_MAX};
 use super::simd::{Isa, Lanes, MAX_LANES, Vector, vectorize};
 use super::softmax::{Softmax, round_up};
 use crate::program::noise::BLOCK;
@@ -99,10 +99,11 @@ impl Prefix {
     }
 
     /// Kills the tokens outside the prefix.
-    pub(super) fn keep(mut self, row: &mut Row) {
+    pub(super) fn keep(mut self, row: &mut KernelRow) {
         let (isa, floor) = (row.isa, row.floor);
         let is_floor = self.ties.is_none() && matches!(self.order, Order::BestFirst);
-        if self.len <= if is_floor { SHORT_LIST } else { LIST_MAX } {
+        let longest_list = if is_floor { SHORT_LIST } else { LIST_MAX };
+        if self.len <= longest_list {
             return row.narrow(self.floor(), |_, block| self.take(isa, block, floor));
         }
         row.floor = floor.max(self.floor());
@@ -112,7 +113,7 @@ impl Prefix {
     }
 
     /// Kills the tokens in the prefix.
-    pub(super) fn remove(mut self, row: &mut Row) {
+    pub(super) fn remove(mut self, row: &mut KernelRow) {
         let (isa, floor) = (row.isa, row.floor);
         row.retain(self.floor(), |_, block| !self.take(isa, block, floor));
     }
@@ -149,12 +150,18 @@ impl Pool {
     }
 
     /// The shortest prefix that reaches `goal` and has at least one token. `None` stands for the whole row.
-    pub(super) fn prefix(&mut self, row: &Row, softmax: Softmax, order: Order, goal: Goal) -> Option<Prefix> {
+    pub(super) fn prefix(
+        &mut self,
+        row: &KernelRow,
+        softmax: Softmax,
+        order: Order,
+        goal: Goal,
+    ) -> Option<Prefix> {
         let (weights, amount) = match goal {
             Goal::Count(count) => (None, count.max(1) as f64),
             Goal::Mass(mass) => (Some(softmax), mass.max(f64::MIN_POSITIVE)),
         };
-        let search = Search { isa: row.isa, order, weights, amount };
+        let search = PrefixSearch { isa: row.isa, order, weights, amount };
         let n_blocks = row.maxima().len();
         if let (Order::BestFirst, Goal::Count(count)) = (order, goal)
             && count <= n_blocks
@@ -186,7 +193,7 @@ impl Pool {
     }
 
     /// Fills the pool with the live logits whose key is in `low..high`.
-    fn gather(&mut self, row: &Row, order: Order, low: f32, high: f32) {
+    fn gather(&mut self, row: &KernelRow, order: Order, low: f32, high: f32) {
         let (out, floor) = (self.logits.as_mut_slice(), order.floor(low).max(row.floor));
         let len = vectorize!(row.isa, |s| {
             let mut len = 0;
@@ -203,8 +210,8 @@ impl Pool {
     }
 
     /// Tallies the logits whose key is above `pivot`, and those whose key equals it.
-    fn tally(&self, search: Search, pivot: f32) -> (Tally, Tally) {
-        let Search { isa, order, weights, .. } = search;
+    fn tally(&self, search: PrefixSearch, pivot: f32) -> (Tally, Tally) {
+        let PrefixSearch { isa, order, weights, .. } = search;
         vectorize!(isa, |s| {
             let (mut above, mut tied) = (Tally::default(), Tally::default());
             for start in (0..self.len).step_by(BLOCK) {
@@ -233,7 +240,8 @@ impl Pool {
     }
 
     /// Keeps only the logits whose key is above `pivot`, or only those whose key is below it.
-    fn keep_side(&mut self, search: Search, pivot: f32, above: bool) {
+    fn keep_side(&mut self, search: PrefixSearch, pivot: f32, side: Side) {
+        let above = side == Side::Above;
         let (pool, n) = (self.logits.as_mut_slice(), self.len);
         let len = vectorize!(search.isa, |s| {
             let mut len = 0;
@@ -249,7 +257,7 @@ impl Pool {
 
     /// Finds the prefix by quickselect. `ahead` tallies the tokens that precede the pool in the order. If the pool does
     /// not reach the goal, the prefix takes all of it.
-    fn select(&mut self, search: Search, mut ahead: Tally) -> Option<Prefix> {
+    fn select(&mut self, search: PrefixSearch, mut ahead: Tally) -> Option<Prefix> {
         let (order, mut prefix, mut random) = (search.order, None, 1u64);
         while self.len > 0 {
             // The pivot is the median of three random samples, so sorted and periodic rows are not a worst case.
@@ -262,7 +270,7 @@ impl Pool {
             let (above, tied) = self.tally(search, key);
             let (before, through) = (ahead + above, ahead + above + tied);
             if before.amount >= search.amount {
-                self.keep_side(search, key, true);
+                self.keep_side(search, key, Side::Above);
             } else if through.amount >= search.amount {
                 let needed = (search.amount - before.amount) / (tied.amount / tied.count as f64);
                 let ties = (needed.ceil() as usize).clamp(1, tied.count);
@@ -270,16 +278,22 @@ impl Pool {
                 return Some(Prefix { order, key, len, ties: (ties < tied.count).then_some(ties) });
             } else {
                 (ahead, prefix) = (through, Some(Prefix { order, key, len: through.count, ties: None }));
-                self.keep_side(search, key, false);
+                self.keep_side(search, key, Side::Below);
             }
         }
         prefix
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Side {
+    Above,
+    Below,
+}
+
 /// The parameters of one search for a prefix.
 #[derive(Clone, Copy)]
-struct Search {
+struct PrefixSearch {
     isa: Isa,
     order: Order,
     /// The weights that tokens add towards `amount`. Without them, each token counts as 1.

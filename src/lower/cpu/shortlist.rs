@@ -6,7 +6,7 @@ use super::source::{Known, Source};
 use super::unseen::{Mass, Unseen};
 use super::{BLOCK, Workspace, scan};
 use crate::program::inputs::{RowInputs, Wants, allows};
-use crate::program::{Groups, LIMIT, MAX_FAN, Op, Packed, Request, Shortlist};
+use crate::program::{Groups, LIMIT, MAX_FAN, Op, Packed, Shortlist, ShortlistRequest};
 use crate::{Error, Result, Token};
 
 /// The relative error that is allowed for in a device's sum. It covers the exponentials and two levels of F32
@@ -30,7 +30,7 @@ pub(crate) struct Finisher {
 /// A row's shortlist, with what was asked of it.
 pub(crate) struct Reply<'a> {
     pub shortlist: &'a Shortlist,
-    pub request: &'a Request,
+    pub request: &'a ShortlistRequest,
     pub packed: Packed<'a>,
 }
 
@@ -185,6 +185,14 @@ impl Picked<'_> {
     }
 }
 
+/// The device's sum of `exp((logit - reference) / temperature)` over the tokens that its sieve covers.
+#[derive(Clone, Copy)]
+struct DeviceSum {
+    reference: f32,
+    temperature: f64,
+    total: f32,
+}
+
 impl Reply<'_> {
     /// Decodes the shortlist into the listings that the kernel reads.
     fn list(&self, Listings { input, raw }: &mut Listings, wants_raw: bool) {
@@ -192,21 +200,23 @@ impl Reply<'_> {
         let list = Picked { groups: packed.list, mask: request.mask() };
         let raw_list = packed.raw_list.map(|groups| Picked { groups, mask: None });
         let reference = packed.sum.or(packed.raw_sum).and_then(|_| raw_list.unwrap_or(list).reference());
+        let device_sum = |total: Option<f32>, temperature| {
+            Some(DeviceSum { reference: reference?, temperature, total: total? })
+        };
 
-        self.fill(input, list, reference.zip(packed.sum), request.temperature);
+        self.fill(input, list, device_sum(packed.sum, request.temperature));
         if let Some(unseen) = input.unseen.as_mut().filter(|_| request.is_masked_later) {
             unseen.thin();
         }
         if wants_raw {
             // If the row has no mask, the main list is of the model's own logits too, and it is the longer one.
             let list = raw_list.filter(|_| list.mask.is_some()).unwrap_or(list);
-            self.fill(raw, list, reference.zip(packed.raw_sum), 1.0);
+            self.fill(raw, list, device_sum(packed.raw_sum, 1.0));
         }
     }
 
-    /// Fills a listing from one list and the gathered logits. `sum` holds a reference logit, and the device's sum of
-    /// weights relative to it at `temperature`.
-    fn fill(&self, listing: &mut Listing, list: Picked<'_>, sum: Option<(f32, f32)>, temperature: f64) {
+    /// Fills a listing from one list, the gathered logits, and the device's sum if there is one.
+    fn fill(&self, listing: &mut Listing, list: Picked<'_>, sum: Option<DeviceSum>) {
         let Listing { ids, logits, unseen, unsorted } = listing;
         let (ceiling, n_covered) = (list.ceiling(), self.shortlist.n_covered());
         unsorted.clear();
@@ -232,17 +242,18 @@ impl Reply<'_> {
         logits.extend(unsorted.iter().map(|&(_, logit)| logit));
 
         let count = self.shortlist.n_tokens - ids.len();
-        let mass = sum.filter(|(_, total)| total.is_finite()).map(|(reference, total)| {
-            let (reference, total) = (f64::from(reference), f64::from(total));
-            let covered =
-                unsorted.iter().filter(|&&(id, logit)| (id as usize) < n_covered && !logit.is_nan());
-            let known: f64 =
-                covered.map(|&(_, logit)| ((f64::from(logit) - reference) / temperature).exp()).sum();
-            let error = (SUM_ERROR + ERROR_PER_NAT * total.max(FLUSHED_WEIGHT).ln().abs()) * total
-                + count as f64 * FLUSHED_WEIGHT;
-            let [low, high] = [-error, error].map(|error| (total - known + error).max(0.0));
-            Mass { reference, temperature, low, high }
-        });
+        let mass =
+            sum.filter(|sum| sum.total.is_finite()).map(|DeviceSum { reference, temperature, total }| {
+                let (reference, total) = (f64::from(reference), f64::from(total));
+                let covered =
+                    unsorted.iter().filter(|&&(id, logit)| (id as usize) < n_covered && !logit.is_nan());
+                let known: f64 =
+                    covered.map(|&(_, logit)| ((f64::from(logit) - reference) / temperature).exp()).sum();
+                let error = (SUM_ERROR + ERROR_PER_NAT * total.max(FLUSHED_WEIGHT).ln().abs()) * total
+                    + count as f64 * FLUSHED_WEIGHT;
+                let [low, high] = [-error, error].map(|error| (total - known + error).max(0.0));
+                Mass { reference, temperature, low, high }
+            });
         let luck = self.request.luck;
         *unseen = (ceiling > DEAD).then_some(Unseen { count, ceiling, luck, mass, needs_top_k: false });
     }

@@ -3,7 +3,7 @@
 use std::f64::consts::{LN_2, LOG2_E};
 
 use super::block::{Block, DEAD, for_vectors};
-use super::row::Row;
+use super::row::KernelRow;
 use super::simd::{Isa, Lanes, Vector, vectorize};
 use crate::program::noise::BLOCK;
 use crate::program::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH};
@@ -30,7 +30,7 @@ pub(super) struct Softmax {
 
 impl Softmax {
     /// `None` if nothing is alive.
-    pub(super) fn new(row: &Row, temperature: f64) -> Option<Self> {
+    pub(super) fn new(row: &KernelRow, temperature: f64) -> Option<Self> {
         Some(Self::above(row.floor, row.best()?, temperature))
     }
 
@@ -64,7 +64,7 @@ impl Softmax {
     }
 
     /// The sum of the weights, at least 1.
-    pub(super) fn total(self, row: &Row) -> f64 {
+    pub(super) fn total(self, row: &KernelRow) -> f64 {
         vectorize!(row.isa, |s| {
             let mut total = 0.0;
             for (_, block) in row.blocks(s, self.floor) {
@@ -83,7 +83,7 @@ impl Softmax {
 
     /// The sum of the weights of the logits that are at least `floor`, and a lower bound on the sum for all others. It
     /// reads only the blocks that reach `floor`, and counts just the maximum of each other block.
-    pub(super) fn total_through(self, row: &Row, floor: f32) -> (f64, f64) {
+    pub(super) fn total_through(self, row: &KernelRow, floor: f32) -> (f64, f64) {
         vectorize!(row.isa, |s| {
             let (mut through, mut behind) = (0.0, 0.0);
             for (_, block) in row.blocks(s, floor) {
@@ -107,7 +107,7 @@ impl Softmax {
     }
 
     /// The sum of the weights, and the expected [`Softmax::nats`].
-    pub(super) fn total_and_mean(self, row: &Row) -> (f64, f64) {
+    pub(super) fn total_and_mean(self, row: &KernelRow) -> (f64, f64) {
         vectorize!(row.isa, |s| {
             let (mut total, mut moment) = (0.0, 0.0);
             for (_, block) in row.blocks(s, self.floor) {
@@ -116,7 +116,8 @@ impl Softmax {
                     let logits = s.load(block, at);
                     let weight = self.weight(s, logits);
                     weights = weights + weight;
-                    products = self.exponent(s, logits).keep(logits.ge(self.floor), 0.0).mul_add(weight, products);
+                    let exponent = self.exponent(s, logits).keep(logits.ge(self.floor), 0.0);
+                    products = exponent.mul_add(weight, products);
                 });
                 total += f64::from(weights.sum());
                 moment += f64::from(products.sum());
@@ -144,14 +145,15 @@ impl Softmax {
                 let logits = s.load(block, at);
                 let distance = self.weight(s, logits).mul_add(s.splat(scale), s.splat(shift)).abs();
                 let drop = distance * distance / (s.splat(1.0) + distance);
-                drop.mul_add(s.splat(-ADAPTIVE_SHARPNESS), s.splat(PEAK)).keep(logits.ge(floor), DEAD).store(block, at);
+                let adapted = drop.mul_add(s.splat(-ADAPTIVE_SHARPNESS), s.splat(PEAK));
+                adapted.keep(logits.ge(floor), DEAD).store(block, at);
             });
         })
     }
 }
 
 /// The standard deviation of the live logits. It sums in `f64`, where no square overflows.
-pub(super) fn deviation(row: &Row, best: f32) -> f64 {
+pub(super) fn deviation(row: &KernelRow, best: f32) -> f64 {
     const CHAINS: usize = 16;
     let (floor, n) = (row.floor, row.count(DEAD) as f64);
     let (sums, squares) = vectorize!(row.isa, |s| {

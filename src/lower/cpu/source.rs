@@ -36,7 +36,11 @@ pub(super) trait Source {
 }
 
 /// A whole row in memory: its logits and the maxima of its blocks.
-pub(super) type Scanned<'a> = (&'a [f32], &'a [f32]);
+#[derive(Clone, Copy)]
+pub(super) struct Scanned<'a> {
+    pub logits: &'a [f32],
+    pub maxima: &'a [f32],
+}
 
 /// The source that has every logit from the start.
 pub(super) struct Plain<'a> {
@@ -48,15 +52,15 @@ impl Source for Plain<'_> {
     type Error = Infallible;
 
     fn input(&self) -> Known<'_> {
-        Known::Whole { logits: self.input.0, maxima: self.input.1 }
+        Known::Whole { logits: self.input.logits, maxima: self.input.maxima }
     }
 
     fn raw(&self) -> Known<'_> {
-        Known::Whole { logits: self.raw.0, maxima: self.raw.1 }
+        Known::Whole { logits: self.raw.logits, maxima: self.raw.maxima }
     }
 
     fn raw_logit(&self, token: Token) -> f32 {
-        self.raw.0[token as usize]
+        self.raw.logits[token as usize]
     }
 
     fn reveal(&mut self) -> Result<(), Infallible> {

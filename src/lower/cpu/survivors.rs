@@ -6,19 +6,24 @@ use std::hint::select_unpredictable;
 use super::block::{Block, DEAD};
 use super::deferred::{Deferred, Nucleus, Patch};
 use super::ranking::Ranked;
-use super::row::{Row, Store};
+use super::row::{KernelRow, RowStore};
 use super::select::{Goal, Order, Pool, Prefix};
 use super::simd::{Isa, vectorize};
 use super::softmax::{LogNormalizer, Softmax, deviation, round_up};
 use super::source::Known;
 use super::unseen::Unseen;
 use crate::program::MIROSTAT_TOKENS;
+use crate::program::inputs::PackedEdit;
 use crate::program::noise::Key;
+
+/// A product of temperatures saturates at these bounds. Far beyond them, a scaled difference of logits would
+/// overflow even in `f64`.
+const TEMPERATURES: [f64; 2] = [1e-200, 1e200];
 
 /// One thread's scratch memory. It holds two rows of logits, and a third once adaptive-p has run.
 pub(crate) struct Workspace {
     isa: Isa,
-    store: Store,
+    store: RowStore,
     patches: Vec<Patch>,
     buffers: Buffers,
 }
@@ -38,7 +43,7 @@ impl Workspace {
 
     pub(super) fn with_isa(isa: Isa, n_tokens: usize) -> Self {
         let mut workspace =
-            Self { isa, store: Store::default(), patches: Vec::new(), buffers: Buffers::default() };
+            Self { isa, store: RowStore::default(), patches: Vec::new(), buffers: Buffers::default() };
         workspace.store.reserve(n_tokens);
         workspace.buffers.pool.reserve(n_tokens);
         workspace
@@ -48,10 +53,10 @@ impl Workspace {
     pub(super) fn row<'a>(&'a mut self, known: Known<'a>) -> Survivors<'a> {
         let (row, n_tokens, unseen) = match known {
             Known::Whole { logits, maxima } => {
-                (Row::new(self.isa, &mut self.store, logits, maxima), logits.len(), None)
+                (KernelRow::new(self.isa, &mut self.store, logits, maxima), logits.len(), None)
             }
             Known::Listed { n_tokens, ids, logits, unseen } => {
-                (Row::listed(self.isa, &mut self.store, ids, logits), n_tokens, unseen)
+                (KernelRow::listed(self.isa, &mut self.store, ids, logits), n_tokens, unseen)
             }
         };
         self.buffers.pool.reserve(n_tokens);
@@ -75,7 +80,7 @@ impl Workspace {
 /// NaN and -inf are dead, +inf counts as `f32::MAX`, and ties go to the lowest id. Every method
 /// accepts an empty row. If some tokens are unseen, results count only while [`is_proven`](Self::is_proven).
 pub(crate) struct Survivors<'a> {
-    pub(super) row: Row<'a>,
+    pub(super) row: KernelRow<'a>,
     pub(super) unseen: Option<Unseen>,
     pub(super) is_proven: bool,
     /// Whether the row started with unseen tokens.
@@ -92,7 +97,7 @@ pub(crate) struct Survivors<'a> {
 
 impl<'a> Survivors<'a> {
     /// Applies every deferred step, and returns the row.
-    pub(super) fn row(&mut self) -> &Row<'a> {
+    pub(super) fn row(&mut self) -> &KernelRow<'a> {
         if self.unseen.is_some() && self.deferred.has_cuts() {
             self.resolve_cuts();
         }
@@ -121,7 +126,7 @@ impl<'a> Survivors<'a> {
         }
     }
 
-    fn row_mut(&mut self) -> &mut Row<'a> {
+    fn row_mut(&mut self) -> &mut KernelRow<'a> {
         self.row();
         self.total = None;
         &mut self.row
@@ -181,7 +186,7 @@ impl<'a> Survivors<'a> {
     /// Applies edits `[id, shrink, add, ban]`, at most one for each id, to live tokens. A positive logit is divided by
     /// `shrink` and a negative one multiplied by it, and then `add` is added. The result is finite unless `ban` is
     /// non-zero.
-    pub(crate) fn edit(&mut self, edits: &[[f32; 4]]) {
+    pub(crate) fn edit(&mut self, edits: &[PackedEdit]) {
         if !edits.is_empty() && (self.row().floor > f32::MIN || self.temperature != 1.0) {
             let scale = self.scaler();
             self.row_mut().map(scale);
@@ -257,8 +262,7 @@ impl<'a> Survivors<'a> {
     /// Divides the logits by `t`. Zero keeps only the best token.
     pub(crate) fn temperature(&mut self, t: f32) {
         if t > 0.0 {
-            // Far beyond these bounds, a scaled difference of logits would overflow even in `f64`.
-            self.temperature = (self.temperature * f64::from(t)).clamp(1e-200, 1e200);
+            self.temperature = compose_temperatures(self.temperature, t);
             self.total = None;
         } else {
             self.keep_best(1);
@@ -347,9 +351,10 @@ impl<'a> Survivors<'a> {
         let Some((softmax, total)) = self.normalized() else { return };
         let nats = total.ln() - f64::from(mu) * LN_2;
         self.require_clear_of(softmax, nats);
-        match nats {
-            nats if nats > 0.0 => self.keep_best(1),
-            nats => self.keep_above(softmax.logit(nats), softmax.best, 0),
+        if nats > 0.0 {
+            self.keep_best(1);
+        } else {
+            self.keep_above(softmax.logit(nats), softmax.best, 0);
         }
     }
 
@@ -418,14 +423,20 @@ impl<'a> Survivors<'a> {
     }
 }
 
+/// The temperature that has the effect of `first` and then `second`.
+pub(super) fn compose_temperatures(first: f64, second: f32) -> f64 {
+    let [lowest, highest] = TEMPERATURES;
+    (first * f64::from(second)).clamp(lowest, highest)
+}
+
 /// Whether an edit could make some logit larger.
-pub(super) fn may_raise(&[_, shrink, add, ban]: &[f32; 4]) -> bool {
+pub(super) fn may_raise(&[_, shrink, add, ban]: &PackedEdit) -> bool {
     ban == 0.0 && (shrink < 1.0 || add > 0.0)
 }
 
 /// A logit after an edit. This is monotonic in the logit, so it also maps an upper bound to an upper bound.
 #[inline(always)]
-fn edited(logit: f32, &[_, shrink, add, ban]: &[f32; 4]) -> f32 {
+fn edited(logit: f32, &[_, shrink, add, ban]: &PackedEdit) -> f32 {
     // A logit's sign is as good as random, so a branch on it would often be mispredicted.
     let shrunk = select_unpredictable(logit > 0.0, logit / shrink, logit * shrink);
     let shrunk = select_unpredictable(logit == 0.0, logit, shrunk);

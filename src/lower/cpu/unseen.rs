@@ -62,7 +62,9 @@ impl Unseen {
 
     /// Loosens the bounds for a step that may have killed any of the unseen tokens.
     pub(super) fn thin(&mut self) {
-        self.mass.iter_mut().for_each(|mass| mass.low = 0.0);
+        if let Some(mass) = &mut self.mass {
+            mass.low = 0.0;
+        }
     }
 
     /// Rescales the bounds after every logit was divided by `temperature`. `ceiling` is the divided ceiling.

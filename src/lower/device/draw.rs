@@ -1,6 +1,6 @@
 //! The end of every chain in the device form: the draw, and the nodes that fill the result tables.
 
-use super::rows::{Rows, if_gone};
+use super::rows::{DeviceRows, if_gone};
 use super::score::score;
 use super::sieve::TAG;
 use super::{DeviceNodes, gumbel};
@@ -17,7 +17,7 @@ pub(super) struct Observed<'g> {
 }
 
 impl<'g> Observed<'g> {
-    pub(super) fn new(rows: &mut Rows<'g>) -> Self {
+    pub(super) fn new(rows: &mut DeviceRows<'g>) -> Self {
         Self { logprobs: rows.logprobs(), tags: rows.tags() }
     }
 
@@ -34,25 +34,25 @@ impl<'g> DeviceNodes<'g> {
     /// Draws, fills the tables, and returns a column of tokens, which is negative for a row with none.
     pub(crate) fn draw(self) -> Tensor<'g> {
         let Self { form, program, raw, input_rows, header, mut rows, shifts, observed, .. } = self;
-        let (graph, tables, n_tokens, row) = (header.graph(), &form.tables, program.n_tokens, &mut rows);
+        let (graph, tables, n_tokens) = (header.graph(), &form.tables, program.n_tokens);
         let mut noise = None;
-        let (drawn, id) = row.draw(|row| {
+        let (drawn, id) = rows.draw(|rows| {
             let inputs = shifts.zip(form.noise_table.as_ref());
             noise = inputs
-                .map(|(shifts, table)| gumbel::negated_noise(graph, shifts, table, row.tags(), n_tokens));
+                .map(|(shifts, table)| gumbel::negated_noise(graph, shifts, table, rows.tags(), n_tokens));
             noise
         });
-        let token = (id + if_gone(row.best().copy())).named("token");
+        let token = (id + if_gone(rows.best().copy())).named("token");
 
         let slots = header.view(column::SLOT..column::SLOT + 1).trusted_index(tables.tokens.shape()[1]);
         if !program.feedback && program.readback == Default::default() {
             graph.store_rows(&tables.tokens, slots, token);
             return token;
         }
-        let logprobs = row.logprobs();
+        let logprobs = rows.logprobs();
         let feedback = || observed.map_or_else(|| logprobs.gather(drawn), |observed| observed.of(id));
         let mut report = if program.feedback { token.concat(feedback()) } else { token };
-        let mut raw = Rows::new(raw, n_tokens);
+        let mut raw = DeviceRows::new(raw, n_tokens);
         if program.readback.score {
             let end = program.header_width();
             report = report.concat(score(&mut raw, header.view(end - 1..end)));
@@ -66,10 +66,10 @@ impl<'g> DeviceNodes<'g> {
             }
             Ranking::Final | Ranking::Drawn => {
                 let scores = match noise.filter(|_| ranking == Ranking::Drawn) {
-                    Some(noise) => row.gaps() - noise,
-                    None => row.settled(),
+                    Some(noise) => rows.gaps() - noise,
+                    None => rows.settled(),
                 };
-                section(row, scores, logprobs, drawn, n)
+                section(&mut rows, scores, logprobs, drawn, n)
             }
         });
         if let Some((table, values)) = tables.logprobs.as_ref().zip(sections.reduce(Tensor::concat)) {
@@ -77,9 +77,9 @@ impl<'g> DeviceNodes<'g> {
         }
         if let Some(table) = &tables.distribution {
             let mut probs = logprobs.exp();
-            if row.tags().is_some() {
+            if rows.tags().is_some() {
                 let zeros = token.filled(0.0).repeat([n_tokens, token.n_rows()]);
-                probs = zeros.scatter_in_place(row.ids().clamp_to_index(n_tokens), probs);
+                probs = zeros.scatter_in_place(rows.ids().clamp_to_index(n_tokens), probs);
             }
             graph.store_at(table, input_rows, probs);
         }
@@ -90,7 +90,7 @@ impl<'g> DeviceNodes<'g> {
 /// Builds one ranking's section of the table: the drawn token's log-probability, the ids with the `n` best scores in no
 /// order, and their log-probabilities. An id is negative where there is no such token.
 fn section<'g>(
-    row: &mut Rows<'g>,
+    rows: &mut DeviceRows<'g>,
     scores: Tensor<'g>,
     logprobs: Tensor<'g>,
     drawn: Index<'g>,
@@ -100,8 +100,8 @@ fn section<'g>(
     if n == 0 {
         return own;
     }
-    let top = row.top(scores, n.min(scores.width()));
-    let ids = row.ids_at(top) + if_gone(row.settled().gather(top));
+    let top = rows.top(scores, n.min(scores.width()));
+    let ids = rows.ids_at(top) + if_gone(rows.settled().gather(top));
     let ids = if n > ids.width() { (ids + 1.0).pad(n) - 1.0 } else { ids };
     own.concat(ids).concat(logprobs.gather(top).pad_with(n, 0.0))
 }

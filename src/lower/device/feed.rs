@@ -10,11 +10,13 @@ use super::gumbel;
 use super::masks::Masks;
 use super::rows::{LEAST_GAP, MAX_TEMPERATURE};
 use crate::graph::{Buffer, Index, Tensor, View};
-use crate::program::inputs::{LIST_BLOCK, RowInputs, Staging};
+use crate::program::inputs::{LIST_BLOCK, PackedEdit, RowInputs, Staging};
 use crate::program::{Op, Program, neutral};
 use crate::{Device, Result};
 
 const EDITS_IN_BLOCK: usize = LIST_BLOCK / 4;
+/// An edit that changes nothing.
+const NO_EDIT: PackedEdit = [0.0, 1.0, 0.0, 0.0];
 /// A share of the mass that no prefix reaches, whatever the rounding.
 const MORE_THAN_ALL: f32 = 2.0;
 
@@ -40,8 +42,8 @@ pub(super) struct Feed {
     buffer: Buffer,
     /// The number of blocks before the headers.
     n_list_blocks: usize,
-    /// The width of a header, and the most rows.
-    shape: [usize; 2],
+    header_width: usize,
+    n_rows_max: usize,
     pub masks: Option<Masks>,
     scratch: Mutex<Vec<f32>>,
 }
@@ -59,7 +61,8 @@ impl Feed {
         Ok(Self {
             buffer: Buffer::new(device, "inputs", [LIST_BLOCK, n_blocks])?,
             n_list_blocks,
-            shape: [width, n_rows_max],
+            header_width: width,
+            n_rows_max,
             masks: (n_masks > 0).then(|| Masks::new(device, program.n_tokens, n_masks)).transpose()?,
             scratch: Mutex::default(),
         })
@@ -72,8 +75,11 @@ impl Feed {
     /// The header of each row of logits. `rows` gives each its row of inputs.
     pub(super) fn headers<'g>(&self, logits: Tensor<'g>, rows: Option<Index<'g>>) -> Tensor<'g> {
         let (graph, offset) = (logits.graph(), self.n_list_blocks * LIST_BLOCK);
-        self.masks.iter().for_each(|masks| masks.admit(graph));
-        graph.scope("inputs", || graph.load_rows(&self.buffer, offset, self.shape, logits.n_rows(), rows))
+        if let Some(masks) = &self.masks {
+            masks.admit(graph);
+        }
+        let shape = [self.header_width, self.n_rows_max];
+        graph.scope("inputs", || graph.load_rows(&self.buffer, offset, shape, logits.n_rows(), rows))
     }
 
     /// Gathers an op's edits at their full capacity, as `[values, rows]`. For each row, `last` is the list's last block
@@ -99,13 +105,13 @@ impl Feed {
 
         let data = &mut *self.scratch.lock();
         data.clear();
-        data.resize(n_blocks * LIST_BLOCK + staging.rows().len() * self.shape[0], 0.0);
+        data.resize(n_blocks * LIST_BLOCK + staging.rows().len() * self.header_width, 0.0);
         let (lists, headers) = data.split_at_mut(n_blocks * LIST_BLOCK);
         let edits = lists.as_chunks_mut().0;
-        edits[n_live * EDITS_IN_BLOCK..].fill([0.0, 1.0, 0.0, 0.0]);
+        edits[n_live * EDITS_IN_BLOCK..].fill(NO_EDIT);
         let first_block = self.n_list_blocks - n_blocks;
         let mut lists = Lists { edits, first_block, n_used: 0, masks: Vec::new() };
-        for (row, mut header) in staging.rows().zip(headers.chunks_mut(self.shape[0])) {
+        for (row, mut header) in staging.rows().zip(headers.chunks_mut(self.header_width)) {
             let mut take = |n| header.split_off_mut(..n).expect("the header has every op's columns");
             take(row.header.len()).copy_from_slice(row.header);
             program.ops.iter().for_each(|&op| write(op, row, take(width(op, row.n_tokens)), &mut lists));
@@ -119,7 +125,7 @@ impl Feed {
 
 /// The lists of a step, while they are filled.
 struct Lists<'a> {
-    edits: &'a mut [[f32; 4]],
+    edits: &'a mut [PackedEdit],
     /// The block of the buffer at which `edits` starts.
     first_block: usize,
     /// The number of blocks that are filled.
@@ -130,7 +136,7 @@ struct Lists<'a> {
 impl Lists<'_> {
     /// Appends a list, and returns its last block and its number of blocks less one. An empty list gets the block of
     /// edits that change nothing.
-    fn add_edits(&mut self, edits: &[[f32; 4]]) -> [usize; 2] {
+    fn add_edits(&mut self, edits: &[PackedEdit]) -> [usize; 2] {
         let Some(&last) = edits.last() else {
             return [self.first_block + self.edits.len() / EDITS_IN_BLOCK - 1, 0];
         };

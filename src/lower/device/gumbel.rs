@@ -2,12 +2,17 @@
 
 use super::sieve::TAG;
 use crate::graph::{Graph, Tensor, View, Weights};
-use crate::program::noise::{self, BLOCK, Key, TABLE_ROWS};
+use crate::program::noise::{self, BLOCK, Key, MODULUS, TABLE_ROWS};
 use crate::{Device, Result};
+
+/// A 23-bit term as a fraction of 1.
+fn unit(bits: u32) -> f32 {
+    bits as f32 / MODULUS as f32
+}
 
 /// The table of uniform values, on a device.
 pub(super) fn table(device: &Device) -> Result<Weights> {
-    let values: Vec<_> = noise::table().iter().map(|&bits| bits as f32 / (1 << 23) as f32).collect();
+    let values: Vec<_> = noise::table().into_iter().map(unit).collect();
     Weights::new(device, "noise_table", BLOCK, &values)
 }
 
@@ -19,13 +24,14 @@ pub(super) fn n_shifts(n_tokens: usize) -> usize {
 /// Writes what a key adds to the table: each lane's shift, each lane's low bits, each block's shift, and
 /// each block's row of the table.
 pub(super) fn write_shifts(key: Key, out: &mut [f32]) {
-    let unit = |bits: u32| bits as f32 / (1 << 23) as f32;
     let (lanes, blocks) = out.split_at_mut(2 * BLOCK);
-    for (lane, (shift, low)) in (0..BLOCK).map(|lane| (lane, key.lane(lane))) {
+    for lane in 0..BLOCK {
+        let (shift, low) = key.lane(lane);
         (lanes[lane], lanes[BLOCK + lane]) = (unit(shift), (unit(low) + unit(1) / 2.0) * unit(1));
     }
     let n_blocks = blocks.len() / 2;
-    for (block, (shift, row)) in (0..n_blocks).map(|block| (block, key.block(block))) {
+    for block in 0..n_blocks {
+        let (shift, row) = key.block(block);
         // Subtracting 1 keeps the sum of all three terms below 2, where it is exact in F32.
         (blocks[block], blocks[n_blocks + block]) = (unit(shift) - 1.0, row as f32);
     }

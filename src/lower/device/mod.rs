@@ -13,7 +13,7 @@ mod sieve;
 
 use draw::Observed;
 use feed::Feed;
-pub(crate) use rows::Rows;
+pub(crate) use rows::DeviceRows;
 pub(super) use score::Scorer;
 pub(super) use shortlist::Packer;
 
@@ -61,7 +61,7 @@ pub(super) struct DeviceNodes<'g> {
     ops: &'g [Op],
     /// The first of the next op's derived columns in the header.
     next_column: usize,
-    pub rows: Rows<'g>,
+    pub rows: DeviceRows<'g>,
     /// Each row's shifts of the noise table.
     shifts: Option<View<'g>>,
     observed: Option<Observed<'g>>,
@@ -76,7 +76,7 @@ impl<'g> DeviceNodes<'g> {
     ) -> Self {
         let (header, ops, next_column) =
             (form.feed.headers(raw, input_rows), &program.ops[..], program.header_width());
-        let rows = Rows::new(raw, program.n_tokens);
+        let rows = DeviceRows::new(raw, program.n_tokens);
         Self { form, program, raw, input_rows, header, ops, next_column, rows, shifts: None, observed: None }
     }
 }

@@ -4,7 +4,7 @@ use std::f32::consts::LN_2;
 
 use super::draw::Observed;
 use super::reduce::sum;
-use super::rows::{LEAST_GAP, Rows, first, is_alive, room_in_mass};
+use super::rows::{DeviceRows, LEAST_GAP, is_alive, mask_of_largest, room_in_mass};
 use super::{DeviceNodes, feed};
 use crate::graph::{Tensor, View};
 use crate::program::inputs::column;
@@ -65,50 +65,50 @@ impl<'g> DeviceNodes<'g> {
     }
 }
 
-/// Widens a gap slightly, so that [`Rows::keep_within`] also keeps tokens that are exactly `gap` below the best.
+/// Widens a gap slightly, so that [`DeviceRows::keep_within`] also keeps tokens that are exactly `gap` below the best.
 fn inclusive(gap: Tensor<'_>) -> View<'_> {
     gap.relu().affine(1.0 + f32::EPSILON, LEAST_GAP).into()
 }
 
-fn typical<'g>(row: &mut Rows<'g>, p: View<'g>, min_keep: View<'g>) {
-    row.order_by_id();
-    let logprobs = row.logprobs();
+fn typical<'g>(rows: &mut DeviceRows<'g>, p: View<'g>, min_keep: View<'g>) {
+    rows.order_by_id();
+    let logprobs = rows.logprobs();
     let probs = logprobs.exp();
-    let (order, closeness) = row.order_by(-(logprobs - sum(probs * logprobs)).abs());
+    let (order, closeness) = rows.order_by(-(logprobs - sum(probs * logprobs)).abs());
     // The kept mass must exceed `p`, so a token stays even if the mass ahead of it is exactly `p`.
     let count = sum(1.0 - (-room_in_mass(order.apply(probs), p)).step());
-    row.keep(first(closeness, order.apply(closeness), (count - min_keep).relu() + min_keep));
+    rows.keep(mask_of_largest(closeness, order.apply(closeness), (count - min_keep).relu() + min_keep));
 }
 
-fn top_n_sigma<'g>(row: &mut Rows<'g>, n: View<'g>, slack: View<'g>) {
-    let (gaps, alive) = (row.gaps(), row.alive());
+fn top_n_sigma<'g>(rows: &mut DeviceRows<'g>, n: View<'g>, slack: View<'g>) {
+    let (gaps, alive) = (rows.gaps(), rows.alive());
     let count = sum(alive).clamp(1.0, f32::MAX);
     let deviations = (gaps - sum(gaps * alive) / count) * alive;
     let sigma = (sum(deviations * deviations) / count).sqrt();
-    row.keep_within(inclusive((sigma * n).clamp(0.0, neutral::GAP) + slack), None);
+    rows.keep_within(inclusive((sigma * n).clamp(0.0, neutral::GAP) + slack), None);
 }
 
-fn xtc<'g>(row: &mut Rows<'g>, threshold: Tensor<'g>, min_keep: Tensor<'g>) {
-    let alive = row.alive();
-    let n_dropped = (sum(row.logprobs().exp().ge(threshold) * alive) - 1.0).relu();
-    let dropped = row.best_tokens(n_dropped * (sum(alive) - n_dropped).ge(min_keep));
-    row.keep(1.0 - dropped);
+fn xtc<'g>(rows: &mut DeviceRows<'g>, threshold: Tensor<'g>, min_keep: Tensor<'g>) {
+    let alive = rows.alive();
+    let n_dropped = (sum(rows.logprobs().exp().ge(threshold) * alive) - 1.0).relu();
+    let dropped = rows.best_tokens(n_dropped * (sum(alive) - n_dropped).ge(min_keep));
+    rows.keep(1.0 - dropped);
 }
 
-fn dynamic_temperature<'g>(row: &mut Rows<'g>, low: View<'g>, high: View<'g>, exponent: View<'g>) {
-    let logprobs = row.logprobs();
+fn dynamic_temperature<'g>(rows: &mut DeviceRows<'g>, low: View<'g>, high: View<'g>, exponent: View<'g>) {
+    let logprobs = rows.logprobs();
     let entropy = -sum(logprobs.exp() * logprobs);
-    let flatness = (entropy / sum(row.alive()).clamp(2.0, f32::MAX).ln()).clamp(f32::MIN_POSITIVE, 1.0);
-    row.divide_by_any((high - low) * (flatness.ln() * exponent).exp() + low);
+    let flatness = (entropy / sum(rows.alive()).clamp(2.0, f32::MAX).ln()).clamp(f32::MIN_POSITIVE, 1.0);
+    rows.divide_by_any((high - low) * (flatness.ln() * exponent).exp() + low);
 }
 
-fn mirostat<'g>(row: &mut Rows<'g>, mu: Tensor<'g>, n_tokens: usize) {
-    let n = MIROSTAT_TOKENS.min(row.shape()[0]);
+fn mirostat<'g>(rows: &mut DeviceRows<'g>, mu: Tensor<'g>, n_tokens: usize) {
+    let n = MIROSTAT_TOKENS.min(rows.shape()[0]);
     if n < 2 {
         return;
     }
-    let top = row.ranked().slice(0..n);
-    let (gaps, paired) = (row.gaps_of(top), is_alive(top.slice(1..n)));
+    let top = rows.ranked().slice(0..n);
+    let (gaps, paired) = (rows.gaps_of(top), is_alive(top.slice(1..n)));
     let ranks = top.graph().arange(n - 1);
     let steps = paired * ((ranks + 2.0) / (ranks + 1.0)).ln();
     let slope = ((gaps.slice(0..n - 1) - gaps.slice(1..n)) * steps).sum()
@@ -118,21 +118,21 @@ fn mirostat<'g>(row: &mut Rows<'g>, mu: Tensor<'g>, n_tokens: usize) {
     let excess = excess.abs().clamp(1e-4, f32::MAX) * excess.step().affine(2.0, -1.0);
     let ratio = excess / (1.0 - (excess * -(n_tokens as f32).ln()).exp());
     let log_k = (ratio.ln() + mu * LN_2) / slope.clamp(1e-6, 1e6);
-    row.limit(log_k.clamp(0.0, 20.0).exp().floor().into());
+    rows.limit(log_k.clamp(0.0, 20.0).exp().floor().into());
 }
 
-fn mirostat_v2<'g>(row: &mut Rows<'g>, mu: Tensor<'g>) {
-    let gap = mu * LN_2 - sum(row.gaps().exp()).ln();
-    row.keep_within(inclusive(gap), None);
+fn mirostat_v2<'g>(rows: &mut DeviceRows<'g>, mu: Tensor<'g>) {
+    let gap = mu * LN_2 - sum(rows.gaps().exp()).ln();
+    rows.keep_within(inclusive(gap), None);
     // If even the best token is too surprising, a temperature of 0 keeps just that token and drops its ties.
-    row.divide_by_any(1.0 - (-gap).step());
+    rows.divide_by_any(1.0 - (-gap).step());
 }
 
-fn adaptive<'g>(row: &mut Rows<'g>, aim: View<'g>, on: Tensor<'g>) {
-    let gaps = row.gaps();
+fn adaptive<'g>(rows: &mut DeviceRows<'g>, aim: View<'g>, on: Tensor<'g>) {
+    let gaps = rows.gaps();
     let weights = gaps.exp();
     let distance = (weights / sum(weights) - aim).abs() / ADAPTIVE_WIDTH;
     let reshaped =
         distance * distance / distance.affine(-ADAPTIVE_SHARPNESS.recip(), -ADAPTIVE_SHARPNESS.recip());
-    row.replace(reshaped * on + gaps * (1.0 - on));
+    rows.replace(reshaped * on + gaps * (1.0 - on));
 }

@@ -16,12 +16,12 @@ use crate::program::LIMIT;
 pub(super) const GONE: f32 = -1e30;
 /// Temperatures saturate at this value and its reciprocal, so that dropped tokens stay far below the live ones.
 pub(super) const MAX_TEMPERATURE: f32 = 1e20;
-/// The smallest gap for [`Rows::keep_within`]. A GPU would treat a denormal gap as 0.
+/// The smallest gap for [`DeviceRows::keep_within`]. A GPU would treat a denormal gap as 0.
 pub(super) const LEAST_GAP: f32 = f32::MIN_POSITIVE;
 
 /// The logits of all rows, with the temperature and the cuts that are yet to be applied to them.
 #[derive(Clone, Copy)]
-pub(crate) struct Rows<'g> {
+pub(crate) struct DeviceRows<'g> {
     /// `[width, rows]`, before the temperature.
     logits: Tensor<'g>,
     /// Which tokens the columns stand for. Without a window, a column's index is the token's id.
@@ -34,7 +34,7 @@ pub(crate) struct Rows<'g> {
     temperature: Option<View<'g>>,
     /// A pending greedy cut: 0 in rows that keep only their best token, and 1 in the others.
     several: Option<View<'g>>,
-    prefix: Option<Prefix<'g>>,
+    prefix: Option<SortedPrefix<'g>>,
 }
 
 /// A subset of the vocabulary. Once the logits are settled, tokens with equal logits are in id order.
@@ -47,20 +47,20 @@ struct Window<'g> {
 
 /// The best-first prefix that the cuts by rank have left.
 #[derive(Clone, Copy)]
-struct Prefix<'g> {
+struct SortedPrefix<'g> {
     /// The logits, largest first. Just after a sieve, these are only the best of them.
     sorted: Tensor<'g>,
     /// `0, 1, …` along `sorted`.
     ranks: Tensor<'g>,
-    /// The cached [`Rows::gaps_of`] `sorted`. A new temperature clears it.
+    /// The cached [`DeviceRows::gaps_of`] `sorted`. A new temperature clears it.
     gaps: Option<Tensor<'g>>,
     /// 1 for the ranks that are kept, and 0 for the others. `None` keeps all.
     kept: Option<Tensor<'g>>,
-    /// Whether [`Rows::logits`] already reflect `kept`.
+    /// Whether [`DeviceRows::logits`] already reflect `kept`.
     is_applied: bool,
 }
 
-impl<'g> Prefix<'g> {
+impl<'g> SortedPrefix<'g> {
     fn new(sorted: Tensor<'g>, is_applied: bool) -> Self {
         let ranks = sorted.graph().arange(sorted.width());
         Self { sorted: sorted.named("sorted"), ranks, gaps: None, kept: None, is_applied }
@@ -89,7 +89,7 @@ fn unless(keep: Tensor<'_>) -> Tensor<'_> {
 
 /// 1 for the `count` largest `keys` of each row, with ties going to the lowest column. `sorted` holds the same values,
 /// largest first.
-pub(super) fn first<'g>(keys: Tensor<'g>, sorted: Tensor<'g>, count: Tensor<'g>) -> Tensor<'g> {
+pub(super) fn mask_of_largest<'g>(keys: Tensor<'g>, sorted: Tensor<'g>, count: Tensor<'g>) -> Tensor<'g> {
     let last = sorted.gather((count - 1.0).clamp_to_index(sorted.width()));
     let side = (keys - last).sign();
     let (above, tied) = (side.relu(), 1.0 - side.abs());
@@ -103,7 +103,7 @@ pub(super) fn room_in_mass<'g>(weights: Tensor<'g>, p: View<'g>) -> Tensor<'g> {
     weights - through + through.view(width - 1..width) * p
 }
 
-impl<'g> Rows<'g> {
+impl<'g> DeviceRows<'g> {
     /// Starts from a model's logits, which may be any values. NaN and -inf are gone, and padding beyond `n_tokens` is
     /// cut off.
     pub(crate) fn new(logits: Tensor<'g>, n_tokens: usize) -> Self {
@@ -114,8 +114,16 @@ impl<'g> Rows<'g> {
     }
 
     fn of(logits: Tensor<'g>, window: Option<Window<'g>>, n_tokens: usize) -> Self {
-        let (best, temperature, several, prefix) = (None, None, None, None);
-        Self { logits, window, n_tokens, shared: false, best, temperature, several, prefix }
+        Self {
+            logits,
+            window,
+            n_tokens,
+            shared: false,
+            best: None,
+            temperature: None,
+            several: None,
+            prefix: None,
+        }
     }
 
     /// The shape of the logits once they are settled.
@@ -153,7 +161,11 @@ impl<'g> Rows<'g> {
     }
 
     /// Applies a prefix, and any pending greedy cut, to the logits.
-    fn apply(&mut self, prefix @ Prefix { sorted, kept, .. }: Prefix<'g>, several: Option<View<'g>>) {
+    fn apply(
+        &mut self,
+        prefix @ SortedPrefix { sorted, kept, .. }: SortedPrefix<'g>,
+        several: Option<View<'g>>,
+    ) {
         let width = sorted.width();
         let count = kept.map_or_else(|| sorted.column(0).filled(width as f32), reduce::sum);
         let count = several.map_or(count, |several| count * several).clamp(1.0, width as f32).named("count");
@@ -166,15 +178,18 @@ impl<'g> Rows<'g> {
                 *window = Window { tags: window.tags.gather(columns).named("window"), is_in_id_order: false };
                 self.logits.gather(columns) + unless(kept)
             }
-            None => self.logits + unless(first(self.logits, sorted, count)),
+            None => self.logits + unless(mask_of_largest(self.logits, sorted, count)),
         };
         self.logits = logits.named("cut");
-        self.prefix = Some(Prefix { kept: Some(kept), is_applied: true, ..prefix });
+        self.prefix = Some(SortedPrefix { kept: Some(kept), is_applied: true, ..prefix });
     }
 
     /// Settles a window and puts it in id order. That must precede any op that can make different logits tie.
     pub(super) fn order_by_id(&mut self) {
-        let Some(logits) = self.window.map(|_| self.settled()) else { return };
+        if self.window.is_none() {
+            return;
+        }
+        let logits = self.settled();
         if let Some(Window { tags, is_in_id_order: false }) = self.window {
             let order = (-tags).order_finite();
             self.logits = order.apply(logits);
@@ -240,7 +255,9 @@ impl<'g> Rows<'g> {
             |earlier: View<'g>| (earlier * t).clamp(MAX_TEMPERATURE.recip(), MAX_TEMPERATURE).into();
         self.temperature = Some(self.temperature.map_or(t, product));
         self.several = Some(self.several.map_or(several, |earlier| (earlier * several).into()));
-        self.prefix.iter_mut().for_each(|prefix| prefix.gaps = None);
+        if let Some(prefix) = &mut self.prefix {
+            prefix.gaps = None;
+        }
     }
 
     /// As [`divide`](Self::divide), by a temperature that the graph has worked out, and that may be 0.
@@ -253,21 +270,23 @@ impl<'g> Rows<'g> {
     }
 
     /// The current prefix. The first call sorts the logits.
-    fn prefix(&mut self) -> Prefix<'g> {
+    fn prefix(&mut self) -> SortedPrefix<'g> {
         self.shared = true;
-        *self.prefix.get_or_insert_with(|| Prefix::new(self.logits.order_finite().apply(self.logits), true))
+        *self
+            .prefix
+            .get_or_insert_with(|| SortedPrefix::new(self.logits.order_finite().apply(self.logits), true))
     }
 
     fn sorted_gaps(&mut self) -> Tensor<'g> {
         let prefix = self.prefix();
         let gaps = prefix.gaps.unwrap_or_else(|| self.gaps_of(prefix.sorted));
-        self.prefix = Some(Prefix { gaps: Some(gaps), ..prefix });
+        self.prefix = Some(SortedPrefix { gaps: Some(gaps), ..prefix });
         gaps
     }
 
     /// The logits before the temperature, largest first, with those beyond the prefix gone.
     pub(super) fn ranked(&mut self) -> Tensor<'g> {
-        let Prefix { sorted, kept, .. } = self.prefix();
+        let SortedPrefix { sorted, kept, .. } = self.prefix();
         kept.map_or(sorted, |kept| sorted + unless(kept))
     }
 
@@ -276,7 +295,7 @@ impl<'g> Rows<'g> {
         let prefix = self.prefix();
         let keep = min_keep.map_or(keep, |min_keep| (keep + prefix.leading(min_keep)).step());
         let kept = prefix.kept.map_or(keep, |kept| kept * keep).named("kept");
-        self.prefix = Some(Prefix { kept: Some(kept), is_applied: false, ..prefix });
+        self.prefix = Some(SortedPrefix { kept: Some(kept), is_applied: false, ..prefix });
     }
 
     /// Leaves at most the best `count` tokens of each row, and at least one.
@@ -306,7 +325,7 @@ impl<'g> Rows<'g> {
 
     /// 1 for the best `count` of the settled logits.
     pub(super) fn best_tokens(&mut self, count: Tensor<'g>) -> Tensor<'g> {
-        first(self.settled(), self.prefix().sorted, count)
+        mask_of_largest(self.settled(), self.prefix().sorted, count)
     }
 
     /// The order of each row by falling `keys`, which are within `LIMIT`, with the tokens that are gone last. Also
@@ -369,7 +388,7 @@ impl<'g> Rows<'g> {
         *self = Self {
             temperature: self.temperature,
             several: self.several,
-            prefix: Some(Prefix::new(logits.gather(logits.ranks(0..width)), false)),
+            prefix: Some(SortedPrefix::new(logits.gather(logits.ranks(0..width)), false)),
             ..Self::of(logits, Some(Window { tags, is_in_id_order: false }), self.n_tokens)
         };
     }

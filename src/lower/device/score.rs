@@ -1,14 +1,14 @@
 //! A given token's log-probability and rank, in stock ops. Both forms that run on a GPU use these nodes.
 
 use super::reduce;
-use super::rows::{Rows, if_gone, is_alive};
+use super::rows::{DeviceRows, if_gone, is_alive};
 use crate::graph::{Buffer, Index, Tensor, View};
 use crate::program::inputs::Staging;
 use crate::program::{HeadParams, SCORE_WIDTH};
 use crate::{Device, Result};
 
 /// Builds each row's score, of [`SCORE_WIDTH`] values. `raw` is the model's logits, and `tokens` is a column of ids.
-pub(super) fn score<'g>(raw: &mut Rows<'g>, tokens: View<'g>) -> Tensor<'g> {
+pub(super) fn score<'g>(raw: &mut DeviceRows<'g>, tokens: View<'g>) -> Tensor<'g> {
     let logits = raw.settled();
     logits.graph().scope("score", || {
         let own = logits.gather(tokens.trusted_index(logits.width()));
@@ -49,6 +49,6 @@ impl Scorer {
     pub(crate) fn attach<'g>(&self, logits: Tensor<'g>, rows: Option<Index<'g>>) {
         let graph = logits.graph();
         let tokens = graph.load_rows(&self.tokens, 0, self.tokens.shape(), logits.n_rows(), rows);
-        graph.store_at(&self.scores, rows, score(&mut Rows::new(logits, self.n_tokens), tokens.into()));
+        graph.store_at(&self.scores, rows, score(&mut DeviceRows::new(logits, self.n_tokens), tokens.into()));
     }
 }

@@ -2,16 +2,16 @@
 
 use super::masks::Masks;
 use super::reduce::block_sums;
-use super::sieve::Path;
+use super::sieve::SievePath;
 use crate::graph::{Buffer, Index, Tensor, View};
-use crate::program::{HeadParams, LIMIT, Request, Shortlist, Sieve};
+use crate::program::{HeadParams, LIMIT, Shortlist, ShortlistRequest, Sieve};
 use crate::{Device, Result};
 
 /// The columns of a row's inputs.
 mod column {
     pub const MASK: usize = 0;
     /// The reciprocal of the sum's temperature.
-    pub const COLDNESS: usize = 1;
+    pub const INVERSE_TEMPERATURE: usize = 1;
     /// The first of the ids to gather.
     pub const IDS: usize = 2;
 }
@@ -41,12 +41,12 @@ impl Packer {
     }
 
     /// Uploads each row's request. Returns the bytes written.
-    pub(crate) fn upload(&self, requests: &[Request]) -> Result<usize> {
+    pub(crate) fn upload(&self, requests: &[ShortlistRequest]) -> Result<usize> {
         let [width, _] = self.inputs.shape();
         let (mut data, mut masks) = (vec![0.0; width * requests.len()], Vec::new());
         for (request, row) in requests.iter().zip(data.chunks_mut(width)) {
             row[column::MASK] = request.mask().map_or(Masks::NONE, |mask| Masks::add(&mut masks, mask));
-            row[column::COLDNESS] = request.temperature.recip() as f32;
+            row[column::INVERSE_TEMPERATURE] = request.temperature.recip() as f32;
             row[column::IDS..].iter_mut().zip(&request.gathered).for_each(|(out, &id)| *out = id as f32);
         }
         self.inputs.write(0, &data)?;
@@ -65,7 +65,7 @@ impl Packer {
         let keys = self.masks.as_ref().map_or(raw_keys, |masks| masks.apply(raw_keys, input(column::MASK)));
         let sift = |name, keys, sieve: Sieve| {
             graph.scope(name, || {
-                let path = Path::descend(keys, sieve, |maxima, _| maxima.ranks(0..sieve.keep));
+                let path = SievePath::descend(keys, sieve, |maxima, _| maxima.ranks(0..sieve.keep));
                 (path.members(logits), path)
             })
         };
@@ -81,7 +81,7 @@ impl Packer {
             let (_, path) = &lists[lists.len() - 1];
             let best = View::from(path.top.gather(path.picks[0].columns(0..1)));
             let gaps = |keys: Tensor<'g>| keys.view(0..shortlist.n_covered()) - best;
-            let exponents = shortlist.has_sum.then(|| gaps(keys) * input(column::COLDNESS));
+            let exponents = shortlist.has_sum.then(|| gaps(keys) * input(column::INVERSE_TEMPERATURE));
             let exponents: Vec<_> =
                 exponents.into_iter().chain(shortlist.has_raw_sum.then(|| gaps(raw_keys))).collect();
             let by_block =

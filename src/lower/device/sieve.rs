@@ -10,14 +10,14 @@ pub(super) const TAG: f32 = 1.0 / (1 << 21) as f32;
 pub(super) const PADDING: f32 = -1e37;
 
 /// The groups that each level of a sieve has picked, from the top down.
-pub(super) struct Path<'g> {
+pub(super) struct SievePath<'g> {
     fan: usize,
     pub picks: Vec<Index<'g>>,
     /// The maxima of the top level.
     pub top: Tensor<'g>,
 }
 
-impl<'g> Path<'g> {
+impl<'g> SievePath<'g> {
     /// Descends a sieve of one level or more. `pick` chooses among a level's maxima, and is told how many
     /// tokens each stands for. Tokens beyond the last whole group of the top level take no part.
     pub(super) fn descend(
@@ -58,7 +58,7 @@ pub(super) fn candidates(logits: Tensor<'_>, keep: usize) -> (Tensor<'_>, Tensor
         let logits = logits.pad_with(width.next_multiple_of(sieve.span()), PADDING);
         // The tag of a group is that of its first token.
         let mut tags = None;
-        let path = Path::descend(logits, sieve, |maxima, size| {
+        let path = SievePath::descend(logits, sieve, |maxima, size| {
             let step = size as f32 * TAG;
             let picks = best(maxima, tags.unwrap_or_else(|| graph.ramp(maxima.width(), step)), keep);
             let picked = tags.map_or_else(|| picks.to_tensor() * step, |tags: Tensor<'_>| tags.gather(picks));

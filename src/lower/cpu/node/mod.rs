@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 pub(crate) use screen::Screener;
 
 use super::kernel::{self, Report};
-use super::source::{Known, Plain};
+use super::source::{Known, Plain, Scanned};
 use super::{BLOCK, Workspace, scan};
 use crate::error::panic_message;
 use crate::graph::{Argument, Buffer, CustomOp, Index, Tensor};
@@ -35,19 +35,19 @@ pub(crate) struct KernelForm {
     /// For each row, the block maxima of the node's input, then room for those of the model's logits if they differ.
     maxima: Buffer,
     pub tables: Tables,
-    nodes: Mutex<Vec<Arc<Node>>>,
-    shared: Arc<Shared>,
+    nodes: Mutex<Vec<Arc<KernelNode>>>,
+    shared: Arc<KernelShared>,
 }
 
 /// What all nodes of one head share while they run.
 #[derive(Default)]
-struct Shared {
+struct KernelShared {
     workspaces: Mutex<Vec<Workspace>>,
     /// The message of the first panic since the last check. A panic is caught, since it must not unwind into ggml.
     panic: Mutex<Option<String>>,
 }
 
-impl Shared {
+impl KernelShared {
     fn catch(&self, work: impl FnOnce()) {
         if let Err(payload) = catch_unwind(AssertUnwindSafe(work)) {
             self.panic.lock().get_or_insert_with(|| panic_message(&*payload));
@@ -158,31 +158,34 @@ impl KernelForm {
     ) -> Tensor<'g> {
         let (n_tokens, header_width, n_rows) = (self.n_tokens, self.header_width, from.n_rows());
         assert!(from.width() >= n_tokens && n_rows <= self.maxima.shape()[1]);
-        let node =
-            self.intern(Spec { n_tokens, header_width, indexed: rows.is_some(), ops: ops.to_vec(), draw });
+        let node = self.intern(NodeSpec {
+            n_tokens,
+            header_width,
+            indexed: rows.is_some(),
+            ops: ops.to_vec(),
+            draw,
+        });
         let width = if draw.is_some() { 1 } else { n_tokens };
         from.graph().custom(&node, [width, n_rows], &self.arguments(from, rows, more))
     }
 
     /// The shared op for `spec`. The form keeps it alive, because a host's graph holds only a raw pointer to it.
-    fn intern(&self, spec: Spec) -> Arc<Node> {
+    fn intern(&self, spec: NodeSpec) -> Arc<KernelNode> {
         let mut nodes = self.nodes.lock();
-        nodes.iter().find(|node| node.spec == spec).cloned().unwrap_or_else(|| {
-            let scanned = (0..self.maxima.shape()[1]).map(|_| AtomicUsize::new(0)).collect();
-            nodes.push(Arc::new(Node {
-                spec,
-                scanned,
-                claims: AtomicUsize::new(0),
-                shared: self.shared.clone(),
-            }));
-            nodes[nodes.len() - 1].clone()
-        })
+        if let Some(node) = nodes.iter().find(|node| node.spec == spec) {
+            return node.clone();
+        }
+        let scanned = (0..self.maxima.shape()[1]).map(|_| AtomicUsize::new(0)).collect();
+        let node =
+            Arc::new(KernelNode { spec, scanned, claims: AtomicUsize::new(0), shared: self.shared.clone() });
+        nodes.push(node.clone());
+        node
     }
 }
 
 /// What one kernel node computes.
 #[derive(PartialEq)]
-struct Spec {
+struct NodeSpec {
     n_tokens: usize,
     header_width: usize,
     indexed: bool,
@@ -192,23 +195,23 @@ struct Spec {
 }
 
 /// A custom op, with the counters by which its threads divide the work.
-struct Node {
-    spec: Spec,
+struct KernelNode {
+    spec: NodeSpec,
     /// For each row that threads share, the blocks scanned so far. Between runs it is 0.
     scanned: Box<[AtomicUsize]>,
     /// How many times threads have tried to claim a whole row. Between runs it is 0.
     claims: AtomicUsize,
-    shared: Arc<Shared>,
+    shared: Arc<KernelShared>,
 }
 
-impl CustomOp for Node {
+impl CustomOp for KernelNode {
     unsafe fn run(&self, node: &ggml_tensor, thread: usize, n_threads: usize) {
         // SAFETY: as the caller promises.
         self.shared.catch(|| unsafe { self.share(node, thread, n_threads) });
     }
 }
 
-impl Node {
+impl KernelNode {
     /// Does one thread's share of the node's work.
     ///
     /// With few rows, the threads split the blocks evenly. The thread that scans the last of a row's blocks goes on to
@@ -280,7 +283,7 @@ impl Node {
     }
 }
 
-impl Spec {
+impl NodeSpec {
     /// The row of inputs that belongs to a row of logits.
     ///
     /// # Safety
@@ -353,7 +356,8 @@ impl Spec {
                 &*maxima
             };
             let mut report = self.report(node, row, readback);
-            let mut plain = Plain { input: (logits, maxima), raw: (raw, raw_maxima) };
+            let mut plain =
+                Plain { input: Scanned { logits, maxima }, raw: Scanned { logits: raw, maxima: raw_maxima } };
             if let Some((token, score)) = inputs.scored().zip(report.token.last_chunk_mut()) {
                 *score = kernel::score(plain.raw, token, workspace);
             }

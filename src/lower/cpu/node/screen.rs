@@ -12,7 +12,7 @@ use ggml_sys::ggml_tensor;
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 
-use super::{KernelForm, Matrix, Node, Spec, argument};
+use super::{KernelForm, KernelNode, Matrix, NodeSpec, argument};
 use crate::graph::{Bypass, CustomOp, Index, Tensor};
 use crate::lower::cpu::BLOCK;
 use crate::lower::cpu::block::{self, Bitmap};
@@ -25,14 +25,15 @@ const MAX_TERM: f32 = 1e15;
 
 /// The screen's nodes for one context. They get a [`Task`] before a batch, and report their [`Attempt`]s after it.
 pub(crate) struct Screener {
-    shared: Arc<Shared>,
-    stages: [Arc<ScreenStage>; 2],
+    shared: Arc<ScreenShared>,
+    scan: Arc<ScreenStage>,
+    settle: Arc<ScreenStage>,
 }
 
 #[derive(Default)]
-struct Shared {
+struct ScreenShared {
     /// The graph that was built last: the kernel's node in it, and what the screen can switch off.
-    graph: RwLock<Option<(Arc<Node>, Bypass)>>,
+    graph: RwLock<Option<(Arc<KernelNode>, Bypass)>>,
     run: RwLock<Option<RunningTask>>,
     workers: Mutex<Vec<ScreenWorker>>,
 }
@@ -60,7 +61,8 @@ type PerOutput<T> = SmallVec<[T; MAX_OUTPUTS]>;
 
 /// The custom op of one of the two nodes.
 struct ScreenStage {
-    shared: Arc<Shared>,
+    shared: Arc<ScreenShared>,
+    /// Whether this is the scan node, and not the settle node.
     scans: bool,
 }
 
@@ -69,16 +71,15 @@ impl Screener {
     pub(crate) const N_TENSORS: usize = 2;
 
     pub(crate) fn new() -> Self {
-        let shared = Arc::<Shared>::default();
-        Self {
-            stages: [true, false].map(|scans| Arc::new(ScreenStage { shared: shared.clone(), scans })),
-            shared,
-        }
+        let shared = Arc::<ScreenShared>::default();
+        let stage = |scans| Arc::new(ScreenStage { shared: shared.clone(), scans });
+        let (scan, settle) = (stage(true), stage(false));
+        Self { shared, scan, settle }
     }
 
     /// Adds the nodes. They do nothing until [`arm`](Self::arm).
     pub(crate) fn attach<'g>(&self, form: &KernelForm, hidden: Tensor<'g>, rows: Option<Index<'g>>) {
-        let (graph, [scan, settle]) = (hidden.graph(), &self.stages);
+        let (graph, Self { scan, settle, .. }) = (hidden.graph(), self);
         // Both nodes take the kernel's arguments. The hidden states stand in for the model's logits, and in the second
         // node the bounds stand in for the kernel's input.
         let more = form.draw_arguments(hidden);
@@ -95,7 +96,8 @@ impl Screener {
     /// Until the next call, the only graph that runs these nodes is the one that `bypass` is from.
     pub(crate) unsafe fn arm(&self, form: &KernelForm, ops: &[Op], bypass: Bypass) {
         let KernelForm { n_tokens, header_width, readback, .. } = *form;
-        let spec = Spec { n_tokens, header_width, indexed: true, ops: ops.to_vec(), draw: Some(readback) };
+        let spec =
+            NodeSpec { n_tokens, header_width, indexed: true, ops: ops.to_vec(), draw: Some(readback) };
         *self.shared.graph.write() = Some((form.intern(spec), bypass));
     }
 
@@ -106,8 +108,12 @@ impl Screener {
 
     /// Gives a task to the passes of the coming batch.
     pub(crate) fn start(&self, task: Task) {
-        let (next_chunk, next_row, progress) = Default::default();
-        *self.shared.run.write() = Some(RunningTask { task, next_chunk, next_row, progress });
+        *self.shared.run.write() = Some(RunningTask {
+            task,
+            next_chunk: AtomicUsize::new(0),
+            next_row: AtomicUsize::new(0),
+            progress: Mutex::default(),
+        });
     }
 
     /// Ends the task, if there is one, and returns an attempt for each pass that had plans for all of its outputs.
@@ -147,7 +153,7 @@ impl RunningTask {
     ///
     /// # Safety
     /// `node` is a running stage.
-    unsafe fn admit(&self, spec: &Spec, node: &ggml_tensor, records: bool) -> Option<PerOutput<&Plan>> {
+    unsafe fn admit(&self, spec: &NodeSpec, node: &ggml_tensor, records: bool) -> Option<PerOutput<&Plan>> {
         // SAFETY: as the caller promises.
         let n_outputs = unsafe { Matrix::source(node, argument::RAW) }.shape()[1];
         let is_bit_equal = *self.task.is_bit_equal.get(n_outputs)?;
@@ -224,7 +230,7 @@ impl RunningTask {
     unsafe fn settle(
         &self,
         plans: &[&Plan],
-        spec: &Spec,
+        spec: &NodeSpec,
         node: &ggml_tensor,
         bypass: &Bypass,
         workers: &Mutex<Vec<ScreenWorker>>,

@@ -94,7 +94,8 @@ impl<'a> Queries<'a> {
                         centred[row] = (sums[row] as f32 - scaling.zero) * scaling.step;
                     }
                     for_vectors!(s, at in ROWS, {
-                        let estimate = s.load(&centred, at).mul_add(s.load(&steps, first + at), s.splat(scaling.shift));
+                        let step = s.load(&steps, first + at);
+                        let estimate = s.load(&centred, at).mul_add(step, s.splat(scaling.shift));
                         let bound = s.load(&margins, first + at).mul_add(s.splat(scaling.length), estimate);
                         bound.store(out, first + at);
                     });

@@ -109,7 +109,9 @@ macro_rules! kernel {
                 prefetch(std::ptr::from_ref(tile).wrapping_add(AHEAD));
                 for at in (0..ROWS).step_by($lanes) {
                     // SAFETY: a register's lanes from `at` on lie within a line.
-                    let line = |index: usize| unsafe { tile.0[index].as_ptr().add(at).cast::<$register>().read() };
+                    let line = |index: usize| unsafe {
+                        tile.0[index].as_ptr().add(at).cast::<$register>().read()
+                    };
                     let (a, b, c, seven) = (line(0), line(1), line(2), $splat(0x0707_0707));
                     let codes = [
                         $and(a, seven),
@@ -150,7 +152,11 @@ fn prefetch(tile: *const Tile) {
         // SAFETY: as above.
         #[cfg(target_arch = "aarch64")]
         unsafe {
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags));
+            std::arch::asm!(
+                "prfm pldl1keep, [{}]",
+                in(reg) _address,
+                options(readonly, nostack, preserves_flags),
+            );
         }
     }
 }
@@ -198,7 +204,8 @@ macro_rules! x86 {
 
 #[cfg(target_arch = "x86_64")]
 x86! {
-    avx512, avx512_products, "avx512bw", avx512_vnni, avx512_vnni_products, "avx512bw,avx512vnni", __m512i, 16;
+    avx512, avx512_products, "avx512bw",
+    avx512_vnni, avx512_vnni_products, "avx512bw,avx512vnni", __m512i, 16;
     _mm512_set1_epi32, _mm512_add_epi32, _mm512_and_si512, _mm512_or_si512, _mm512_srli_epi32,
     _mm512_add_epi16, _mm512_maddubs_epi16, _mm512_madd_epi16, _mm512_dpbusd_epi32
 }

@@ -3,7 +3,7 @@
 use crate::Token;
 use crate::lower::cpu::block::Bitmap;
 use crate::lower::cpu::select::SHORT_LIST;
-use crate::lower::cpu::survivors::may_raise;
+use crate::lower::cpu::survivors::{compose_temperatures, may_raise};
 use crate::program::inputs::{RowInputs, Wants};
 use crate::program::noise::{BLOCK, Key};
 use crate::program::{self, Need, Op};
@@ -21,12 +21,12 @@ pub(crate) struct Plan {
     pub(super) wanted: Vec<Token>,
     /// How to search the bounds. It is `None` if `wanted` has every token that the mask allows, so that no bounds are
     /// needed.
-    pub(super) search: Option<Search>,
+    pub(super) search: Option<BoundSearch>,
 }
 
 /// The values that decide which tokens could still win, given their bounds.
 #[derive(Clone, Copy)]
-pub(super) struct Search {
+pub(super) struct BoundSearch {
     /// The product of the row's temperatures.
     pub temperature: f64,
     /// The key of the row's noise, unless the row has none or the temperature makes it negligible.
@@ -54,10 +54,10 @@ impl Plan {
 
         let ops = program::active(ops, row);
         let mut search =
-            Search { temperature: 1.0, key: None, needs_top_k: needs_top_k(ops.clone(), row, wants)? };
+            BoundSearch { temperature: 1.0, key: None, needs_top_k: needs_top_k(ops.clone(), row, wants)? };
         for op in ops {
             if let Some(t) = op.temperature(row) {
-                search.temperature = (search.temperature * f64::from(t)).clamp(1e-200, 1e200);
+                search.temperature = compose_temperatures(search.temperature, t);
             } else if let Op::Noise(noise) = op {
                 search.key = row.key(noise);
             } else if let Op::Edit { edits, .. } = op {

@@ -178,7 +178,8 @@ fn transpose<S: Lanes>(s: S, rows: &[f32], mean: &[f32], columns: &mut [Column])
             for _ in 0..n.ilog2() {
                 let before = square;
                 for pair in 0..n / 2 {
-                    [square[2 * pair].1, square[2 * pair + 1].1] = s.zip(before[pair].1, before[pair + n / 2].1);
+                    [square[2 * pair].1, square[2 * pair + 1].1] =
+                        s.zip(before[pair].1, before[pair + n / 2].1);
                 }
             }
             for (values, column) in square.iter().zip(&mut columns[first..first + n]) {
@@ -221,7 +222,8 @@ fn quantize<S: Lanes>(s: S, columns: &[Column], tiles: &mut Vec<Tile>) -> Option
                     let code = value.mul_add(s.load(&per_step, at), middle).max(s.splat(0.0));
                     let code = code.keep(code.lt(7.0), 7.0) + rounder;
                     let level = code - rounder - middle;
-                    (product, level_square) = (level.mul_add(value, product), level.mul_add(level, level_square));
+                    product = level.mul_add(value, product);
+                    level_square = level.mul_add(level, level_square);
                     let bits = s.and_u32s(s.transmute_u32s_f32s(code.1), s.splat_u32s(7));
                     word = s.or_u32s(word, s.wrapping_dyn_shl_u32s(bits, s.splat_u32s(8 * byte)));
                 }

@@ -1,11 +1,11 @@
 //! The screen's source. It starts from bounds alone, and computes more logits whenever they cannot prove the result.
 
-use super::plan::{Plan, Search};
+use super::plan::{BoundSearch, Plan};
 use super::{Sketch, Task};
 use crate::graph::{Product, Terms};
 use crate::lower::cpu::block::DEAD;
 use crate::lower::cpu::kernel::{self, Report};
-use crate::lower::cpu::source::{Known, Plain, Source};
+use crate::lower::cpu::source::{Known, Plain, Scanned, Source};
 use crate::lower::cpu::unseen::Unseen;
 use crate::lower::cpu::{BLOCK, Workspace, scan};
 use crate::program::inputs::{RowInputs, Wants, allows};
@@ -20,11 +20,11 @@ const PER_LUCKY: usize = 4;
 /// One thread's memory for drawing screened rows.
 pub(in crate::lower::cpu) struct ScreenWorker {
     workspace: Workspace,
-    memory: Memory,
+    memory: SearchMemory,
 }
 
 /// The buffers of a search among bounds, which are reused from one output to the next.
-struct Memory {
+struct SearchMemory {
     /// A second workspace, in which the row of bounds is searched like a row of logits.
     workspace: Workspace,
     product: Product,
@@ -69,9 +69,15 @@ struct GaveUp;
 
 impl ScreenWorker {
     pub(in crate::lower::cpu) fn new(n_tokens: usize) -> Result<Self> {
-        let [workspace, for_bounds] = [(); 2].map(|()| Workspace::new(n_tokens));
-        let (product, (taken, known, ids, logits)) = (Product::new()?, Default::default());
-        Ok(Self { workspace, memory: Memory { workspace: for_bounds, product, taken, known, ids, logits } })
+        let memory = SearchMemory {
+            workspace: Workspace::new(n_tokens),
+            product: Product::new()?,
+            taken: Vec::new(),
+            known: Vec::new(),
+            ids: Vec::new(),
+            logits: Vec::new(),
+        };
+        Ok(Self { workspace: Workspace::new(n_tokens), memory })
     }
 
     /// Runs the kernel on an output. Returns whether the report was filled, and the work that was done.
@@ -98,13 +104,13 @@ impl ScreenWorker {
 
 impl<'a> Output<'a> {
     /// The bounds, as if they were logits.
-    fn unknown(&self) -> Known<'_> {
+    fn bounds_as_row(&self) -> Known<'_> {
         Known::Whole { logits: self.bounds, maxima: self.maxima }
     }
 
     /// Computes the logits of `memory.ids` into `memory.logits`.
-    fn compute(&self, memory: &mut Memory, spent: &mut Spent) -> Result<(), GaveUp> {
-        let Memory { product, ids, logits, .. } = memory;
+    fn compute(&self, memory: &mut SearchMemory, spent: &mut Spent) -> Result<(), GaveUp> {
+        let SearchMemory { product, ids, logits, .. } = memory;
         logits.clear();
         spent.n_rows += product
             .logits(&self.task.layer, self.hidden, self.index, &self.terms, ids, logits)
@@ -114,20 +120,20 @@ impl<'a> Output<'a> {
 
     /// Computes every token that the mask allows, and returns them as a whole row in which the others are dead. After
     /// the mask, the kernel gets the same results from it as from the real row.
-    fn allowed_row(self, memory: &mut Memory, spent: &mut Spent) -> Result<Plain<'a>, GaveUp> {
+    fn allowed_row(self, memory: &mut SearchMemory, spent: &mut Spent) -> Result<Plain<'a>, GaveUp> {
         memory.ids.clone_from(&self.plan.wanted);
         self.compute(memory, spent)?;
         // The kernel never reads a block whose maximum is dead.
         self.maxima.fill(DEAD);
         let mut logits = memory.logits.iter();
-        for ids in memory.ids.chunk_by(|a, b| *a as usize / BLOCK == *b as usize / BLOCK) {
+        for ids in memory.ids.chunk_by(in_same_block) {
             let b = ids[0] as usize / BLOCK;
             let block = &mut self.bounds[b * BLOCK..][..BLOCK];
             block.fill(DEAD);
             ids.iter().zip(&mut logits).for_each(|(&id, &logit)| block[id as usize % BLOCK] = logit);
             scan(block, &mut self.maxima[b..=b]);
         }
-        let row = (&self.bounds[..self.plan.n_tokens], &*self.maxima);
+        let row = Scanned { logits: &self.bounds[..self.plan.n_tokens], maxima: self.maxima };
         Ok(Plain { input: row, raw: row })
     }
 }
@@ -136,8 +142,8 @@ impl<'a> Output<'a> {
 struct Screened<'a> {
     output: Output<'a>,
     sketch: &'a Sketch,
-    search: Search,
-    memory: &'a mut Memory,
+    search: BoundSearch,
+    memory: &'a mut SearchMemory,
     unseen: Option<Unseen>,
     spent: &'a mut Spent,
 }
@@ -164,7 +170,8 @@ impl Screened<'_> {
 
     /// Runs the first round, which includes the tokens that the plan wants.
     fn start(&mut self) -> Result<(), GaveUp> {
-        let (Plan { wanted, mask, .. }, Memory { known, ids, .. }) = (self.output.plan, &mut *self.memory);
+        let (Plan { wanted, mask, .. }, SearchMemory { known, ids, .. }) =
+            (self.output.plan, &mut *self.memory);
         known.clear();
         ids.clear();
         for &id in wanted {
@@ -176,14 +183,14 @@ impl Screened<'_> {
 
     /// Computes the logits of `memory.ids`, of the `n` tokens with the best bounds, and of some that the noise favours.
     fn round(&mut self, n: usize) -> Result<(), GaveUp> {
-        let Memory { workspace, ids, taken, .. } = &mut *self.memory;
+        let SearchMemory { workspace, ids, taken, .. } = &mut *self.memory;
         taken.clear();
-        ids.extend(workspace.row(self.output.unknown()).leaders(n, None).iter().map(|token| token.id));
+        ids.extend(workspace.row(self.output.bounds_as_row()).leaders(n, None).iter().map(|token| token.id));
         self.take_ids();
         self.unseen = self.bound_the_rest(n / PER_LUCKY);
         self.take_ids();
 
-        let Memory { ids, taken, .. } = &mut *self.memory;
+        let SearchMemory { ids, taken, .. } = &mut *self.memory;
         taken.sort_by_key(|&(id, _)| id);
         ids.extend(taken.iter().map(|&(id, _)| id));
         self.output.compute(self.memory, self.spent)?;
@@ -192,11 +199,11 @@ impl Screened<'_> {
 
     /// Moves the tokens in `memory.ids` to `memory.taken`, and removes them from the row of bounds.
     fn take_ids(&mut self) {
-        let (Memory { ids, taken, .. }, Output { bounds, maxima, .. }) =
+        let (SearchMemory { ids, taken, .. }, Output { bounds, maxima, .. }) =
             (&mut *self.memory, &mut self.output);
         ids.sort_unstable();
         ids.dedup();
-        for ids in ids.chunk_by(|a, b| *a as usize / BLOCK == *b as usize / BLOCK) {
+        for ids in ids.chunk_by(in_same_block) {
             let b = ids[0] as usize / BLOCK;
             taken.extend(ids.iter().map(|&id| (id, std::mem::replace(&mut bounds[id as usize], DEAD))));
             scan(&bounds[b * BLOCK..][..BLOCK], &mut maxima[b..=b]);
@@ -207,9 +214,9 @@ impl Screened<'_> {
     /// Puts the `n_lucky` tokens whose bounds score best under the noise in `memory.ids`, and returns bounds on all
     /// others. One search gives both, because the next token in line has the best score that is left.
     fn bound_the_rest(&mut self, n_lucky: usize) -> Option<Unseen> {
-        let Search { temperature, key, needs_top_k } = self.search;
-        let Memory { workspace, known, taken, ids, .. } = &mut *self.memory;
-        let mut bounds = workspace.row(self.output.unknown());
+        let BoundSearch { temperature, key, needs_top_k } = self.search;
+        let SearchMemory { workspace, known, taken, ids, .. } = &mut *self.memory;
+        let mut bounds = workspace.row(self.output.bounds_as_row());
         bounds.temperature = temperature;
         let (ceiling, mut luck) = (bounds.softmax()?.best, noise::gumbel(0, 0));
         if key.is_some() {
@@ -223,7 +230,7 @@ impl Screened<'_> {
 
     /// Adds the tokens that were just computed to the known ones, unless a bound was wrong.
     fn learn(&mut self) -> Result<(), GaveUp> {
-        let Memory { known, taken, ids, logits, .. } = &mut *self.memory;
+        let SearchMemory { known, taken, ids, logits, .. } = &mut *self.memory;
         let Output { task, length, .. } = self.output;
         for (&(id, bound), &logit) in taken.iter().zip(&*logits) {
             let error = self.sketch.error(task.layer.transform, length, id, bound, logit);
@@ -247,7 +254,7 @@ impl Source for Screened<'_> {
     type Error = GaveUp;
 
     fn input(&self) -> Known<'_> {
-        let Memory { ids, logits, .. } = &*self.memory;
+        let SearchMemory { ids, logits, .. } = &*self.memory;
         Known::Listed { n_tokens: self.output.plan.n_tokens, ids, logits, unseen: self.unseen }
     }
 
@@ -271,4 +278,8 @@ impl Source for Screened<'_> {
             self.round(n_known.clamp(FIRST_ROUND, n_affordable))
         }
     }
+}
+
+fn in_same_block(a: &Token, b: &Token) -> bool {
+    *a as usize / BLOCK == *b as usize / BLOCK
 }

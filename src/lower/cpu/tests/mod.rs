@@ -5,7 +5,7 @@ mod reference;
 
 use std::collections::BTreeSet;
 
-use reference::{Reference, Step, saturate};
+use reference::{Reference, TestOp, saturate};
 
 use super::simd::Isa;
 use super::source::Known;
@@ -14,12 +14,20 @@ use crate::program::noise::{Key, MODULUS};
 
 const INF: f32 = f32::INFINITY;
 
-struct Random(u64, usize);
+/// A seeded generator of test cases.
+struct Random {
+    seed: u64,
+    n_drawn: usize,
+}
 
 impl Random {
+    fn new(seed: u64) -> Self {
+        Self { seed, n_drawn: 0 }
+    }
+
     fn uniform(&mut self) -> f32 {
-        self.1 += 1;
-        Key::new(self.0, 0, self.1, 0).uniform() as f32 * 0.999_999
+        self.n_drawn += 1;
+        Key::new(self.seed, 0, self.n_drawn, 0).uniform() as f32 * 0.999_999
     }
 
     fn below(&mut self, n: usize) -> usize {
@@ -58,12 +66,12 @@ impl Random {
             .collect()
     }
 
-    fn step(&mut self, reference: &Reference, n: usize) -> Step {
+    fn step(&mut self, reference: &Reference, n: usize) -> TestOp {
         let kind = self.below(15);
         self.step_of(kind, reference, n)
     }
 
-    fn step_of(&mut self, kind: usize, reference: &Reference, n: usize) -> Step {
+    fn step_of(&mut self, kind: usize, reference: &Reference, n: usize) -> TestOp {
         let min_keep = self.pick(&[0, 1, 1, 1, 5, 1500]);
         let p = [self.uniform(), 0.0, 0.9, 0.95, 0.999, 1.0][self.below(6)];
         match kind {
@@ -78,39 +86,39 @@ impl Random {
                         self.pick(&[0., 0., 1.]),
                     ]
                 };
-                Step::Edit(ids.into_iter().rev().map(edit).collect())
+                TestOp::Edit(ids.into_iter().rev().map(edit).collect())
             }
-            2 => Step::Mask(self.mask(n)),
-            3 | 4 => Step::Best(self.pick(&[1, 2, 7, 40, 256, 257, 1024, 1025, 5000, n.div_ceil(2), n])),
-            5 | 6 => Step::Mass(p, min_keep),
-            7 => Step::Within(self.pick(&[0.0, 0.7, 3.1, 12.3, INF]), min_keep),
-            8 => Step::Temperature(self.pick(&[0.0, 0.01, 0.7, 0.8, 1.0, 2.0, 100.0])),
-            9 => Step::Typical(p, min_keep),
-            10 => Step::Sigma(self.pick(&[0.3, 1.1, 4.2])),
-            11 => Step::Xtc(self.pick(&[0.0, 1e-5, 0.011, 0.11, 0.45]), min_keep),
-            12 => Step::Dynamic(0.5, 1.5, self.pick(&[1.0, 2.0])),
-            13 if min_keep == 1 => Step::Mirostat(self.pick(&[1.1, 6.1, 10.1])),
-            13 => Step::MirostatV2(self.pick(&[0.1, 6.1, 10.1, 20.1])),
-            _ => Step::Adaptive(self.pick(&[0.0, 0.1, 0.6])),
+            2 => TestOp::Mask(self.mask(n)),
+            3 | 4 => TestOp::Best(self.pick(&[1, 2, 7, 40, 256, 257, 1024, 1025, 5000, n.div_ceil(2), n])),
+            5 | 6 => TestOp::Mass(p, min_keep),
+            7 => TestOp::Within(self.pick(&[0.0, 0.7, 3.1, 12.3, INF]), min_keep),
+            8 => TestOp::Temperature(self.pick(&[0.0, 0.01, 0.7, 0.8, 1.0, 2.0, 100.0])),
+            9 => TestOp::Typical(p, min_keep),
+            10 => TestOp::Sigma(self.pick(&[0.3, 1.1, 4.2])),
+            11 => TestOp::Xtc(self.pick(&[0.0, 1e-5, 0.011, 0.11, 0.45]), min_keep),
+            12 => TestOp::Dynamic(0.5, 1.5, self.pick(&[1.0, 2.0])),
+            13 if min_keep == 1 => TestOp::Mirostat(self.pick(&[1.1, 6.1, 10.1])),
+            13 => TestOp::MirostatV2(self.pick(&[0.1, 6.1, 10.1, 20.1])),
+            _ => TestOp::Adaptive(self.pick(&[0.0, 0.1, 0.6])),
         }
     }
 }
 
-fn apply(survivors: &mut Survivors, step: &Step) {
+fn apply(survivors: &mut Survivors, step: &TestOp) {
     match *step {
-        Step::Edit(ref edits) => survivors.edit(edits),
-        Step::Mask(ref words) => survivors.mask(words),
-        Step::Best(k) => survivors.keep_best(k),
-        Step::Mass(p, min_keep) => survivors.keep_mass(p, min_keep),
-        Step::Within(gap, min_keep) => survivors.keep_within(gap, min_keep),
-        Step::Temperature(t) => survivors.temperature(t),
-        Step::Typical(p, min_keep) => survivors.typical(p, min_keep),
-        Step::Sigma(n) => survivors.top_n_sigma(n),
-        Step::Xtc(threshold, min_keep) => survivors.xtc(threshold, min_keep),
-        Step::Dynamic(low, high, exponent) => survivors.dynamic_temperature(low, high, exponent),
-        Step::Mirostat(mu) => survivors.mirostat(mu),
-        Step::MirostatV2(mu) => survivors.mirostat_v2(mu),
-        Step::Adaptive(target) => survivors.adaptive(target),
+        TestOp::Edit(ref edits) => survivors.edit(edits),
+        TestOp::Mask(ref words) => survivors.mask(words),
+        TestOp::Best(k) => survivors.keep_best(k),
+        TestOp::Mass(p, min_keep) => survivors.keep_mass(p, min_keep),
+        TestOp::Within(gap, min_keep) => survivors.keep_within(gap, min_keep),
+        TestOp::Temperature(t) => survivors.temperature(t),
+        TestOp::Typical(p, min_keep) => survivors.typical(p, min_keep),
+        TestOp::Sigma(n) => survivors.top_n_sigma(n),
+        TestOp::Xtc(threshold, min_keep) => survivors.xtc(threshold, min_keep),
+        TestOp::Dynamic(low, high, exponent) => survivors.dynamic_temperature(low, high, exponent),
+        TestOp::Mirostat(mu) => survivors.mirostat(mu),
+        TestOp::MirostatV2(mu) => survivors.mirostat_v2(mu),
+        TestOp::Adaptive(target) => survivors.adaptive(target),
     }
 }
 
@@ -141,7 +149,7 @@ fn alive(logits: &[f32]) -> Vec<u32> {
 
 /// Applies a step to the kernel and to the reference, and compares them. Where rounding lets them differ, the reference
 /// then adopts the kernel's result.
-fn check_step(survivors: &mut Survivors, reference: &mut Reference, step: &Step, n: usize, case: &str) {
+fn check_step(survivors: &mut Survivors, reference: &mut Reference, step: &TestOp, n: usize, case: &str) {
     let before = reference.clone();
     let [fewest, most] = [-2e-6, 2e-6].map(|slack| {
         let mut moved = before.clone();
@@ -161,7 +169,7 @@ fn check_step(survivors: &mut Survivors, reference: &mut Reference, step: &Step,
         let (got, expected) = (logits[id as usize], saturate(logit / reference.temperature));
         assert!((got - expected).abs() <= 2e-5 * expected.abs().max(1.0), "{case}: {got} for {expected}");
     }
-    if let Step::Adaptive(_) = step {
+    if let TestOp::Adaptive(_) = step {
         for (&(id, _), expected) in before.alive.iter().zip(before.logprobs()).take(5) {
             assert_close(survivors.logprob_before_adaptive(id), expected, case);
         }
@@ -185,7 +193,7 @@ fn check_outputs(
     for (&(id, _), logprob) in reference.alive.iter().zip(reference.logprobs()) {
         logprobs[id as usize] = logprob;
     }
-    for key in [None, Some(Key::new(random.0, 1, random.1, 0))] {
+    for key in [None, Some(Key::new(random.seed, 1, random.n_drawn, 0))] {
         let ranking = reference.ranking(key);
         assert_eq!(survivors.draw(key), ranking.first().copied(), "{case}: draw with {key:?}");
         let n_top = random.pick(&[1, 5, 20]);
@@ -210,7 +218,7 @@ fn check_random_chains(seeds: std::ops::Range<u64>, widths: &[usize]) {
         // One workspace serves rows of every width, so stale state would show.
         let mut workspace = Workspace::with_isa(isa, 1);
         for seed in seeds.clone() {
-            let mut random = Random(seed, 0);
+            let mut random = Random::new(seed);
             let n = random.pick(widths);
             let logits = random.logits(n);
             let maxima = maxima(isa, &logits);
@@ -221,7 +229,7 @@ fn check_random_chains(seeds: std::ops::Range<u64>, widths: &[usize]) {
                 let step = random.step(&reference, n);
                 case += &format!(", {:.40}", format!("{step:?}"));
                 check_step(&mut survivors, &mut reference, &step, n, &case);
-                if let Step::Dynamic(..) = step {
+                if let TestOp::Dynamic(..) = step {
                     // The two temperatures agree only up to rounding, which later steps would amplify.
                     return_to_exact(&mut survivors, &mut reference, n);
                 }
@@ -252,17 +260,17 @@ fn wide_rows_follow_the_reference() {
 #[test]
 fn a_deferred_step_gives_what_an_immediate_one_gives() {
     for seed in 0..4000 {
-        let random = &mut Random(seed, 0);
+        let random = &mut Random::new(seed);
         let n = random.pick(&[3, 40, 1500, 5000]);
         let logits = random.logits(n);
         let reference = Reference::new(&logits);
         // Most of llama.cpp's order, and sometimes any other step somewhere in it.
         let mut steps = vec![
             random.step_of(0, &reference, n),
-            Step::Best(random.pick(&[2, 7, 40, 300])),
-            Step::Mass(random.uniform().sqrt(), random.pick(&[1, 1, 9])),
-            Step::Within(random.pick(&[0.7, 1.5, 3.1, 12.3]), random.pick(&[1, 1, 1, 5])),
-            Step::Temperature(random.pick(&[0.0, 0.8, 3.0, 3.0])),
+            TestOp::Best(random.pick(&[2, 7, 40, 300])),
+            TestOp::Mass(random.uniform().sqrt(), random.pick(&[1, 1, 9])),
+            TestOp::Within(random.pick(&[0.7, 1.5, 3.1, 12.3]), random.pick(&[1, 1, 1, 5])),
+            TestOp::Temperature(random.pick(&[0.0, 0.8, 3.0, 3.0])),
         ];
         steps.retain(|_| random.below(5) > 0);
         if random.below(2) == 0 {
@@ -288,7 +296,7 @@ fn a_deferred_step_gives_what_an_immediate_one_gives() {
 #[test]
 fn scan_finds_each_blocks_maximum() {
     for (seed, isa) in (0..200).flat_map(|seed| Isa::available().map(move |isa| (seed, isa))) {
-        let logits = Random(seed, 0).logits(seed as usize * 7);
+        let logits = Random::new(seed).logits(seed as usize * 7);
         let expected: Vec<f32> =
             logits.chunks(BLOCK).map(|run| run.iter().fold(-INF, |a, &b| a.max(b))).collect();
         assert_eq!(maxima(isa, &logits), expected, "{isa:?}, seed {seed}");
@@ -300,24 +308,24 @@ fn extreme_values_never_panic_or_kill_the_last_token() {
     const EXTREMES: [f32; 12] =
         [0.0, -0.0, 1e-45, -1e-38, 0.5, -1.0, 3.0, 1e30, f32::MAX, f32::MIN, INF, -INF];
     for seed in 0..3000 {
-        let random = &mut Random(seed, 0);
+        let random = &mut Random::new(seed);
         let (n, palette) = (random.pick(&[0, 1, 2, 40, 1500]), [(); 3].map(|()| random.pick(&EXTREMES)));
         let logits: Vec<f32> = (0..n).map(|_| random.pick(&palette)).collect();
         let steps = [(); 4].map(|()| {
             let ([a, b, c], k) = ([(); 3].map(|()| random.pick(&EXTREMES)), random.pick(&[0, 2, usize::MAX]));
             let steps = [
-                Step::Edit(vec![[0.0, a, b, 0.0]]),
-                Step::Best(k.max(1)),
-                Step::Mass(a, k),
-                Step::Within(a, k),
-                Step::Temperature(a),
-                Step::Typical(a, k),
-                Step::Sigma(a),
-                Step::Xtc(a, k),
-                Step::Dynamic(a, b, c),
-                Step::Mirostat(a),
-                Step::MirostatV2(a),
-                Step::Adaptive(a),
+                TestOp::Edit(vec![[0.0, a, b, 0.0]]),
+                TestOp::Best(k.max(1)),
+                TestOp::Mass(a, k),
+                TestOp::Within(a, k),
+                TestOp::Temperature(a),
+                TestOp::Typical(a, k),
+                TestOp::Sigma(a),
+                TestOp::Xtc(a, k),
+                TestOp::Dynamic(a, b, c),
+                TestOp::Mirostat(a),
+                TestOp::MirostatV2(a),
+                TestOp::Adaptive(a),
             ];
             steps[random.below(steps.len())].clone()
         });
@@ -338,14 +346,14 @@ fn extreme_values_never_panic_or_kill_the_last_token() {
 
 #[test]
 fn cuts_that_land_on_a_boundary() {
-    let cases: [(&[f32], Step, &[u32]); 7] = [
-        (&[5.0, 5.0, 5.0, 1.0], Step::Best(2), &[0, 1]),
-        (&[-0.0, 0.0, -0.0], Step::Best(2), &[0, 1]),
-        (&[0.0; 4], Step::Mass(0.5, 1), &[0, 1]),
-        (&[0.0; 4], Step::Typical(0.5, 1), &[0, 1, 2]),
-        (&[0.0; 4], Step::Xtc(0.25, 1), &[3]),
-        (&[0.0, 1.0, 2.0], Step::Within(1.0, 1), &[1, 2]),
-        (&[1.0, INF, f32::NAN, f32::MAX], Step::Temperature(0.0), &[1]),
+    let cases: [(&[f32], TestOp, &[u32]); 7] = [
+        (&[5.0, 5.0, 5.0, 1.0], TestOp::Best(2), &[0, 1]),
+        (&[-0.0, 0.0, -0.0], TestOp::Best(2), &[0, 1]),
+        (&[0.0; 4], TestOp::Mass(0.5, 1), &[0, 1]),
+        (&[0.0; 4], TestOp::Typical(0.5, 1), &[0, 1, 2]),
+        (&[0.0; 4], TestOp::Xtc(0.25, 1), &[3]),
+        (&[0.0, 1.0, 2.0], TestOp::Within(1.0, 1), &[1, 2]),
+        (&[1.0, INF, f32::NAN, f32::MAX], TestOp::Temperature(0.0), &[1]),
     ];
     for (logits, step, expected) in cases {
         on_every_isa(logits, |survivors| {

@@ -31,7 +31,7 @@ fn listed(random: &mut Random, logits: &[f32], key: Key, n_best: usize) -> (Vec<
 }
 
 /// The token, its log-probability, and the best three tokens under the noise. Each is `None` unless it is proven.
-fn results(mut survivors: Survivors, steps: &[Step], key: Key) -> [Option<Vec<f32>>; 3] {
+fn results(mut survivors: Survivors, steps: &[TestOp], key: Key) -> [Option<Vec<f32>>; 3] {
     steps.iter().for_each(|step| apply(&mut survivors, step));
     let token = survivors.draw(Some(key));
     let drawn = survivors.is_proven().then(|| token.into_iter().map(|id| id as f32).collect());
@@ -46,17 +46,17 @@ fn results(mut survivors: Survivors, steps: &[Step], key: Key) -> [Option<Vec<f3
 fn what_is_proven_is_what_the_whole_row_gives() {
     let (mut workspace, mut n_proven) = (Workspace::new(1), [0; 3]);
     for seed in 0..30_000 {
-        let (random, key) = (&mut Random(seed, 0), Key(seed));
+        let (random, key) = (&mut Random::new(seed), Key(seed));
         let n = random.pick(&[12, 60, 300]);
         let logits = random.logits(n);
         let reference = Reference::new(&logits);
         let mut steps = vec![
-            Step::Temperature(0.8),
+            TestOp::Temperature(0.8),
             random.step_of(0, &reference, n),
-            Step::Best(random.pick(&[1, 2, 7, 40])),
-            Step::Mass(random.uniform().sqrt(), random.pick(&[1, 1, 9])),
-            Step::Within(random.pick(&[0.7, 3.1, 12.3]), random.pick(&[1, 1, 1, 5])),
-            Step::Temperature(random.pick(&[0.0, 0.8, 3.0])),
+            TestOp::Best(random.pick(&[1, 2, 7, 40])),
+            TestOp::Mass(random.uniform().sqrt(), random.pick(&[1, 1, 9])),
+            TestOp::Within(random.pick(&[0.7, 3.1, 12.3]), random.pick(&[1, 1, 1, 5])),
+            TestOp::Temperature(random.pick(&[0.0, 0.8, 3.0])),
         ];
         steps.retain(|_| random.below(5) > 1);
         // Any kind of step but a mask, since a source applies masks to its bounds itself.
@@ -88,7 +88,7 @@ fn a_threshold_within_the_error_of_the_total_proves_nothing() {
     let unseen = Some(Unseen { count: 50_000, ceiling: -20.5, luck: 0.0, mass: None, needs_top_k: false });
     for (second, is_proven) in [(0.100_002f32, false), (0.2, true)] {
         let logits = [(1.0 - second).ln(), second.ln()];
-        for step in [Step::Xtc(0.1, 1), Step::MirostatV2(10f32.log2())] {
+        for step in [TestOp::Xtc(0.1, 1), TestOp::MirostatV2(10f32.log2())] {
             let mut workspace = Workspace::new(1);
             let mut survivors =
                 workspace.row(Known::Listed { n_tokens: 50_002, ids: &[0, 1], logits: &logits, unseen });

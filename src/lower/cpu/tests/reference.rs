@@ -3,7 +3,7 @@
 use crate::program::noise::Key;
 
 #[derive(Clone, Debug)]
-pub enum Step {
+pub enum TestOp {
     Edit(Vec<[f32; 4]>),
     Mask(Vec<u32>),
     Best(usize),
@@ -65,7 +65,7 @@ impl Reference {
     }
 
     /// A positive `slack` moves a cut that is subject to rounding so as to keep more tokens.
-    pub fn apply(&mut self, step: &Step, slack: f64) {
+    pub fn apply(&mut self, step: &TestOp, slack: f64) {
         if self.alive.is_empty() {
             return;
         }
@@ -73,22 +73,22 @@ impl Reference {
         let entropy: f64 = logprobs.iter().map(|l| -l * l.exp()).sum();
         let count = |values: &[f64], floor: f64| values.iter().filter(|&&v| v >= floor).count();
         match *step {
-            Step::Edit(ref edits) if !edits.is_empty() => self.edit(edits),
-            Step::Edit(_) => {}
-            Step::Mask(ref words) => {
+            TestOp::Edit(ref edits) if !edits.is_empty() => self.edit(edits),
+            TestOp::Edit(_) => {}
+            TestOp::Mask(ref words) => {
                 self.alive.retain(|(id, _)| (words[*id as usize / 32] >> (id % 32)) & 1 == 1)
             }
-            Step::Best(k) => self.alive.truncate(k),
-            Step::Mass(p, min_keep) if p < 1.0 => {
+            TestOp::Best(k) => self.alive.truncate(k),
+            TestOp::Mass(p, min_keep) if p < 1.0 => {
                 let k = prefix(logprobs.iter().copied(), |mass| mass >= f64::from(p) + slack);
                 self.alive.truncate(k.max(min_keep));
             }
-            Step::Within(gap, min_keep) => {
+            TestOp::Within(gap, min_keep) => {
                 self.alive.truncate(count(&nats, -f64::from(gap) * (1.0 + slack)).max(min_keep));
             }
-            Step::Temperature(0.0) => self.alive.truncate(1),
-            Step::Temperature(t) => self.temperature *= f64::from(t),
-            Step::Typical(p, min_keep) if p < 1.0 => {
+            TestOp::Temperature(0.0) => self.alive.truncate(1),
+            TestOp::Temperature(t) => self.temperature *= f64::from(t),
+            TestOp::Typical(p, min_keep) if p < 1.0 => {
                 let distance = |i: usize| (logprobs[i] + entropy).abs();
                 let mut order: Vec<usize> = (0..n).collect();
                 order.sort_by(|&a, &b| distance(a).total_cmp(&distance(b)));
@@ -98,24 +98,24 @@ impl Reference {
                 let reach = reach + slack * (1.0 + reach + 0.1 * self.alive[0].1.abs() / self.temperature);
                 self.alive = (0..n).filter(|&i| distance(i) <= reach).map(|i| self.alive[i]).collect();
             }
-            Step::Mass(..) | Step::Typical(..) => {}
-            Step::Sigma(sigmas) => {
+            TestOp::Mass(..) | TestOp::Typical(..) => {}
+            TestOp::Sigma(sigmas) => {
                 let mean = nats.iter().sum::<f64>() / n as f64;
                 let deviation = (nats.iter().map(|z| (z - mean).powi(2)).sum::<f64>() / n as f64).sqrt();
                 self.alive.truncate(count(&nats, -f64::from(sigmas) * deviation * (1.0 + slack)));
             }
-            Step::Xtc(threshold, min_keep) => {
+            TestOp::Xtc(threshold, min_keep) => {
                 let removed = count(&logprobs, f64::from(threshold).ln() + slack).saturating_sub(1);
                 if n - removed >= min_keep {
                     self.alive.drain(..removed);
                 }
             }
-            Step::Dynamic(low, high, exponent) if n > 1 => {
+            TestOp::Dynamic(low, high, exponent) if n > 1 => {
                 let share = (entropy / (n as f64).ln()).powf(exponent.into());
                 self.temperature *= f64::from(low) + f64::from(high - low) * share;
             }
-            Step::Dynamic(..) => {}
-            Step::Mirostat(mu) => {
+            TestOp::Dynamic(..) => {}
+            TestOp::Mirostat(mu) => {
                 let steps =
                     || (1..n.min(100)).map(|i| (((i + 1) as f64 / i as f64).ln(), nats[i - 1] - nats[i]));
                 let s = steps().map(|(t, b)| t * b).sum::<f64>() / steps().map(|(t, _)| t * t).sum::<f64>();
@@ -125,10 +125,10 @@ impl Reference {
                     self.alive.truncate(((k * (1.0 + slack)) as usize).max(1));
                 }
             }
-            Step::MirostatV2(mu) => {
+            TestOp::MirostatV2(mu) => {
                 self.alive.truncate(count(&logprobs, -f64::from(mu) * 2f64.ln() - slack).max(1))
             }
-            Step::Adaptive(target) => {
+            TestOp::Adaptive(target) => {
                 for ((_, logit), logprob) in self.alive.iter_mut().zip(logprobs) {
                     let distance = (logprob.exp() - f64::from(target)).abs() / 0.3;
                     *logit = 5.0 - 10.0 * distance * distance / (1.0 + distance);
