@@ -6,6 +6,9 @@ use super::builder::Raw;
 use super::tensor::dims;
 use super::{Buffer, Graph, Index, Tensor, Weights};
 
+/// A view that starts at a multiple of this many values is aligned on every backend.
+const OFFSET_ALIGNMENT: usize = 64;
+
 impl Graph {
     /// A buffer's first values, in the given shape.
     ///
@@ -18,11 +21,12 @@ impl Graph {
         self.load_at(buffer, 0, shape)
     }
 
-    /// `offset` is a multiple of 64 values, which any backend takes for aligned.
+    /// As [`load`](Self::load), from the value at `offset`, which must be a multiple of [`OFFSET_ALIGNMENT`].
     fn load_at<const N: usize>(&self, buffer: &Buffer, offset: usize, shape: [usize; N]) -> Tensor<'_> {
         let ([width, n_rows], ne) = (buffer.shape(), dims(shape));
         assert!(
-            offset.is_multiple_of(64) && offset + ne.iter().product::<i64>() as usize <= width * n_rows,
+            offset.is_multiple_of(OFFSET_ALIGNMENT)
+                && offset + ne.iter().product::<i64>() as usize <= width * n_rows,
             "load: {shape:?} from [{width}, {n_rows}]"
         );
         let leaf = self.import(buffer);
@@ -59,18 +63,18 @@ impl Graph {
         }
     }
 
-    /// Writes `values` to the start of a buffer, after every node that is already needed.
+    /// Writes `values` to the start of a buffer. The write runs after every node that earlier stores depend on.
     ///
     /// # Panics
     /// As [`load`](Self::load).
     pub fn store<'g>(&'g self, buffer: &Buffer, values: Tensor<'g>) {
-        let (from, to) = (self.apart_from(buffer, values), self.load(buffer, values.shape()).raw);
+        let (from, to) = (self.copy_if_view_of(buffer, values), self.load(buffer, values.shape()).raw);
         // SAFETY: both are F32 and have one shape.
         self.expand(self.node(|context| unsafe { sys::ggml_cpy(context, from, to) }));
     }
 
-    /// Writes row `i` of `values` to row `rows[i]` of a buffer, after every node that is already
-    /// needed. If an index comes twice, its row gets a mix of the values.
+    /// Writes row `i` of `values` to row `rows[i]` of a buffer, in the same order as [`store`](Self::store). If an
+    /// index occurs twice, its row gets a mix of the values.
     ///
     /// # Panics
     /// If the shapes differ or the indices may be out of bounds, and as [`load`](Self::load).
@@ -81,12 +85,12 @@ impl Graph {
             "store_rows: {:?} by {rows:?} into [{width}, {n_rows}]",
             values.shape()
         );
-        let (to, from, rows) = (self.import(buffer), self.apart_from(buffer, values), rows.flat(self));
+        let (to, from, rows) = (self.import(buffer), self.copy_if_view_of(buffer, values), rows.flat(self));
         // SAFETY: the shapes agree, and the indices are in bounds.
         self.expand(self.node(|context| unsafe { sys::ggml_set_rows(context, to, from, rows) }));
     }
 
-    /// [`store_rows`](Self::store_rows), or without `rows`, [`store`](Self::store).
+    /// Calls [`store_rows`](Self::store_rows) if `rows` is given, and [`store`](Self::store) otherwise.
     pub(crate) fn store_at<'g>(&'g self, buffer: &Buffer, rows: Option<Index<'g>>, values: Tensor<'g>) {
         match rows {
             Some(rows) => self.store_rows(buffer, rows, values),
@@ -102,7 +106,7 @@ impl Graph {
         self.get_rows(self.leaf(&table.0), table.shape(), rows)
     }
 
-    /// Rows of a leaf of any type and of this shape, as F32.
+    /// The given rows of `table`, converted to F32. The table is a matrix of this `shape`, and may have any type.
     pub(super) fn get_rows<'g>(&'g self, table: Raw, shape: [usize; 2], rows: Index<'g>) -> Tensor<'g> {
         assert!(rows.bound() <= shape[1], "lookup: {rows:?} in {shape:?}");
         dims([shape[0], rows.len()]);
@@ -122,7 +126,7 @@ impl Graph {
     }
 
     /// `values`, or a copy if they are a view of the buffer that they are to be written to.
-    fn apart_from(&self, buffer: &Buffer, values: Tensor<'_>) -> Raw {
+    fn copy_if_view_of(&self, buffer: &Buffer, values: Tensor<'_>) -> Raw {
         let raw = self.own(values);
         // SAFETY: the tensor is live.
         let overlaps = unsafe { (*raw).view_src } == buffer.allocation.tensor;

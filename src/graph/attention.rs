@@ -28,7 +28,7 @@ pub struct AttentionMask<'g> {
 }
 
 impl<'g> Tensor<'g> {
-    /// A matrix as a mask, which every layer can share.
+    /// Converts a matrix to an attention mask, which every layer can share.
     ///
     /// # Panics
     /// If it is not a matrix.
@@ -51,8 +51,8 @@ impl KvCache {
             return Err(Error::invalid(name, format_args!("{shape:?}"), "each size must be from 1 to 2^24"));
         }
         let matrix = [head_size.saturating_mul(n_heads), n_cells];
-        let half = |part| Buffer::of_type(device, &format!("{name}.{part}"), sys::GGML_TYPE_F16, matrix);
-        Ok(Self { keys: half("keys")?, values: half("values")?, head_size })
+        let buffer = |part| Buffer::of_type(device, &format!("{name}.{part}"), sys::GGML_TYPE_F16, matrix);
+        Ok(Self { keys: buffer("keys")?, values: buffer("values")?, head_size })
     }
 
     /// The size of a head, the number of heads, and the number of cells.
@@ -64,8 +64,8 @@ impl KvCache {
     /// Writes each token's keys and values, both `[head_size, n_heads, n_tokens]`, to its cell. Call
     /// it before [`attend`](Self::attend). If a cell comes twice, it gets a mix of the values.
     ///
-    /// The values must be finite in F16, which ends at 65,504. In a wide batch, one that is not can turn
-    /// the results of other tokens into NaN, even where its cell is masked.
+    /// The values must be finite in F16, whose largest number is 65,504. In a wide batch, a value that overflows can
+    /// turn the results of other tokens into NaN, even where its cell is masked.
     ///
     /// # Panics
     /// If the shapes differ, the cells may be out of bounds, or the cache is on another device or
@@ -105,11 +105,11 @@ impl KvCache {
 
         // ggml wants the heads outermost.
         let [keys, values] = [&self.keys, &self.values].map(|buffer| {
-            let (leaf, head) = (graph.import(buffer), head_size * F16_SIZE);
+            let (leaf, head_bytes) = (graph.import(buffer), head_size * F16_SIZE);
             let ne = [head_size, extent, n_heads].map(|n| n as i64);
             // SAFETY: the view is the first `extent` cells of the buffer.
             graph.node(|context| unsafe {
-                sys::ggml_view_3d(context, leaf, ne[0], ne[1], ne[2], head * n_heads, head, 0)
+                sys::ggml_view_3d(context, leaf, ne[0], ne[1], ne[2], head_bytes * n_heads, head_bytes, 0)
             })
         });
         // SAFETY: the axes are a permutation.

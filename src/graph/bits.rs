@@ -5,10 +5,10 @@ use ggml_sys as sys;
 use super::{Buffer, Device, Graph, Index, Tensor};
 use crate::Result;
 
-/// The words in a block of `Q1_0`, which follow its scale.
+/// A block of ggml's `Q1_0` is an F16 scale followed by this many 32-bit words.
 const BLOCK_WORDS: usize = 4;
 /// A scale of 1, as an F16.
-const ONE: [u8; 2] = 0x3c00u16.to_ne_bytes();
+const UNIT_SCALE: [u8; 2] = 0x3c00u16.to_ne_bytes();
 
 /// A matrix of bits that the host writes and graphs read.
 pub(crate) struct Bits {
@@ -16,7 +16,7 @@ pub(crate) struct Bits {
 }
 
 impl Bits {
-    /// Rows of `n_bits`, rounded up to whole blocks.
+    /// A zeroed matrix of `n_rows` rows. Each has `n_bits` bits, rounded up to whole blocks.
     pub(crate) fn new(device: &Device, name: &str, [n_bits, n_rows]: [usize; 2]) -> Result<Self> {
         let shape = [n_bits.next_multiple_of(32 * BLOCK_WORDS), n_rows];
         Ok(Self { buffer: Buffer::of_type(device, name, sys::GGML_TYPE_Q1_0, shape)? })
@@ -32,7 +32,7 @@ impl Bits {
             let mut words = words.iter().copied();
             for _ in 0..n_bits / (32 * BLOCK_WORDS) {
                 let block: [u32; BLOCK_WORDS] = std::array::from_fn(|_| words.next().unwrap_or(0));
-                bytes.extend(ONE);
+                bytes.extend(UNIT_SCALE);
                 bytes.extend_from_slice(block.map(u32::to_le_bytes).as_flattened());
             }
         }

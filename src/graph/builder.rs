@@ -1,4 +1,4 @@
-//! A graph under construction.
+//! A graph under construction. It counts the tensors that are created, and keeps alive the buffers that they use.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -10,29 +10,34 @@ use ggml_sys as sys;
 
 use super::memory::Allocation;
 use super::stream::Stream;
+use super::tensor::MAX_EXACT_INTEGER;
 use super::{Buffer, Device, Index, Tensor};
 
 pub(super) type Raw = *mut sys::ggml_tensor;
 
 /// A ggml graph for one device.
 ///
-/// Building never fails halfway into C: a wrong shape, a tensor of another graph or device, or more
-/// nodes than were declared is a panic that says so.
+/// Mistakes are caught before ggml can abort on them. A wrong shape, a tensor of another graph or device, or more nodes
+/// than were declared is a panic that names the mistake.
 pub struct Graph {
     pub(super) context: *mut sys::ggml_context,
     pub(super) cgraph: *mut sys::ggml_cgraph,
+    /// Whether the context is ours to free. It is not if the graph is [borrowed](Self::borrow).
     owned: bool,
     device: Device,
+    /// The stream that the graph's buffers are bound to. `None` if the graph is borrowed or never runs.
     stream: Option<Arc<Stream>>,
-    /// The most tensors that may be created, and the number so far.
+    /// The most tensors that may be created.
     budget: Cell<usize>,
     n_created: Cell<usize>,
     max_leafs: usize,
+    /// The buffers and weights that the graph uses, which it keeps alive.
     leafs: RefCell<Vec<Arc<Allocation>>>,
-    /// Whether new leafs are refused.
+    /// Whether new leafs are refused. See [`sealed`](Self::sealed).
     sealed: Cell<bool>,
     /// Tensors that will never have values, each with the reason.
     unavailable: RefCell<Vec<(Raw, &'static str)>>,
+    /// The prefix of new nodes' names, such as `top_p/`.
     scope: RefCell<String>,
     /// What the graph's custom ops point to.
     keep_alive: RefCell<Vec<Arc<dyn Any + Send + Sync>>>,
@@ -41,7 +46,7 @@ pub struct Graph {
 // SAFETY: a ggml context is plain memory, and `Graph` is not `Sync`.
 unsafe impl Send for Graph {}
 
-/// Leafs that a graph has room for beyond one for each node.
+/// A graph has room for one leaf for each node, and for this many more.
 const SPARE_LEAFS: usize = 64;
 
 impl Graph {
@@ -50,29 +55,26 @@ impl Graph {
         budget + SPARE_LEAFS
     }
 
-    /// A graph of up to `budget` nodes that is only looked at, never run.
+    /// A graph of up to `budget` nodes that is only inspected, and never run.
     pub(crate) fn new(device: &Device, budget: usize) -> Self {
         Self::on_stream(device, None, budget)
     }
 
+    /// A graph of up to `budget` nodes, whose buffers are bound to `stream` if one is given.
     pub(super) fn on_stream(device: &Device, stream: Option<Arc<Stream>>, budget: usize) -> Self {
         let size = Self::size_for(budget);
         // SAFETY: the context is sized for the graph and for `budget` tensors, which `node` enforces.
         let mut graph = unsafe {
             let mem_size =
                 sys::ggml_tensor_overhead() * budget + sys::ggml_graph_overhead_custom(size, false);
-            let context = sys::ggml_init(sys::ggml_init_params {
-                mem_size,
-                mem_buffer: ptr::null_mut(),
-                no_alloc: true,
-            });
+            let context = new_context(mem_size);
             Self::borrow(device, context, sys::ggml_new_graph_custom(context, size, false), budget)
         };
         (graph.owned, graph.stream) = (true, stream);
         graph
     }
 
-    /// Adds to someone else's graph.
+    /// Wraps a ggml graph that someone else owns, so that nodes can be added to it.
     ///
     /// # Safety
     /// Both pointers stay valid, and have room for `budget` tensors and their leafs.
@@ -110,7 +112,7 @@ impl Graph {
         unsafe { sys::ggml_graph_n_nodes(self.cgraph) as usize }
     }
 
-    /// Tensors created so far, needed or not.
+    /// The number of tensors created so far, including those that will never run.
     pub(crate) fn n_created(&self) -> usize {
         self.n_created.get()
     }
@@ -124,8 +126,8 @@ impl Graph {
         result
     }
 
-    /// Calls `build`, which may use no buffer or weights that the graph does not use already. A
-    /// borrowed graph could neither keep them alive nor order the host's access to them.
+    /// Calls `build`, and panics if it uses a buffer or weights that the graph does not use already. A borrowed graph
+    /// could neither keep such a leaf alive nor order the host's access to it.
     pub(crate) fn sealed<T>(&self, build: impl FnOnce() -> T) -> T {
         let outer = self.sealed.replace(true);
         let result = build();
@@ -133,7 +135,7 @@ impl Graph {
         result
     }
 
-    /// Counts a buffer among those that the graph uses.
+    /// Registers a buffer with the graph ahead of its use, so that [`sealed`](Self::sealed) code may use it.
     pub(crate) fn admit(&self, buffer: &Buffer) {
         self.import(buffer);
     }
@@ -141,30 +143,30 @@ impl Graph {
     /// `0, 1, … n - 1`, as one row.
     ///
     /// # Panics
-    /// Unless `n` is from 1 to 2²⁴, beyond which F32 cannot count.
+    /// Unless `n` is from 1 to 2²⁴. F32 cannot hold every whole number beyond that.
     pub fn arange(&self, n: usize) -> Tensor<'_> {
-        assert!((1..=1 << 24).contains(&n), "arange: {n} is not from 1 to 2^24");
+        assert!((1..=MAX_EXACT_INTEGER).contains(&n), "arange: {n} is not from 1 to 2^24");
         self.ramp(n, 1.0)
     }
 
-    /// `0, step, … (n - 1) · step`, as one row. `step` is a power of 2, which keeps them exact.
+    /// `0, step, … (n - 1) · step`, as one row. `step` must be a power of 2, so that the values are exact.
     pub(crate) fn ramp(&self, n: usize, step: f32) -> Tensor<'_> {
         assert!(n > 0 && step > 0.0);
         // SAFETY: the range is not empty.
         self.tensor(|context| unsafe { sys::ggml_arange(context, 0.0, n as f32 * step, step) })
     }
 
-    /// Makes `tensor` run now, before whatever is stored later.
+    /// Adds `tensor` and its sources to the nodes that will run, ahead of any later store.
     pub(crate) fn require<'g>(&'g self, tensor: Tensor<'g>) {
         self.expand(self.own(tensor));
     }
 
-    /// As [`require`](Self::require).
+    /// As [`require`](Self::require), for indices.
     pub(crate) fn require_index(&self, index: Index<'_>) {
         self.expand(index.raw);
     }
 
-    /// A column of indices that no node may use. One that does is a panic with this reason.
+    /// A stand-in for a column of indices that this graph cannot have. Adding a node that uses it panics with `reason`.
     pub(crate) fn unavailable(&self, n_rows: usize, bound: usize, reason: &'static str) -> Index<'_> {
         let column = self.placeholder_index("unavailable", n_rows, bound).reshape([1, n_rows]);
         self.unavailable.borrow_mut().push((column.raw, reason));
@@ -177,11 +179,13 @@ impl Graph {
         self.budget.set(budget);
     }
 
+    /// Keeps `data` alive for as long as the graph.
     pub(super) fn keep(&self, data: Arc<dyn Any + Send + Sync>) {
         self.keep_alive.borrow_mut().push(data);
     }
 
-    /// Calls `create`, which makes exactly one tensor.
+    /// Calls `create`, which must make exactly one tensor. The tensor counts against the budget, and is named after the
+    /// current scope.
     pub(super) fn node(&self, create: impl FnOnce(*mut sys::ggml_context) -> Raw) -> Raw {
         assert!(
             self.n_created.get() < self.budget.get(),
@@ -221,13 +225,14 @@ impl Graph {
         }
     }
 
+    /// The tensor's pointer, after a check that it belongs to this graph.
     pub(super) fn own(&self, tensor: Tensor<'_>) -> Raw {
         assert!(ptr::eq(self, tensor.graph), "the tensor belongs to another graph");
         tensor.raw
     }
 
-    /// Adds a node after its sources, in ggml's order. ggml itself would recurse, and a long chain of
-    /// nodes would overflow the stack.
+    /// Appends a node to the graph after its sources, in the order that ggml would. `ggml_build_forward_expand` alone
+    /// would recurse, and overflow the stack on a long chain of nodes.
     pub(super) fn expand(&self, raw: Raw) {
         let mut path = vec![raw];
         while let Some(&node) = path.last() {
@@ -252,12 +257,14 @@ impl Graph {
         }
     }
 
+    /// Makes a buffer a leaf of this graph, and binds it to the graph's stream.
     pub(super) fn import(&self, buffer: &Buffer) -> Raw {
-        let bound = self.stream.as_ref().is_none_or(|stream| buffer.bind(stream));
-        assert!(bound, "the buffer belongs to another context");
+        let is_ours = self.stream.as_ref().is_none_or(|stream| buffer.bind(stream));
+        assert!(is_ours, "the buffer belongs to another context");
         self.leaf(&buffer.allocation)
     }
 
+    /// Makes a tensor on the graph's device a leaf, which the graph then keeps alive.
     pub(super) fn leaf(&self, allocation: &Arc<Allocation>) -> Raw {
         let (theirs, ours) = (&allocation.device, &self.device);
         assert!(theirs == ours, "a tensor on {} in a graph for {}", theirs.name(), ours.name());
@@ -288,7 +295,13 @@ impl Drop for Graph {
     }
 }
 
-/// Names a tensor, cut to ggml's length.
+/// A ggml context of `mem_size` bytes, which holds tensors and graphs but not their data. The caller frees it.
+pub(super) fn new_context(mem_size: usize) -> *mut sys::ggml_context {
+    // SAFETY: with a null buffer, ggml allocates the memory itself.
+    unsafe { sys::ggml_init(sys::ggml_init_params { mem_size, mem_buffer: ptr::null_mut(), no_alloc: true }) }
+}
+
+/// Names a tensor `scope` followed by `name`, truncated to the length that ggml has room for.
 ///
 /// # Safety
 /// Nothing else refers to the tensor's name.

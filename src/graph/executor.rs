@@ -1,4 +1,4 @@
-//! Runs a few nodes on the CPU at once, without a scheduler or an allocator.
+//! Runs a few nodes on the CPU right away, without a scheduler or an allocator. The caller provides their memory.
 
 use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,12 +17,13 @@ use crate::{Error, Result};
 /// The most nodes in one run.
 pub(super) const MAX_NODES: usize = 16;
 
-/// A CPU backend of its own, and a graph to list nodes in.
+/// A private CPU backend, with a small graph that is refilled for each run.
 pub(crate) struct Executor {
     stream: Stream,
     context: NonNull<sys::ggml_context>,
     cgraph: *mut sys::ggml_cgraph,
-    /// Dropped after the stream.
+    /// The pool of an executor that was made by [`alone`](Self::alone). It is declared last so that it outlives the
+    /// stream.
     own_threads: Option<Threads>,
 }
 
@@ -30,6 +31,8 @@ pub(crate) struct Executor {
 unsafe impl Send for Executor {}
 
 impl Executor {
+    /// An executor that computes on `threads`.
+    ///
     /// # Safety
     /// The result is dropped before `threads`, and runs only while they are idle.
     pub(super) unsafe fn new(threads: &Threads) -> Result<Self> {
@@ -46,7 +49,7 @@ impl Executor {
         }
     }
 
-    /// One that computes on the calling thread alone, which may be running a node of another graph.
+    /// An executor that computes on the calling thread alone, so it can be used from inside a node of another graph.
     pub(crate) fn alone() -> Result<Self> {
         let threads = Threads::new(1, false)?;
         // SAFETY: nothing else has these threads, and they are dropped last.
@@ -55,7 +58,8 @@ impl Executor {
         Ok(executor)
     }
 
-    /// Has it leave out the kernels that ggml picks for large shapes, apart from those for repacked weights.
+    /// Makes ggml use its reference kernels in place of those that it picks for large shapes. Repacked weights keep
+    /// their own kernels.
     pub(crate) fn with_reference_kernels(self) -> Result<Self> {
         type SetUseRef = unsafe extern "C-unwind" fn(sys::ggml_backend_t, bool);
         // SAFETY: the type is that in ggml-cpu.h, and the backend is the CPU's.
@@ -66,7 +70,7 @@ impl Executor {
     /// Computes `nodes` in order.
     ///
     /// # Safety
-    /// There are at most [`MAX_NODES`], and the CPU can run each. They and their sources are live, and have
+    /// There are at most [`MAX_NODES`] nodes, and the CPU can run each. The nodes and their sources are live, and have
     /// their data.
     pub(crate) unsafe fn run(&mut self, nodes: impl Iterator<Item = *mut sys::ggml_tensor>) -> Result<()> {
         // SAFETY: as the caller promises.
@@ -93,18 +97,24 @@ impl Drop for Executor {
 }
 
 impl Threads {
-    /// The results of `job` for each index below `n`, worked out on all threads.
+    /// Calls `job` for each index below `n`, on all threads of the pool, and returns the results in order. A panic in a
+    /// job becomes an error.
     ///
-    /// Threads of our own would have to share the processors with these, which spin between graphs.
+    /// The jobs run inside a custom ggml node. Threads of our own would have to compete for the processors with the
+    /// pool's, which spin between graphs.
     pub(crate) fn map<T: Send>(&mut self, n: usize, job: impl Fn(usize) -> T + Sync) -> Result<Vec<T>> {
-        type Share<'a> = &'a (dyn Fn() + Sync);
-        unsafe extern "C-unwind" fn call(_: *mut sys::ggml_tensor, _: c_int, _: c_int, share: *mut c_void) {
-            // SAFETY: this is the pointer from below, and the graph runs within its lifetime.
-            unsafe { (*share.cast::<Share<'_>>())() }
+        type Work<'a> = &'a (dyn Fn() + Sync);
+        unsafe extern "C-unwind" fn call(_: *mut sys::ggml_tensor, _: c_int, _: c_int, work: *mut c_void) {
+            // SAFETY: `work` points to the closure below, which outlives the run of the graph.
+            unsafe { (*work.cast::<Work<'_>>())() }
         }
         let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::with_capacity(n)));
-        let share: Share<'_> = &|| {
-            while let Some(index) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < n) {
+        let work: Work<'_> = &|| {
+            loop {
+                let index = next.fetch_add(1, Ordering::Relaxed);
+                if index >= n {
+                    break;
+                }
                 let result = catch_unwind(AssertUnwindSafe(|| job(index)));
                 done.lock().push((index, result));
             }
@@ -112,7 +122,7 @@ impl Threads {
         // SAFETY: the threads are borrowed throughout. The node has no sources, and `call` does not unwind.
         unsafe {
             let mut executor = Executor::new(self)?;
-            let (context, data) = (executor.context.as_ptr(), ptr::from_ref(&share).cast_mut().cast());
+            let (context, data) = (executor.context.as_ptr(), ptr::from_ref(&work).cast_mut().cast());
             let (kind, none, all) = (sys::GGML_TYPE_F32, ptr::null_mut(), sys::GGML_N_TASKS_MAX);
             let node = sys::ggml_custom_4d(context, kind, 1, 1, 1, 1, none, 0, Some(call), all, data);
             executor.run([node].into_iter())?;

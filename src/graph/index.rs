@@ -1,6 +1,7 @@
 //! Indices whose bound is known, and the gathers and scatters that take them.
 //!
-//! A bad index aborts on the CPU and writes out of bounds on a GPU, so none can be made.
+//! An index out of bounds makes ggml abort on the CPU, and write out of bounds on a GPU. So every [`Index`] carries a
+//! bound, which each gather and scatter checks as the graph is built.
 
 use std::ops::Range;
 use std::{fmt, ptr};
@@ -8,6 +9,7 @@ use std::{fmt, ptr};
 use ggml_sys as sys;
 
 use super::builder::Raw;
+use super::tensor::MAX_EXACT_INTEGER;
 use super::{Graph, Tensor, View};
 
 /// The most values that a row can gather. A GPU spends a whole thread group on each.
@@ -50,7 +52,8 @@ impl<'g> Index<'g> {
         self.graph.tensor(|context| unsafe { sys::ggml_cast(context, self.raw, sys::GGML_TYPE_F32) })
     }
 
-    /// Some columns, where they lie. The result serves only to gather, to concatenate, or as floats.
+    /// A view of some columns, without a copy. The result is not contiguous, so it may only be gathered by,
+    /// concatenated, or converted to floats.
     pub(crate) fn columns(self, columns: Range<usize>) -> Self {
         assert!(!columns.is_empty() && columns.end <= self.shape()[0], "columns: {columns:?} of {self:?}");
         // SAFETY: the columns lie inside the tensor.
@@ -81,6 +84,7 @@ impl<'g> Index<'g> {
         self.reshape([self.len(), 1]).within(graph)
     }
 
+    /// The tensor's pointer, after a check that it belongs to `graph`.
     pub(super) fn within(self, graph: &Graph) -> Raw {
         assert!(ptr::eq(graph, self.graph), "the index belongs to another graph");
         self.raw
@@ -97,7 +101,7 @@ impl<'g> Tensor<'g> {
     /// A matrix's values as indices, rounded down and clamped to `0..bound`.
     ///
     /// # Panics
-    /// Unless `bound` is from 1 to 2²⁴.
+    /// If the tensor is not a matrix, or `bound` is not from 1 to 2²⁴.
     pub fn to_index(self, bound: usize) -> Index<'g> {
         self.finite(bound as f32).clamp_to_index(bound)
     }
@@ -105,7 +109,10 @@ impl<'g> Tensor<'g> {
     /// As [`to_index`](Self::to_index), for values that cannot be NaN.
     pub(crate) fn clamp_to_index(self, bound: usize) -> Index<'g> {
         self.matrix("to_index");
-        assert!((1..=1 << 24).contains(&bound), "to_index: the bound {bound} is not from 1 to 2^24");
+        assert!(
+            (1..=MAX_EXACT_INTEGER).contains(&bound),
+            "to_index: the bound {bound} is not from 1 to 2^24"
+        );
         View::from(self.clamp(0.0, (bound - 1) as f32)).trusted_index(bound)
     }
 
@@ -130,10 +137,7 @@ impl<'g> Tensor<'g> {
     pub fn select_rows(self, rows: Index<'g>) -> Self {
         let [width, n_rows] = self.matrix("select_rows");
         assert!(rows.bound <= n_rows, "select_rows: {rows:?} from [{width}, {n_rows}]");
-        super::tensor::dims([width, rows.len()]);
-        let rows = rows.flat(self.graph);
-        // SAFETY: the indices are one row, and in bounds.
-        self.graph.tensor(|context| unsafe { sys::ggml_get_rows(context, self.raw, rows) })
+        self.graph.get_rows(self.raw, [width, n_rows], rows)
     }
 
     /// A copy of a matrix with `values` at each row's indices. If an index comes twice, it gets
@@ -155,8 +159,8 @@ impl<'g> Tensor<'g> {
         let to = self.reshape([1, width, n_rows]).raw;
         let from = self.graph.own(values.reshape([1, shape[0], n_rows]));
         let columns = columns.within(self.graph);
-        // SAFETY: the shapes agree, and the indices are in bounds. The constructor divides by the
-        // number of index rows, so it is shown 1 in place of 0; an empty node never runs.
+        // SAFETY: the shapes agree, and the indices are in bounds. `ggml_set_rows` divides by the number of index rows,
+        // so that is set to at least 1 during the call. A node without rows never runs.
         let scattered = self.graph.tensor(|context| unsafe {
             (*columns).ne[1] = n_rows.max(1) as i64;
             let node = sys::ggml_set_rows(context, to, from, columns);

@@ -1,4 +1,4 @@
-//! Looking at a graph: dumps, costs, and whether its device can run it.
+//! Inspects a graph: its dump, its costs, whether its device can run it, and what its memory plan depends on.
 
 use std::collections::HashMap;
 use std::ffi::CStr;
@@ -9,7 +9,8 @@ use ggml_sys as sys;
 use super::{Graph, backend_call, rpc};
 use crate::{Error, Result};
 
-/// Vulkan spreads a pool's results over one axis of its grid, and aborts if that is too long.
+/// The most results of a pooling node on Vulkan, which puts them on one axis of its grid and aborts if that is too
+/// long.
 const MAX_VULKAN_POOL: usize = 65_535 * 512;
 
 /// How a graph is printed.
@@ -35,8 +36,10 @@ fn op(tensor: &sys::ggml_tensor) -> String {
     unsafe { CStr::from_ptr(sys::ggml_op_desc(tensor)) }.to_string_lossy().into_owned()
 }
 
+/// The dimensions without trailing 1s, but at least two of them.
 fn shape(tensor: &sys::ggml_tensor) -> &[i64] {
-    &tensor.ne[..tensor.ne.iter().rposition(|&n| n != 1).map_or(2, |last| 2.max(last + 1))]
+    let n_dims = tensor.ne.iter().rposition(|&n| n != 1).map_or(0, |last| last + 1);
+    &tensor.ne[..n_dims.max(2)]
 }
 
 fn sources(tensor: &sys::ggml_tensor) -> impl Iterator<Item = &sys::ggml_tensor> {
@@ -57,7 +60,7 @@ fn n_values(tensor: &sys::ggml_tensor) -> usize {
 }
 
 impl Graph {
-    /// The nodes, in the order in which they run.
+    /// Prints the nodes, in the order in which they run.
     pub fn dump(&self, format: DumpFormat) -> String {
         let numbers: HashMap<_, _> = self.nodes().map(std::ptr::from_ref).zip(0usize..).collect();
         let label = |tensor: &sys::ggml_tensor| match numbers.get(&std::ptr::from_ref(tensor)) {
@@ -91,12 +94,12 @@ impl Graph {
         }
     }
 
-    /// The nodes that are not views. A GPU launches a kernel for each.
+    /// The number of nodes that are not views. A GPU launches a kernel for each.
     pub(crate) fn n_launches(&self) -> usize {
         self.nodes().filter(|node| !is_view(node)).count()
     }
 
-    /// The nodes that read or write about `size` values or more.
+    /// The number of nodes that read or write about `size` values or more.
     pub(crate) fn n_passes_over(&self, size: usize) -> usize {
         let touched = |node: &sys::ggml_tensor| match node.op {
             sys::GGML_OP_GET_ROWS => n_values(node),
@@ -107,7 +110,7 @@ impl Graph {
         self.nodes().filter(|node| !is_view(node) && touched(node) >= size - size / 8).count()
     }
 
-    /// The memory that the nodes need, with reuse.
+    /// The bytes that the nodes' results need, given that the allocator reuses memory between them.
     pub(crate) fn scratch_bytes(&self) -> Result<usize> {
         let _remote = rpc::lock();
         let mut size = 0;
@@ -126,7 +129,8 @@ impl Graph {
         Ok(size)
     }
 
-    /// Asks the device about every node. One that writes in place can never move to the CPU.
+    /// Fails if the device cannot run some node and the node cannot fall back to the CPU. A node that writes in place
+    /// never can.
     pub(crate) fn check_support(&self, allow_cpu_fallback: bool) -> Result<()> {
         let device = self.device();
         for node in self.nodes().filter(|node| !is_view(node) && n_values(node) > 0) {
@@ -148,9 +152,9 @@ impl Graph {
     }
 
     /// What the allocator's plan for this graph depends on.
-    pub(crate) fn plan(&self) -> Plan {
+    pub(crate) fn plan(&self) -> MemoryPlan {
         let mut numbers: HashMap<_, _> = self.nodes().map(std::ptr::from_ref).zip(0usize..).collect();
-        let mut plan = Plan::default();
+        let mut plan = MemoryPlan::default();
         for node in self.nodes() {
             plan.topology.extend([usize::MAX, node.op as usize]);
             for source in sources(node) {
@@ -167,17 +171,22 @@ impl Graph {
     }
 }
 
-/// A graph's topology and sizes. ggml itself compares only counts and sizes, and would give a
-/// different graph addresses that were planned for other lifetimes.
+/// What the allocator's placement of tensors depends on: a graph's topology and sizes.
+///
+/// To decide whether its placement still fits, ggml compares only the counts and sizes of nodes. So it would give a
+/// different graph addresses that were planned for tensors with other lifetimes.
 #[derive(Debug, Default)]
-pub(crate) struct Plan {
+pub(crate) struct MemoryPlan {
+    /// For each node: a separator, its operation, and the numbers of its sources.
     topology: Vec<usize>,
+    /// The number of values in each node, or 0 for a view.
     sizes: Vec<usize>,
-    /// Whether each node repeats an operand. One that does not may be planned to overwrite it.
+    /// Whether each node broadcasts an operand. A node that does not may be given that operand's memory for its result.
     broadcasts: Vec<bool>,
 }
 
-impl Plan {
+impl MemoryPlan {
+    /// Whether memory that was planned for this graph also serves the graph of `other`.
     pub(crate) fn holds(&self, other: &Self) -> bool {
         self.topology == other.topology
             && self.sizes.iter().zip(&other.sizes).all(|(ours, theirs)| theirs <= ours)

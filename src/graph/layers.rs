@@ -7,7 +7,7 @@ use ggml_sys as sys;
 use super::tensor::dims;
 use super::{Index, Tensor, Weights};
 
-/// Which two values of a head a [`Rope`] turns together.
+/// Which two values of a head a [`Rope`] rotates as a pair.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RopePairs {
@@ -17,7 +17,7 @@ pub enum RopePairs {
     Halves,
 }
 
-/// A rotary position embedding. Pair `i` turns by `position * base^(-2i / n_dims)`.
+/// A rotary position embedding. Pair `i` is rotated by the angle `position * base^(-2i / n_dims)`.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Rope {
@@ -29,7 +29,7 @@ pub struct Rope {
 }
 
 impl Rope {
-    /// Turns the first `n_dims` values of each head, and leaves the rest.
+    /// Rotates the first `n_dims` values of each head, and leaves the rest unchanged.
     pub fn new(pairs: RopePairs, n_dims: usize, base: f32) -> Self {
         Self { pairs, n_dims, base, scale: 1.0, divisors: None }
     }
@@ -101,11 +101,14 @@ impl<'g> Tensor<'g> {
         self.graph.tensor(|context| unsafe { sys::ggml_swiglu_split(context, self.raw, up) })
     }
 
-    /// Turns `[head_size, n_heads, n_tokens]` by each token's position.
+    /// Rotates a tensor of `[head_size, n_heads, n_tokens]` by each token's position.
     ///
     /// # Panics
-    /// Unless there is one position for each token, `n_dims` is even and fits an even head, the base and
-    /// the scale are finite and above 0, and any divisors are F32, one for each pair.
+    /// Unless all of these hold:
+    /// - There is one position for each token.
+    /// - `n_dims` and the head size are even, and `n_dims` is from 2 to the head size.
+    /// - The base and the scale are finite and above 0.
+    /// - Any divisors are F32, with one for each pair.
     pub fn rope(self, positions: Index<'g>, rope: &Rope) -> Self {
         let (shape, &Rope { pairs, n_dims, base, scale, .. }) = (self.shape(), rope);
         assert!(shape[2..] == [positions.len(), 1], "rope: {shape:?} by {positions:?}");
@@ -123,7 +126,7 @@ impl<'g> Tensor<'g> {
         let divisors = rope.divisors.as_ref().map_or(ptr::null_mut(), |divisors| {
             let found = divisors.shape();
             assert!(found == [n_dims / 2, 1], "rope: {found:?} divisors for {} pairs", n_dims / 2);
-            // The CPU reads one for each pair of the head, turned or not.
+            // The CPU reads a divisor for every pair of the head, even for those that it does not rotate.
             self.graph.constant(divisors).pad(shape[0] / 2).raw
         });
         let mode = match pairs {

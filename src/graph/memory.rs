@@ -1,4 +1,4 @@
-//! Tensors that outlive a graph.
+//! Tensors that outlive a graph: constant [`Weights`], and [`Buffer`]s that the host and graphs both change.
 
 use std::fmt;
 use std::ptr::{self, NonNull};
@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use ggml_sys as sys;
 use parking_lot::Mutex;
 
+use super::builder::{new_context, set_name};
 use super::stream::{Stream, lock_remote};
 use super::{Device, backend_call, rpc};
 use crate::{Error, Result};
@@ -36,26 +37,22 @@ impl Allocation {
             ));
         }
         device.start()?;
-        // ggml would write a name of its own to a nameless leaf, which graphs on other threads may share.
+        // ggml writes a name into a leaf that has none, which would race with graphs on other threads that share it.
         let name = if name.is_empty() || name.starts_with('\0') { "unnamed" } else { name };
         let _remote = lock_remote(device);
         // SAFETY: the context has room for exactly the one tensor, whose size was checked.
         let mut allocation = unsafe {
-            let mem_size = sys::ggml_tensor_overhead();
-            let context = sys::ggml_init(sys::ggml_init_params {
-                mem_size,
-                mem_buffer: ptr::null_mut(),
-                no_alloc: true,
-            });
+            let context = new_context(sys::ggml_tensor_overhead());
             let tensor = sys::ggml_new_tensor_2d(context, kind, width as i64, n_rows as i64);
-            super::builder::set_name(tensor, "", name);
+            set_name(tensor, "", name);
             let context = NonNull::new(context).expect("ggml_init returns a context");
             Self { context, buffer: ptr::null_mut(), tensor, device: device.clone() }
         };
         // SAFETY: the context and the device are live, and a null buffer is not cleared.
         allocation.buffer = backend_call(|| unsafe {
-            let kind = sys::ggml_backend_dev_buffer_type(device.raw());
-            let buffer = sys::ggml_backend_alloc_ctx_tensors_from_buft(allocation.context.as_ptr(), kind);
+            let buffer_type = sys::ggml_backend_dev_buffer_type(device.raw());
+            let buffer =
+                sys::ggml_backend_alloc_ctx_tensors_from_buft(allocation.context.as_ptr(), buffer_type);
             if !buffer.is_null() {
                 sys::ggml_backend_buffer_clear(buffer, 0);
             }
@@ -83,7 +80,8 @@ impl Allocation {
         unsafe { sys::ggml_nbytes(self.tensor) }
     }
 
-    /// The caller has checked the range, and keeps others away from the data.
+    /// Writes `bytes` at the byte `offset`. The caller must have checked the range, and must keep other threads and
+    /// running graphs away from the data.
     fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: as the caller promises.
         backend_call(|| unsafe {
@@ -119,7 +117,7 @@ impl Weights {
         Self::from_bytes(device, name, sys::GGML_TYPE_F32, [width, n_rows], bytemuck::cast_slice(values))
     }
 
-    /// `shape[0]` is a whole number of the type's blocks.
+    /// A matrix of any of ggml's types. `shape[0]` must be a whole number of the type's blocks.
     pub(super) fn from_bytes(
         device: &Device,
         name: &str,
@@ -153,6 +151,7 @@ impl Weights {
 /// Reads and writes take effect in order with that context's steps, queued ones too.
 pub struct Buffer {
     pub(super) allocation: Arc<Allocation>,
+    /// The stream of the context that the buffer belongs to. It orders the host's reads and writes.
     stream: Mutex<Weak<Stream>>,
 }
 
@@ -230,7 +229,7 @@ impl Buffer {
         })
     }
 
-    /// Makes `stream` the one that orders access. False if another live one does.
+    /// Makes `stream` the buffer's owner. Returns `false` if another stream that is still alive owns it.
     pub(super) fn bind(&self, stream: &Arc<Stream>) -> bool {
         let mut owner = self.stream.lock();
         if owner.strong_count() == 0 {
@@ -239,6 +238,7 @@ impl Buffer {
         owner.as_ptr() == Arc::as_ptr(stream)
     }
 
+    /// `offset` in bytes, after a check that `len` values from there lie inside the buffer.
     fn byte_offset(&self, offset: usize, len: usize) -> Result<usize> {
         let capacity = self.allocation.n_bytes() / size_of::<f32>();
         if offset.checked_add(len).is_some_and(|end| end <= capacity) {

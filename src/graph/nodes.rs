@@ -1,10 +1,12 @@
-//! Reads a raw graph that someone else has built.
+//! Helpers for the raw nodes of a graph that someone else, such as llama.cpp, has built.
 
 use std::ffi::{CStr, c_char};
-use std::slice;
+use std::{ptr, slice};
 
 use ggml_sys as sys;
 
+/// The graph's list of nodes, in the order in which they run.
+///
 /// # Safety
 /// The graph is valid, and nothing else refers to its list of nodes while the result lives.
 pub(crate) unsafe fn all_nodes<'a>(cgraph: *mut sys::ggml_cgraph) -> &'a mut [*mut sys::ggml_tensor] {
@@ -14,6 +16,8 @@ pub(crate) unsafe fn all_nodes<'a>(cgraph: *mut sys::ggml_cgraph) -> &'a mut [*m
     }
 }
 
+/// A copy of a C string, with invalid UTF-8 replaced.
+///
 /// # Safety
 /// `name` is a C string.
 pub(crate) unsafe fn text(name: *const c_char) -> String {
@@ -21,38 +25,66 @@ pub(crate) unsafe fn text(name: *const c_char) -> String {
     unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()
 }
 
+pub(crate) fn tensor_name(tensor: &sys::ggml_tensor) -> &CStr {
+    CStr::from_bytes_until_nul(bytemuck::cast_slice(&tensor.name)).unwrap_or_default()
+}
+
+/// A copy of the tensor `like` that describes a contiguous matrix at `data`. It has no sources, and is not a view.
+pub(crate) fn matrix_like(
+    like: &sys::ggml_tensor,
+    data: *const u8,
+    [width, n_rows]: [usize; 2],
+    row_bytes: usize,
+) -> sys::ggml_tensor {
+    sys::ggml_tensor {
+        ne: [width as i64, n_rows as i64, 1, 1],
+        nb: [like.nb[0], row_bytes, n_rows * row_bytes, n_rows * row_bytes],
+        data: data.cast_mut().cast(),
+        src: [ptr::null_mut(); sys::GGML_MAX_SRC as usize],
+        view_src: ptr::null_mut(),
+        ..*like
+    }
+}
+
 /// Whether a tensor is one of the two factors of a LoRA adapter.
-pub(crate) fn is_adapters(tensor: &sys::ggml_tensor) -> bool {
-    let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&tensor.name)).unwrap_or_default().to_bytes();
+pub(crate) fn is_adapter_factor(tensor: &sys::ggml_tensor) -> bool {
+    let name = tensor_name(tensor).to_bytes();
     tensor.op == sys::GGML_OP_NONE && (name.ends_with(b".lora_a") || name.ends_with(b".lora_b"))
 }
 
 /// The nodes of `scale * B * (A * input)`, which a LoRA adapter adds to a product.
 #[derive(Clone, Copy)]
 pub(crate) struct AdapterTerm {
+    /// `A * input`.
     pub down: *mut sys::ggml_tensor,
+    /// `B * down`.
     pub up: *mut sys::ggml_tensor,
+    /// `scale * up`, which is the term's value.
     pub scale: *mut sys::ggml_tensor,
 }
 
 impl AdapterTerm {
-    /// The term that `node` adds to its first source, if that is what it does.
+    /// The term that `node` adds to its first source. `None` if the node is not such an addition.
     ///
     /// # Safety
-    /// Its sources are null or live, and so are theirs.
+    /// The node's sources are null or live, and so are theirs.
     pub(crate) unsafe fn added_by(node: &sys::ggml_tensor) -> Option<Self> {
-        // SAFETY: as the caller promises, and a scale has a source.
+        if node.op != sys::GGML_OP_ADD {
+            return None;
+        }
+        // SAFETY: as the caller promises, and a `SCALE` node has a source.
         unsafe {
-            let is_sum =
-                |scale: &&sys::ggml_tensor| (node.op, scale.op) == (sys::GGML_OP_ADD, sys::GGML_OP_SCALE);
-            let up = node.src[1].as_ref().filter(is_sum)?.src[0];
-            is_adapters((*up).src[0].as_ref()?).then_some(Self { down: (*up).src[1], up, scale: node.src[1] })
+            let up = node.src[1].as_ref().filter(|scale| scale.op == sys::GGML_OP_SCALE)?.src[0];
+            let [factor, down, ..] = (*up).src;
+            is_adapter_factor(factor.as_ref()?).then_some(Self { down, up, scale: node.src[1] })
         }
     }
 }
 
-/// How many consecutive rows of weights must stay together for ggml to multiply any of them. The error names a way of
-/// storing them in which rows cannot be taken apart.
+/// How many consecutive rows of these weights ggml has interleaved in memory, which is 1 unless it has repacked them. A
+/// product over part of the weights must take whole groups of this many rows.
+///
+/// The error names the weights' storage, if it is one whose rows cannot be taken apart.
 ///
 /// # Safety
 /// The weights' buffer is null or live.

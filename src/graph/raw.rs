@@ -1,4 +1,4 @@
-//! The doors between the safe layer and raw ggml: a host's own graph, and custom ops.
+//! Where the safe layer meets raw ggml: adding nodes to a host's own graph, custom ops, and placeholder tensors.
 
 use std::any::Any;
 use std::ffi::{c_int, c_void};
@@ -23,13 +23,15 @@ pub(crate) struct Foreign {
     pub context: *mut sys::ggml_context,
     pub cgraph: *mut sys::ggml_cgraph,
     pub logits: Raw,
-    /// For each row of logits, its row of inputs. Null if they are in order.
+    /// For each row of logits, the index of its row of the samplers' inputs. Null if the two are in the same order.
     pub rows: Raw,
+    /// A number above every value in `rows`.
     pub rows_bound: usize,
 }
 
 impl Foreign {
-    /// Lets `build` add up to `budget` tensors, and returns the indices that it made.
+    /// Checks the host's tensors, and that its graph has room for `budget` more tensors and `n_leafs` more leafs. Then
+    /// calls `build` with `with`, the logits and the rows, and returns the indices that it made.
     ///
     /// # Safety
     /// The pointers are valid, the graph has room for `logits` and `rows`, each of its other leafs is
@@ -90,7 +92,7 @@ impl Foreign {
         }
     }
 
-    /// The leafs that the graph's nodes use, and the two given tensors. ggml does not tell its count.
+    /// Counts the leafs among the nodes' sources, `logits` and `rows`. ggml has no function that returns its own count.
     ///
     /// # Safety
     /// The pointers are valid.
@@ -111,7 +113,8 @@ impl Foreign {
 
 /// Work that the CPU does as one node.
 pub(crate) trait CustomOp: Any + Send + Sync {
-    /// Does share `thread` of `n_threads`. Every thread gets here. It must not panic.
+    /// Does the share of the work that falls to `thread` of `n_threads`. ggml calls this on every thread. It must not
+    /// panic.
     ///
     /// # Safety
     /// `node` is the node that [`Graph::custom`] made for this op, with its data in host memory.

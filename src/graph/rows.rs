@@ -1,4 +1,4 @@
-//! Sums, maxima and orders along a row, built so as to avoid the backends' known faults.
+//! Sums, maxima and sorts along a row, built so as to avoid the backends' known faults.
 //!
 //! There is no `SOFT_MAX` here: above 16,384 columns Vulkan's gives NaN on masked rows.
 
@@ -6,12 +6,16 @@ use std::ops::Range;
 
 use ggml_sys as sys;
 
+use super::tensor::MAX_EXACT_INTEGER;
 use super::{Index, MAX_GATHER, Tensor};
 
-/// Vulkan's `CUMSUM` writes out of bounds unless its rows are at most this many, or a multiple.
+/// Vulkan's `CUMSUM` writes out of bounds unless the number of rows is at most this, or a multiple of it.
 const CUMSUM_ROWS: usize = 512;
 
-/// Values beyond this tie in a sort or a maximum. Vulkan's `TOP_K` overflows from 2⁶⁵ on.
+/// The widest row whose running sum is one `CUMSUM` node. A wider row is summed in blocks.
+const MAX_DIRECT_CUMSUM: usize = 1024;
+
+/// Values are clamped to this magnitude before a sort or a maximum, because Vulkan's `TOP_K` overflows from 2⁶⁵ on.
 const ORDER_LIMIT: f32 = 1e18;
 
 /// The order of each row of a matrix, largest first. Ties fall either way.
@@ -22,12 +26,16 @@ pub struct Permutation<'g>(Indices<'g>);
 enum Indices<'g> {
     /// The column of each rank.
     Gather(Index<'g>),
-    /// The rank of each column. A scatter takes one GPU thread for each value, not a group.
+    /// The rank of each column, for rows too wide to gather. A scatter takes one GPU thread for each value, where a
+    /// gather takes a whole thread group.
     Scatter(Index<'g>),
 }
 
 impl<'g> Permutation<'g> {
     /// The values of a matrix of the same shape, in this order.
+    ///
+    /// # Panics
+    /// If the shape of `values` does not fit the matrix that was ordered.
     pub fn apply(self, values: Tensor<'g>) -> Tensor<'g> {
         match self.0 {
             Indices::Gather(columns) => values.gather(columns),
@@ -45,11 +53,11 @@ impl<'g> Tensor<'g> {
     /// The running sum along each row of a matrix, the value itself included.
     ///
     /// # Panics
-    /// With more than 512 rows.
+    /// If the tensor is not a matrix, or has more than 512 rows.
     pub fn cumsum(self) -> Self {
         let [width, n_rows] = self.matrix("cumsum");
         assert!(n_rows <= CUMSUM_ROWS, "cumsum: [{width}, {n_rows}] has more than {CUMSUM_ROWS} rows");
-        if width <= 1024 {
+        if width <= MAX_DIRECT_CUMSUM {
             return self.unary(sys::ggml_cumsum);
         }
         // One long F32 sum would drop its small terms, so sum within blocks and then across them.
@@ -61,11 +69,17 @@ impl<'g> Tensor<'g> {
     }
 
     /// The largest value in each row of a matrix, as a column. It is limited to ±10¹⁸.
+    ///
+    /// # Panics
+    /// If the tensor is not a matrix.
     pub fn row_max(self) -> Self {
         self.finite(ORDER_LIMIT).row_max_finite()
     }
 
     /// The column of the largest value in each row of a matrix. Ties go to the lowest column.
+    ///
+    /// # Panics
+    /// If the tensor is not a matrix.
     pub fn argmax(self) -> Index<'g> {
         self.finite(ORDER_LIMIT).argmax_finite()
     }
@@ -73,7 +87,7 @@ impl<'g> Tensor<'g> {
     /// The columns of the `k` largest values in each row of a matrix, in no order.
     ///
     /// # Panics
-    /// Unless `k` is from 1 to the width.
+    /// If the tensor is not a matrix, or `k` is not from 1 to the width.
     pub fn top_k(self, k: usize) -> Index<'g> {
         self.finite(ORDER_LIMIT).top_k_finite(k)
     }
@@ -83,21 +97,22 @@ impl<'g> Tensor<'g> {
         self.finite(ORDER_LIMIT).order_finite()
     }
 
-    // The rest are for values that hold no NaN. Those that reach `TOP_K` are also below `ORDER_LIMIT`.
+    // The methods below require values without NaN. `top_k_finite` also requires them to be within `ORDER_LIMIT`.
 
     fn row_max_finite(self) -> Self {
         self.gather(self.any_argmax())
     }
 
     fn argmax_finite(self) -> Index<'g> {
-        // Each backend breaks ties in its own way. The sign is 0 at every maximum and -1 elsewhere.
-        let column = self.graph.arange(self.width()) / (1 << 24) as f32;
+        // Each backend breaks ties in its own way, so they are broken here first. The sign is 0 at every maximum and -1
+        // elsewhere, and subtracting a small ramp leaves the lowest of those columns on top.
+        let column = self.graph.arange(self.width()) / MAX_EXACT_INTEGER as f32;
         ((self - self.row_max_finite()).sign() - column).any_argmax()
     }
 
     fn top_k_finite(self, k: usize) -> Index<'g> {
         let [width, n_rows] = self.matrix("top_k");
-        assert!((1..=width).contains(&k) && width <= 1 << 24, "top_k: {k} of [{width}, {n_rows}]");
+        assert!((1..=width).contains(&k) && width <= MAX_EXACT_INTEGER, "top_k: {k} of [{width}, {n_rows}]");
         if k == 1 {
             // Vulkan's TOP_K would pick the smallest of negative values.
             return self.argmax_finite();
@@ -108,7 +123,8 @@ impl<'g> Tensor<'g> {
         Index { graph: self.graph, raw, bound: width }.to_tensor().clamp_to_index(width)
     }
 
-    /// The [`columns`](Index::columns) that have these ranks in each row of a matrix. Ties fall either way.
+    /// The columns that have these ranks in each row of a matrix, as a [view](Index::columns). Rank 0 is the largest
+    /// value, and ties fall either way.
     pub(crate) fn ranks(self, ranks: Range<usize>) -> Index<'g> {
         self.argsort().columns(ranks)
     }
@@ -126,7 +142,8 @@ impl<'g> Tensor<'g> {
         })
     }
 
-    /// The column of the largest value in each row, for rows that hold a value above `f32::MIN`.
+    /// ggml's `ARGMAX` with no safeguards: the column of the largest value in each row. Every row must hold a value
+    /// above `f32::MIN`, and ties fall either way.
     pub(crate) fn bare_argmax(self) -> Index<'g> {
         let [width, n_rows] = self.matrix("argmax");
         // SAFETY: the tensor is a contiguous F32 matrix.
@@ -134,6 +151,7 @@ impl<'g> Tensor<'g> {
         Index { graph: self.graph, raw, bound: width }.reshape([1, n_rows])
     }
 
+    /// As [`order`](Self::order), without the clamp.
     pub(crate) fn order_finite(self) -> Permutation<'g> {
         let (columns, width, n_rows) = (self.argsort(), self.width(), self.n_rows());
         if width <= MAX_GATHER {
@@ -145,7 +163,7 @@ impl<'g> Tensor<'g> {
 
     fn argsort(self) -> Index<'g> {
         let [width, n_rows] = self.matrix("order");
-        assert!(width <= 1 << 24, "order: [{width}, {n_rows}] is wider than 2^24");
+        assert!(width <= MAX_EXACT_INTEGER, "order: [{width}, {n_rows}] is wider than 2^24");
         // SAFETY: the tensor is contiguous F32 without NaN, so the result is a permutation.
         let raw = self
             .graph
@@ -153,6 +171,7 @@ impl<'g> Tensor<'g> {
         Index { graph: self.graph, raw, bound: width }
     }
 
+    /// The column of any one of each row's maxima. It is in bounds whatever the row holds.
     fn any_argmax(self) -> Index<'g> {
         // CUDA and Metal answer -1 for a row of NaN.
         self.bare_argmax().to_tensor().clamp_to_index(self.width())

@@ -1,7 +1,8 @@
 //! ggml's RPC backend, made safe to connect to and to share.
 //!
-//! ggml aborts when a connection fails, and waits for ever on a silent server, so each server is
-//! greeted over a socket of our own first.
+//! ggml aborts when a connection fails, and waits for ever on a silent server. So we first greet each server over a
+//! socket of our own, and hand ggml only those that answer. Its client is not thread-safe either, so one process-wide
+//! [`lock`] covers every use of a remote device.
 
 use std::cell::RefCell;
 use std::convert::Infallible;
@@ -17,16 +18,18 @@ use std::time::Duration;
 use ggml_sys as sys;
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
+use super::builder::new_context;
 use super::device::{function, load_backends};
 use super::{Device, Threads};
 use crate::{Error, Result};
 
-/// The protocol of the ggml that the crate binds, as major and minor version.
-const PROTOCOL: (u8, u8) = (7, 0);
-const HELLO: u8 = 14;
-const DEVICE_COUNT: u8 = 15;
+/// The version of the RPC protocol in the ggml that the crate binds.
+const PROTOCOL_MAJOR: u8 = 7;
+const PROTOCOL_MINOR: u8 = 0;
+const COMMAND_HELLO: u8 = 14;
+const COMMAND_DEVICE_COUNT: u8 = 15;
 /// The size of the transport capabilities in a greeting. Zeros ask for plain TCP.
-const CAPABILITIES: usize = 24;
+const CAPABILITIES_SIZE: usize = 24;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 type AddServer = unsafe extern "C-unwind" fn(*const c_char) -> sys::ggml_backend_reg_t;
@@ -34,14 +37,16 @@ type StartServer =
     unsafe extern "C-unwind" fn(*const c_char, *const c_char, usize, usize, *mut sys::ggml_backend_dev_t);
 
 type Connections = RefCell<Vec<Connection>>;
+/// The open connections. Their mutex is also the RPC [`lock`].
 static CONNECTIONS: ReentrantMutex<Connections> = ReentrantMutex::new(RefCell::new(Vec::new()));
+/// Lets a process that uses no server skip the lock.
 static EVER_CONNECTED: AtomicBool = AtomicBool::new(false);
 
-/// The right to use remote devices.
+/// Holds the RPC [`lock`]. It is empty if the process has never connected to a server.
 #[must_use]
 pub(crate) struct Guard(Option<ReentrantMutexGuard<'static, Connections>>);
 
-/// Hold this around every use of a remote device. It is process-wide and reentrant.
+/// Takes the RPC lock, which must be held around every use of a remote device. It is process-wide and reentrant.
 ///
 /// The client remembers each device's last graph without a lock, so two threads could make the
 /// server run the wrong one.
@@ -49,11 +54,11 @@ pub(crate) fn lock() -> Guard {
     Guard(EVER_CONNECTED.load(Ordering::Acquire).then(|| CONNECTIONS.lock()))
 }
 
-/// Makes the client send its next graph in full to the servers of `devices`. Call it under the lock
-/// that covered freeing a buffer there.
+/// Makes the client send its next graph in full to the servers of `devices`. Call this after freeing a buffer on them,
+/// before the lock is released.
 ///
-/// That drops the server's stored graphs, but the client would still ask for its last one to be run
-/// again, and abort when the server hangs up.
+/// Freeing a buffer makes a server drop its stored graphs. The client does not know that, so it would ask for its last
+/// graph to be run again, and abort when the server hangs up.
 pub(crate) fn forget_graphs<'a>(devices: impl IntoIterator<Item = &'a Device>) {
     let remote: Vec<_> = devices.into_iter().filter(|device| device.is_remote()).map(Device::raw).collect();
     if !remote.is_empty()
@@ -61,7 +66,7 @@ pub(crate) fn forget_graphs<'a>(devices: impl IntoIterator<Item = &'a Device>) {
     {
         let connections = connections.borrow();
         let affected = connections.iter().filter(|it| it.devices().any(|device| remote.contains(&device)));
-        affected.flat_map(|connection| &connection.links).for_each(Link::forget_graph);
+        affected.flat_map(|connection| &connection.links).for_each(DeviceLink::forget_graph);
     }
 }
 
@@ -79,12 +84,12 @@ pub(super) fn connect(endpoint: &str) -> Result<Vec<Device>> {
     let fail = |reason| Error::Rpc { endpoint: endpoint.into(), reason };
     // SAFETY: the type is that in ggml-rpc.h.
     let add_server: AddServer = unsafe { rpc_function(c"ggml_backend_rpc_add_server") }.map_err(fail)?;
-    // Under two names, one server would get two connections, and never serve the second.
+    // Servers are identified by address. Under two names one server would get two connections, and it would never serve
+    // the second.
     let addresses = resolve(endpoint)?;
-
     let names: Vec<_> = addresses.iter().map(ToString::to_string).collect();
 
-    // A greeting can take seconds, so it holds up only other greetings, and not running contexts.
+    // A greeting can take seconds, so it has a lock of its own. The RPC lock would hold up running contexts.
     static CONNECTING: Mutex<()> = Mutex::new(());
     let _connecting = CONNECTING.lock();
     let known = devices_where(|endpoint| names.iter().any(|name| name == endpoint));
@@ -152,6 +157,8 @@ fn c_endpoint(address: SocketAddrV4) -> CString {
     CString::new(address.to_string()).expect("an address has no NUL")
 }
 
+/// Looks up a function of the RPC backend. The error says how to build ggml with that backend.
+///
 /// # Safety
 /// `F` must be the pointer type of the RPC backend's function `name`.
 unsafe fn rpc_function<F: Copy>(name: &CStr) -> Result<F, String> {
@@ -194,7 +201,7 @@ fn greet_any(addresses: &[SocketAddrV4]) -> Result<(SocketAddrV4, usize), String
                     format!("no answer in {TIMEOUT:?}; it is down, or busy with another client")
                 }
                 ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
-                    format!("it hung up; it is not a ggml RPC server of protocol {}", PROTOCOL.0)
+                    format!("it hung up; it is not a ggml RPC server of protocol {PROTOCOL_MAJOR}")
                 }
                 _ => error.to_string(),
             },
@@ -203,55 +210,61 @@ fn greet_any(addresses: &[SocketAddrV4]) -> Result<(SocketAddrV4, usize), String
     Err(reason)
 }
 
+/// Checks the server's protocol version, and returns its number of devices.
 fn greet(address: SocketAddrV4) -> io::Result<usize> {
     let mut socket = TcpStream::connect_timeout(&address.into(), TIMEOUT)?;
     socket.set_read_timeout(Some(TIMEOUT))?;
     socket.set_write_timeout(Some(TIMEOUT))?;
-    let [major, minor, ..]: [u8; 4 + CAPABILITIES] = call(&mut socket, HELLO, &[0; CAPABILITIES])?;
-    if major != PROTOCOL.0 || minor > PROTOCOL.1 {
-        let (our_major, our_minor) = PROTOCOL;
+    let [major, minor, ..]: [u8; 4 + CAPABILITIES_SIZE] =
+        call(&mut socket, COMMAND_HELLO, &[0; CAPABILITIES_SIZE])?;
+    if major != PROTOCOL_MAJOR || minor > PROTOCOL_MINOR {
         return Err(io::Error::other(format!(
-            "it speaks protocol {major}.{minor}, not {our_major}.{our_minor}"
+            "it speaks protocol {major}.{minor}, not {PROTOCOL_MAJOR}.{PROTOCOL_MINOR}"
         )));
     }
-    Ok(u32::from_ne_bytes(call(&mut socket, DEVICE_COUNT, &[])?) as usize)
+    Ok(u32::from_ne_bytes(call(&mut socket, COMMAND_DEVICE_COUNT, &[])?) as usize)
 }
 
+/// Sends a command, and reads its response of `N` bytes. Request and response are each preceded by their length.
 fn call<const N: usize>(socket: &mut TcpStream, command: u8, request: &[u8]) -> io::Result<[u8; N]> {
     socket.write_all(&[&[command][..], &(request.len() as u64).to_ne_bytes(), request].concat())?;
     let (mut size, mut response) = ([0; 8], [0; N]);
     socket.read_exact(&mut size)?;
     if u64::from_ne_bytes(size) != N as u64 {
-        return Err(io::Error::other(format!("it is not a ggml RPC server of protocol {}", PROTOCOL.0)));
+        return Err(io::Error::other(format!("it is not a ggml RPC server of protocol {PROTOCOL_MAJOR}")));
     }
     socket.read_exact(&mut response)?;
     Ok(response)
 }
 
-/// A share in a connection, which closes with the last one.
-pub(super) struct Lease(String);
+/// Keeps the connection to a server open. The connection closes when its last lease is dropped.
+pub(super) struct Lease {
+    endpoint: String,
+}
 
 impl Lease {
-    /// `None` if the host connected to `endpoint` itself.
+    /// A lease on our connection to `endpoint`. `None` if there is none, because the host connected through ggml
+    /// itself.
     pub(super) fn new(endpoint: &str) -> Option<Arc<Self>> {
         let connections = CONNECTIONS.lock();
         connections.borrow_mut().iter_mut().find(|connection| connection.endpoint == endpoint)?.n_leases += 1;
-        Some(Arc::new(Self(endpoint.into())))
+        Some(Arc::new(Self { endpoint: endpoint.into() }))
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         CONNECTIONS.lock().borrow_mut().retain_mut(|connection| {
-            connection.n_leases -= usize::from(connection.endpoint == self.0);
+            connection.n_leases -= usize::from(connection.endpoint == self.endpoint);
             connection.n_leases > 0
         });
     }
 }
 
+/// Our hold on one server, with a link to each of its devices.
 struct Connection {
     endpoint: String,
-    links: Vec<Link>,
+    links: Vec<DeviceLink>,
     n_leases: usize,
 }
 
@@ -265,7 +278,7 @@ impl Connection {
             if registry.is_null() || sys::ggml_backend_reg_dev_count(registry) != n_devices {
                 return Err("its number of devices has changed since this process first used it".into());
             }
-            (0..n_devices).map(move |index| Link::new(sys::ggml_backend_reg_dev_get(registry, index)))
+            (0..n_devices).map(move |index| DeviceLink::new(sys::ggml_backend_reg_dev_get(registry, index)))
         };
         let links = links.collect::<Option<_>>().ok_or("it is out of memory")?;
         Ok(Self { endpoint: address.to_string(), links, n_leases: 0 })
@@ -276,8 +289,9 @@ impl Connection {
     }
 }
 
-/// A backend on one remote device, which holds ggml's socket open, and a graph of one node.
-struct Link {
+/// A backend on one remote device, which keeps ggml's socket open. It has a graph of one node, for
+/// [`forget_graph`](Self::forget_graph) to run.
+struct DeviceLink {
     device: sys::ggml_backend_dev_t,
     backend: sys::ggml_backend_t,
     context: *mut sys::ggml_context,
@@ -286,20 +300,18 @@ struct Link {
 }
 
 // SAFETY: a link is reached only through the lock, and nothing in it belongs to a thread.
-unsafe impl Send for Link {}
+unsafe impl Send for DeviceLink {}
 
-impl Link {
+impl DeviceLink {
+    /// `None` if the device has no room for the graph's two values.
+    ///
     /// # Safety
     /// `device` must be a remote device whose server is listening.
     unsafe fn new(device: sys::ggml_backend_dev_t) -> Option<Self> {
         // SAFETY: the context has room for the two tensors and the graph.
         unsafe {
             let mem_size = 2 * sys::ggml_tensor_overhead() + sys::ggml_graph_overhead_custom(2, false);
-            let context = sys::ggml_init(sys::ggml_init_params {
-                mem_size,
-                mem_buffer: ptr::null_mut(),
-                no_alloc: true,
-            });
+            let context = new_context(mem_size);
             let graph = sys::ggml_new_graph_custom(context, 2, false);
             let input = sys::ggml_new_tensor_1d(context, sys::GGML_TYPE_F32, 1);
             sys::ggml_build_forward_expand(graph, sys::ggml_scale(context, input, 0.0));
@@ -309,14 +321,14 @@ impl Link {
         }
     }
 
-    /// Runs the graph, which has no uid, so that the client forgets the uid of the one before.
+    /// Makes the client forget the uid of its last graph on this device, by running a graph that has no uid.
     fn forget_graph(&self) {
         // SAFETY: the graph is allocated on this backend.
         unsafe { sys::ggml_backend_graph_compute(self.backend, self.graph) };
     }
 }
 
-impl Drop for Link {
+impl Drop for DeviceLink {
     fn drop(&mut self) {
         // SAFETY: the link owns all three, and a null buffer is ignored.
         unsafe {

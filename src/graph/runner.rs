@@ -1,11 +1,11 @@
-//! Runs graphs of the crate's own on one device, in memory that is reserved once.
+//! Runs the crate's own graphs on one device, in memory that is reserved once.
 
 use std::ptr;
 use std::sync::Arc;
 
 use ggml_sys as sys;
 
-use super::inspect::Plan;
+use super::inspect::MemoryPlan;
 use super::stream::{Stream, lock_remote};
 use super::{Device, Graph, Threads, backend_call, rpc};
 use crate::{Error, Result};
@@ -14,13 +14,16 @@ use crate::{Error, Result};
 pub(crate) struct Runner {
     scheduler: sys::ggml_backend_sched_t,
     graph: Option<Graph>,
-    plan: Plan,
+    /// The plan of the graph that memory was last reserved for.
+    plan: MemoryPlan,
     replans: usize,
+    /// The most nodes in a graph that the scheduler was made for.
     budget: usize,
     allow_cpu_fallback: bool,
     device: Device,
-    /// The device's backend, then the CPU's if that is another. The threads outlive them.
+    /// The device's backend, followed by the CPU's unless the device is the CPU.
     streams: Vec<Arc<Stream>>,
+    /// Declared after the streams, so that the pool outlives the backend that uses it.
     _threads: Threads,
 }
 
@@ -40,7 +43,7 @@ impl Runner {
         Ok(Self {
             scheduler: ptr::null_mut(),
             graph: None,
-            plan: Plan::default(),
+            plan: MemoryPlan::default(),
             replans: 0,
             budget: 0,
             allow_cpu_fallback,
@@ -61,7 +64,7 @@ impl Runner {
             sys::ggml_backend_sched_new(backends.as_mut_ptr(), ptr::null_mut(), n, size, false, false)
         })?;
         self.replace_scheduler(new);
-        (self.budget, self.plan) = (budget, Plan::default());
+        (self.budget, self.plan) = (budget, MemoryPlan::default());
         Ok(())
     }
 
@@ -77,7 +80,7 @@ impl Runner {
         let _remote = lock_remote(&self.device);
         self.unload()?;
         let plan = graph.plan();
-        self.plan = Plan::default();
+        self.plan = MemoryPlan::default();
         // SAFETY: the graph fits the scheduler, and each node has a backend that runs it.
         let reserved =
             backend_call(|| unsafe { sys::ggml_backend_sched_reserve(self.scheduler, graph.cgraph) });
@@ -87,12 +90,13 @@ impl Runner {
         Ok(())
     }
 
-    /// Makes the graph that `build` returns the one that [`run`](Self::run) runs.
+    /// Allocates the graph that `build` returns, so that [`run`](Self::run) runs it, and passes on `build`'s other
+    /// result. If the graph does not fit the reserved memory, this reserves again and calls `build` a second time.
     pub(crate) fn load<T>(&mut self, build: impl Fn(&Self) -> Result<(Graph, T)>) -> Result<T> {
         let (mut graph, mut extra) = build(self)?;
         if !self.plan.holds(&graph.plan()) {
             self.replans += 1;
-            // Reserving rewrites a graph's sources, so it cannot run afterwards.
+            // Reserving rewrites a graph's sources, so that graph cannot run afterwards and must be built again.
             self.reserve(graph)?;
             (graph, extra) = build(self)?;
             if !self.plan.holds(&graph.plan()) {
@@ -124,11 +128,12 @@ impl Runner {
         }
     }
 
-    /// Graphs that did not fit the plan before them.
+    /// How many times a graph did not fit the reserved memory, so that [`load`](Self::load) had to reserve again.
     pub(crate) fn replans(&self) -> usize {
         self.replans
     }
 
+    /// Waits for running work, and releases the loaded graph.
     fn unload(&mut self) -> Result<()> {
         drop(self.streams[0].wait()?);
         if !self.scheduler.is_null() {
@@ -139,7 +144,7 @@ impl Runner {
         Ok(())
     }
 
-    /// The runner is unloaded, and the RPC lock is held.
+    /// Frees the scheduler, and installs `new`. The runner must be unloaded, and the RPC lock held.
     fn replace_scheduler(&mut self, new: sys::ggml_backend_sched_t) {
         // SAFETY: nothing is running, the backends are still alive, and null is allowed.
         unsafe { sys::ggml_backend_sched_free(std::mem::replace(&mut self.scheduler, new)) };
@@ -147,16 +152,17 @@ impl Runner {
     }
 
     fn check_memory(&self, allocated: bool) -> Result<()> {
-        let error =
-            || Error::OutOfMemory { device: self.device.name().to_string(), what: "the graph".to_owned() };
-        allocated.then_some(()).ok_or_else(error)
+        if allocated {
+            return Ok(());
+        }
+        Err(Error::OutOfMemory { device: self.device.name().to_string(), what: "the graph".to_owned() })
     }
 }
 
 impl Drop for Runner {
     fn drop(&mut self) {
         let _remote = lock_remote(&self.device);
-        // Memory that a failed device may still use is leaked.
+        // A device that has failed may still be using the graph's memory, so that is leaked and not freed.
         if self.unload().is_err() {
             return std::mem::forget(self.graph.take());
         }

@@ -10,12 +10,14 @@ use super::memory::Allocation;
 use super::{Device, backend_call, rpc};
 use crate::{Error, Result};
 
-/// The RPC lock, if `device` needs it. A local graph must not hold up other threads' contexts.
+/// Takes the RPC lock only if `device` is remote, so that a local graph does not hold up other threads' contexts.
 pub(super) fn lock_remote(device: &Device) -> Option<rpc::Guard> {
     device.is_remote().then(rpc::lock)
 }
 
-/// Locks are taken in the order: RPC, a buffer's owner, the queue.
+/// A ggml backend, with a record of the work that it has not finished.
+///
+/// Locks are taken in this order: the RPC lock, a buffer's lock on its owner, and then `queue`.
 pub(super) struct Stream {
     pub(super) backend: sys::ggml_backend_t,
     device: Device,
@@ -24,8 +26,9 @@ pub(super) struct Stream {
 
 #[derive(Default)]
 pub(super) struct Queue {
+    /// Whether a graph may still be running. That is never so on the CPU, whose graphs run synchronously.
     busy: bool,
-    /// What queued uploads read from and write to.
+    /// The source and the destination of each queued upload, kept alive until it has finished.
     uploads: Vec<(Vec<u8>, Arc<Allocation>)>,
 }
 
@@ -53,17 +56,17 @@ impl Stream {
         backend_call(launch)
     }
 
-    /// Queues an upload of a checked range behind running work, or calls `now` if there is none.
+    /// Queues an upload behind running work, or calls `write_now` if there is none. The caller has checked the range.
     pub(super) fn write(
         &self,
         to: &Arc<Allocation>,
         offset: usize,
         bytes: &[u8],
-        now: impl FnOnce() -> Result<()>,
+        write_now: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let mut queue = self.queue.lock();
         if !queue.busy {
-            return now();
+            return write_now();
         }
         let copy = bytes.to_vec();
         let data = copy.as_ptr();
@@ -90,7 +93,8 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         let _remote = lock_remote(&self.device);
-        // A device that cannot finish its work is leaked, with what that work refers to.
+        // If the device cannot finish its work, the backend and the queued uploads may still be in use, so both are
+        // leaked.
         if self.wait().is_err() {
             return std::mem::forget(std::mem::take(self.queue.get_mut()));
         }

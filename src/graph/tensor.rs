@@ -10,21 +10,23 @@ use super::builder::Raw;
 
 /// A node of a [`Graph`], with up to four dimensions. Dimension 0 runs along a row.
 ///
-/// Every tensor is F32, contiguous and aligned, which is what all backends handle rightly. In
-/// `a + b` the result has `a`'s shape, and `b` is tiled to it. A wrong shape is a panic that names
-/// the operation and both shapes.
+/// Every tensor is F32, contiguous and aligned, which is the case that all backends compute correctly. In `a + b` the
+/// result has `a`'s shape, and `b` is tiled to it. A wrong shape is a panic that names the operation and both shapes.
 #[derive(Clone, Copy)]
 pub struct Tensor<'g> {
     pub(super) graph: &'g Graph,
     pub(super) raw: Raw,
 }
 
-type Unary = unsafe extern "C-unwind" fn(*mut sys::ggml_context, Raw) -> Raw;
-type Binary = unsafe extern "C-unwind" fn(*mut sys::ggml_context, Raw, Raw) -> Raw;
+/// F32 holds every whole number up to this one exactly.
+pub(super) const MAX_EXACT_INTEGER: usize = 1 << 24;
 
-/// A shape as ggml's four dimensions. Only rows may be missing: a row is never empty.
+type UnaryOp = unsafe extern "C-unwind" fn(*mut sys::ggml_context, Raw) -> Raw;
+type BinaryOp = unsafe extern "C-unwind" fn(*mut sys::ggml_context, Raw, Raw) -> Raw;
+
+/// Checks a shape, and returns it as ggml's four dimensions. A tensor may have no rows, but a row is never empty.
 ///
-/// Some of the CPU's kernels count values in an `int`.
+/// The number of values is limited to under 2³¹, because some of the CPU's kernels count them in an `int`.
 pub(super) fn dims<const N: usize>(shape: [usize; N]) -> [i64; 4] {
     let size = shape.iter().try_fold(1usize, |size, &n| size.checked_mul(n.max(1)));
     assert!(
@@ -88,7 +90,7 @@ impl<'g> Tensor<'g> {
         self.graph.tensor(|context| unsafe { sys::ggml_leaky_relu(context, clamped, 1.0, false) })
     }
 
-    /// `value` everywhere, in this shape.
+    /// A tensor of the same shape, with `value` everywhere.
     pub fn filled(self, value: f32) -> Self {
         // SAFETY: the tensor is contiguous F32.
         self.graph.tensor(|context| unsafe { sys::ggml_fill(context, self.raw, value) })
@@ -159,17 +161,21 @@ impl<'g> Tensor<'g> {
         1.0 - self.gt(other)
     }
 
-    /// The larger value. Exact for whole numbers below 2²⁴, and rounded otherwise.
+    /// The larger value, computed as `relu(self - other) + other`. That is exact for whole numbers from 0 to 2²⁴. Other
+    /// values may be rounded, and infinite ones may give NaN.
     pub fn max(self, other: Self) -> Self {
         (self - other).relu() + other
     }
 
-    /// The smaller value. Exact for whole numbers below 2²⁴, and rounded otherwise.
+    /// The smaller value, computed as `self - relu(self - other)`. It has the same limits as [`max`](Self::max).
     pub fn min(self, other: Self) -> Self {
         self - (self - other).relu()
     }
 
     /// The same values in another shape.
+    ///
+    /// # Panics
+    /// If the number of values differs.
     pub fn reshape<const N: usize>(self, shape: [usize; N]) -> Self {
         let ne = dims(shape);
         let same = ne.iter().product::<i64>() as usize == self.width() * self.n_rows();
@@ -180,6 +186,9 @@ impl<'g> Tensor<'g> {
     }
 
     /// The values tiled to a larger shape.
+    ///
+    /// # Panics
+    /// Unless each dimension of `shape` is a multiple of the tensor's.
     pub fn repeat<const N: usize>(self, shape: [usize; N]) -> Self {
         let ne = dims(shape);
         assert!(tiles(self.shape(), ne.map(|n| n as usize)), "repeat: {:?} to {shape:?}", self.shape());
@@ -189,6 +198,9 @@ impl<'g> Tensor<'g> {
     }
 
     /// A copy of some columns.
+    ///
+    /// # Panics
+    /// If the range is empty or ends beyond the width.
     pub fn slice(self, columns: Range<usize>) -> Self {
         self.view(columns).copy()
     }
@@ -210,11 +222,17 @@ impl<'g> Tensor<'g> {
     }
 
     /// A copy of one column.
+    ///
+    /// # Panics
+    /// If there is no such column.
     pub fn column(self, column: usize) -> Self {
         self.slice(column..column.saturating_add(1))
     }
 
     /// Each row followed by the same row of `other`.
+    ///
+    /// # Panics
+    /// If the shapes differ in more than their width.
     pub fn concat(self, other: Self) -> Self {
         assert!(
             self.shape()[1..] == other.shape()[1..],
@@ -229,48 +247,56 @@ impl<'g> Tensor<'g> {
     }
 
     /// Each row of a matrix followed by zeros, up to `width`.
+    ///
+    /// # Panics
+    /// If the tensor is not a matrix or has more than 65,535 rows, or `width` is below its own or above 2²⁴.
     pub fn pad(self, width: usize) -> Self {
-        let [own, n_rows] = self.matrix("pad");
+        let [old_width, n_rows] = self.matrix("pad");
         // CUDA puts the rows on a grid axis of 65,535.
-        assert!((own..=1 << 24).contains(&width) && n_rows <= 65_535, "pad: [{own}, {n_rows}] to {width}");
+        assert!(
+            (old_width..=1 << 24).contains(&width) && n_rows <= 65_535,
+            "pad: [{old_width}, {n_rows}] to {width}"
+        );
         dims([width, n_rows]);
         // SAFETY: the padding is not negative.
-        self.graph
-            .tensor(|context| unsafe { sys::ggml_pad(context, self.raw, (width - own) as i32, 0, 0, 0) })
+        self.graph.tensor(|context| unsafe {
+            sys::ggml_pad(context, self.raw, (width - old_width) as i32, 0, 0, 0)
+        })
     }
 
-    /// Each row of a matrix followed by `value`, up to `width`. That adds at most as many columns as it has,
-    /// unless the value is 0.
+    /// Each row of a matrix followed by `value`, up to `width`. Unless `value` is 0, `width` may be at most twice the
+    /// tensor's own.
     pub(crate) fn pad_with(self, width: usize, value: f32) -> Self {
-        let [own, n_rows] = self.matrix("pad");
-        if width == own {
+        let [old_width, n_rows] = self.matrix("pad");
+        if width == old_width {
             return self;
         } else if value == 0.0 {
             return self.pad(width);
         }
-        assert!((own..=2 * own).contains(&width), "pad: [{own}, {n_rows}] to {width}");
-        // A fill takes its shape from a contiguous tensor, so this one's first values stand in for it.
+        assert!((old_width..=2 * old_width).contains(&width), "pad: [{old_width}, {n_rows}] to {width}");
+        // `ggml_fill` takes its shape from a contiguous tensor, so it is given a view of this tensor's first values.
         // SAFETY: the view is contiguous, and no larger than the tensor.
         let tail = self.graph.tensor(|context| unsafe {
-            let n = width - own;
+            let n = width - old_width;
             sys::ggml_view_2d(context, self.raw, n as i64, n_rows as i64, n * size_of::<f32>(), 0)
         });
         self.concat(tail.filled(value))
     }
 
+    /// The width and the number of rows. Panics, naming `op`, if the tensor has more than two dimensions.
     pub(super) fn matrix(self, op: &str) -> [usize; 2] {
         let shape = self.shape();
         assert!(shape[2..] == [1, 1], "{op}: {shape:?} is not a matrix");
         [shape[0], shape[1]]
     }
 
-    /// `op` takes any contiguous F32 tensor.
-    pub(super) fn unary(self, op: Unary) -> Self {
+    /// Applies `op`, which must accept any contiguous F32 tensor.
+    pub(super) fn unary(self, op: UnaryOp) -> Self {
         // SAFETY: the tensor is contiguous F32.
         self.graph.tensor(|context| unsafe { op(context, self.raw) })
     }
 
-    fn binary(self, name: &str, op: Binary, other: Self) -> Self {
+    fn binary(self, name: &str, op: BinaryOp, other: Self) -> Self {
         assert!(tiles(other.shape(), self.shape()), "{name}: {:?} and {:?}", self.shape(), other.shape());
         let other = self.graph.own(other);
         // SAFETY: both are F32, and the second tiles the first.
@@ -284,6 +310,7 @@ impl fmt::Debug for Tensor<'_> {
     }
 }
 
+/// Implements an operator between two tensors, and between a tensor `x` and a constant `c` on its right or on its left.
 macro_rules! operator {
     ($trait:ident, $method:ident, $op:path, |$x:ident, $c:ident| $right:expr, $left:expr) => {
         impl $trait for Tensor<'_> {

@@ -7,8 +7,8 @@ use ggml_sys as sys;
 use super::Device;
 use crate::{Error, Result};
 
-type New = unsafe extern "C-unwind" fn(*mut sys::ggml_threadpool_params) -> sys::ggml_threadpool_t;
-type Free = unsafe extern "C-unwind" fn(sys::ggml_threadpool_t);
+type NewPool = unsafe extern "C-unwind" fn(*mut sys::ggml_threadpool_params) -> sys::ggml_threadpool_t;
+type FreePool = unsafe extern "C-unwind" fn(sys::ggml_threadpool_t);
 type SetPool = unsafe extern "C-unwind" fn(sys::ggml_backend_t, sys::ggml_threadpool_t);
 type SetCount = unsafe extern "C-unwind" fn(sys::ggml_backend_t, c_int);
 
@@ -16,7 +16,7 @@ type SetCount = unsafe extern "C-unwind" fn(sys::ggml_backend_t, c_int);
 pub(crate) struct Threads {
     raw: sys::ggml_threadpool_t,
     count: c_int,
-    free: Free,
+    free: FreePool,
     set_pool: SetPool,
     set_count: SetCount,
 }
@@ -30,12 +30,14 @@ impl Threads {
         let count = Self::check(n)?;
         // SAFETY: the types are those in ggml-cpu.h, and the count is in range.
         unsafe {
-            let new: New = cpu_function(c"ggml_threadpool_new")?;
+            let new: NewPool = cpu_function(c"ggml_threadpool_new")?;
             let free = cpu_function(c"ggml_threadpool_free")?;
             let set_pool = cpu_function(c"ggml_backend_cpu_set_threadpool")?;
             let set_count = cpu_function(c"ggml_backend_set_n_threads")?;
             let mut params = sys::ggml_threadpool_params_default(count);
-            params.poll *= u32::from(poll);
+            if !poll {
+                params.poll = 0;
+            }
             let raw = new(&mut params);
             if raw.is_null() {
                 return Err(Error::Backend(format!("could not start {n} threads")));
@@ -44,7 +46,7 @@ impl Threads {
         }
     }
 
-    /// `n`, if ggml can run that many threads.
+    /// Checks that ggml can run `n` threads, and returns that number as ggml takes it.
     pub(crate) fn check(n: usize) -> Result<c_int> {
         let max = sys::GGML_MAX_N_THREADS as usize;
         if !(1..=max).contains(&n) {
@@ -83,6 +85,8 @@ impl Drop for Threads {
     }
 }
 
+/// Looks up a function of the CPU backend by name, since that backend may be loaded only at run time.
+///
 /// # Safety
 /// `F` must be the pointer type of the CPU backend's function `name`.
 pub(super) unsafe fn cpu_function<F: Copy>(name: &CStr) -> Result<F> {

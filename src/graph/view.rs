@@ -1,7 +1,7 @@
-//! Some columns of a matrix, used where they lie.
+//! A view of some columns of a matrix, which can be used without a copy.
 //!
-//! A copy costs a GPU a launch. Only the operations here follow a tensor's strides on every backend,
-//! which is why a [`View`] is not a [`Tensor`].
+//! On a GPU each copy costs a kernel launch. But only the operations in this file respect a tensor's strides on every
+//! backend, which is why a [`View`] is not a [`Tensor`].
 
 use std::ops::{Add, Div, Mul, Range, Sub};
 
@@ -49,11 +49,11 @@ impl<'g> View<'g> {
         self.gather_groups(1, columns)
     }
 
-    /// From each row, the groups of `size` consecutive values that are at that row's indices, one after
-    /// another. Values beyond the last whole group belong to none.
+    /// Cuts each row into groups of `size` consecutive values, and concatenates the groups at that row's indices.
+    /// Values beyond the last whole group cannot be gathered.
     pub(crate) fn gather_groups(self, size: usize, groups: Index<'g>) -> Tensor<'g> {
-        let (Tensor { graph, raw }, [width, n_rows], shape) =
-            (self.0, self.0.matrix("gather"), groups.shape());
+        let Tensor { graph, raw } = self.0;
+        let ([width, n_rows], shape) = (self.0.matrix("gather"), groups.shape());
         assert!(
             shape[1] == n_rows && groups.bound <= width / size,
             "gather: {groups:?} in groups of {size} from [{width}, {n_rows}]"
@@ -82,6 +82,7 @@ impl<'g> View<'g> {
     }
 }
 
+/// Implements an operator whose right operand is a view.
 macro_rules! operator {
     ($trait:ident, $method:ident) => {
         impl<'g> $trait<View<'g>> for Tensor<'g> {

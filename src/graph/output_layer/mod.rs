@@ -1,9 +1,11 @@
-//! The end of a model's graph: one matrix product, then perhaps what adapters add, a scale and a soft cap.
+//! A model's output layer: one matrix product, optionally followed by LoRA adapters' terms, a scale and a soft cap.
+//!
+//! The screen computes only some of the logits, and needs three things for that. [`Site`] finds the layer in a graph,
+//! [`Product`] runs the layer on chosen rows of its weights, and [`Bypass`] switches the graph's own layer off.
 
 mod product;
 mod site;
 
-use std::ffi::CStr;
 use std::ops::Range;
 use std::slice;
 
@@ -11,7 +13,9 @@ use ggml_sys as sys;
 pub(crate) use product::Product;
 pub(crate) use site::{Bypass, Site};
 
-/// What each adapter adds to the product of one hidden state, with a value for every token.
+use super::nodes::tensor_name;
+
+/// For one hidden state, the term that each LoRA adapter adds to the product. A term has a value for every token.
 pub(crate) type Terms<'a> = Vec<&'a [f32]>;
 
 /// The nodes that turn hidden states into logits, with weights in the CPU's memory.
@@ -19,7 +23,7 @@ pub(crate) type Terms<'a> = Vec<&'a [f32]>;
 /// It holds copies of the nodes, so it outlives the graph that it was found in, but not the weights.
 pub(crate) struct OutputLayer {
     weights: sys::ggml_tensor,
-    /// The product, then each elementwise node after it, apart from the sums with [`Terms`].
+    /// The product, then each elementwise node after it. The nodes that add the adapters' [`Terms`] are left out.
     nodes: Vec<sys::ggml_tensor>,
     /// How many consecutive rows ggml has interleaved in memory. It is 1 unless it has repacked them.
     pub group: usize,
@@ -29,12 +33,13 @@ pub(crate) struct OutputLayer {
     pub is_reproducible: bool,
 }
 
-// SAFETY: of all its pointers, only those to the weights are followed, and nothing writes to these.
+// SAFETY: the only pointers that are followed are those to the weights, and nothing writes to the weights.
 unsafe impl Send for OutputLayer {}
 // SAFETY: as above.
 unsafe impl Sync for OutputLayer {}
 
-/// What becomes of a product `x`: `scale * x`, or with a cap, `cap * tanh(scale * x)`. Both are positive.
+/// How a product `x` becomes a logit: `scale * x`, or with a cap, `cap * tanh(scale * x)`. The scale and the cap are
+/// positive.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Transform {
     pub scale: f32,
@@ -52,7 +57,8 @@ enum Precision {
 }
 
 impl Precision {
-    fn beside(weights: sys::ggml_type) -> Option<Self> {
+    /// `None` for a type of weights that the screen does not support.
+    fn for_weights(weights: sys::ggml_type) -> Option<Self> {
         use sys::*;
         Some(match weights {
             GGML_TYPE_F32 => Self::F32,
@@ -67,12 +73,12 @@ impl Precision {
 }
 
 impl OutputLayer {
-    /// The values in a hidden state, and so in each row of weights.
+    /// The number of values in a hidden state, and so in each row of weights.
     pub(crate) fn width(&self) -> usize {
         self.weights.ne[0] as usize
     }
 
-    /// The rows of weights, one for each logit.
+    /// The number of rows of weights, which is one for each token.
     pub(crate) fn n_rows(&self) -> usize {
         self.weights.ne[1] as usize
     }
@@ -83,16 +89,15 @@ impl OutputLayer {
 
     /// The weights' name in the model's file.
     pub(crate) fn name(&self) -> String {
-        let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&self.weights.name));
-        name.unwrap_or_default().to_string_lossy().into_owned()
+        tensor_name(&self.weights).to_string_lossy().into_owned()
     }
 
-    /// The weights as the file has them, unless ggml has repacked them.
+    /// The weights' bytes, in the layout of the model's file. `None` if ggml has repacked them.
     pub(crate) fn plain_bytes(&self) -> Option<&[u8]> {
         (self.group == 1).then(|| self.bytes(0..self.n_rows()))
     }
 
-    /// Decodes whole rows of weights, as the file has them.
+    /// Decodes whole rows of weights to F32. `bytes` must have the layout of the model's file.
     pub(crate) fn decode(&self, bytes: &[u8], out: &mut [f32]) {
         assert!(
             bytes.len() * self.width() == out.len() * self.row_bytes()
@@ -107,22 +112,22 @@ impl OutputLayer {
         unsafe { to_float(bytes.as_ptr().cast(), out.as_mut_ptr(), out.len() as i64) }
     }
 
-    /// Rounds a hidden state to the values that the product really uses.
+    /// Rounds hidden states as ggml does before it multiplies them by these weights.
     pub(crate) fn round(&self, hidden: &mut [f32]) {
         // SAFETY: these convert one number.
-        let half = |x| unsafe { sys::ggml_fp16_to_fp32(sys::ggml_fp32_to_fp16(x)) };
+        let round_to_f16 = |x| unsafe { sys::ggml_fp16_to_fp32(sys::ggml_fp32_to_fp16(x)) };
         // SAFETY: as above.
-        let brain = |x| unsafe { sys::ggml_bf16_to_fp32(sys::ggml_fp32_to_bf16(x)) };
+        let round_to_bf16 = |x| unsafe { sys::ggml_bf16_to_fp32(sys::ggml_fp32_to_bf16(x)) };
         match self.precision {
             Precision::F32 => {}
-            Precision::F16 => hidden.iter_mut().for_each(|x| *x = half(*x)),
-            Precision::Bf16 => hidden.iter_mut().for_each(|x| *x = brain(*x)),
-            Precision::Q8_0 => hidden.chunks_mut(32).for_each(|block| round_to_bytes(block, half)),
-            Precision::Q8K => hidden.chunks_mut(256).for_each(|block| round_to_bytes(block, |step| step)),
+            Precision::F16 => hidden.iter_mut().for_each(|x| *x = round_to_f16(*x)),
+            Precision::Bf16 => hidden.iter_mut().for_each(|x| *x = round_to_bf16(*x)),
+            Precision::Q8_0 => hidden.chunks_mut(32).for_each(|block| round_to_int8(block, round_to_f16)),
+            Precision::Q8K => hidden.chunks_mut(256).for_each(|block| round_to_int8(block, |step| step)),
         }
     }
 
-    /// The memory of some rows. Where they are repacked, only whole groups make sense.
+    /// The bytes of some rows of weights. If the weights are repacked, the rows must be whole groups.
     fn bytes(&self, rows: Range<usize>) -> &[u8] {
         // SAFETY: the weights are contiguous, in host memory, and outlive `self`.
         let all =
@@ -131,11 +136,12 @@ impl OutputLayer {
     }
 }
 
-/// Rounds to multiples of 1/127 of the largest value. `store` rounds that step itself.
-fn round_to_bytes(block: &mut [f32], store: impl Fn(f32) -> f32) {
+/// Rounds a block as ggml's 8-bit types do, to multiples of a step that is 1/127 of its largest magnitude. `round_step`
+/// rounds that step to the precision in which the type stores it.
+fn round_to_int8(block: &mut [f32], round_step: impl Fn(f32) -> f32) {
     let largest = block.iter().fold(0.0, |largest, x| x.abs().max(largest));
     if largest > 0.0 {
-        let (factor, step) = (127.0 / largest, store(largest / 127.0));
+        let (factor, step) = (127.0 / largest, round_step(largest / 127.0));
         block.iter_mut().for_each(|x| *x = (*x * factor).round_ties_even() * step);
     }
 }

@@ -11,17 +11,19 @@ use smallvec::SmallVec;
 use super::OutputLayer;
 use crate::graph::Threads;
 use crate::graph::executor::Executor;
+use crate::graph::nodes::matrix_like;
 use crate::{Result, Token};
 
-/// The most rows in one product. They should still be in the cache when it reads them.
-const PIECE: usize = 96;
-/// ggml's kernels take rows in runs of up to this many.
-const RUN: usize = 16;
+/// Rows are copied and multiplied in pieces of at most this many, so that the copies are still in the CPU's cache when
+/// the product reads them.
+const MAX_PIECE_ROWS: usize = 96;
+/// ggml's kernels work on up to this many rows at a time, so a piece is padded to about a multiple of it.
+const KERNEL_ROWS: usize = 16;
 
-/// One thread's means of computing logits.
+/// The executor and the scratch memory with which one thread computes logits.
 pub(crate) struct Product {
     executor: Executor,
-    /// The copied rows, in words so that they are aligned.
+    /// The copied rows of weights. They are stored as `u128` for its alignment.
     weights: Vec<u128>,
     out: Vec<f32>,
 }
@@ -31,8 +33,10 @@ impl Product {
         Ok(Self { executor: Executor::alone()?, weights: Vec::new(), out: Vec::new() })
     }
 
-    /// Appends the logits of `ids`, which rise, for hidden state `index` of a batch, to whose products adapters add
-    /// `terms`. Returns how many rows of weights that took.
+    /// Appends to `logits` those of the tokens `ids`, which must be in ascending order.
+    ///
+    /// `hidden` holds all hidden states of the batch, `index` picks the one whose logits are wanted, and `terms` are
+    /// what adapters add to its products. Returns the number of rows of weights that were multiplied.
     pub(crate) fn logits(
         &mut self,
         layer: &OutputLayer,
@@ -42,22 +46,27 @@ impl Product {
         ids: &[Token],
         logits: &mut Vec<f32>,
     ) -> Result<usize> {
+        // The kernel depends on the number of hidden states, so the whole batch is multiplied as it is in the model's
+        // graph. A reproducible graph computes each state as if it were alone.
         let alone = &hidden[index * layer.width()..][..layer.width()];
         let (hidden, index) = if layer.is_reproducible { (alone, 0) } else { (hidden, index) };
         let (group, group_bytes) = (layer.group, layer.group * layer.row_bytes());
-        self.weights.resize(((PIECE + RUN) * layer.row_bytes()).div_ceil(size_of::<u128>()), 0);
+        self.weights
+            .resize(((MAX_PIECE_ROWS + KERNEL_ROWS) * layer.row_bytes()).div_ceil(size_of::<u128>()), 0);
         let groups = ids.chunk_by(|a, b| *a as usize / group == *b as usize / group);
         let (mut groups, mut n_computed) = (groups.peekable(), 0);
         while groups.peek().is_some() {
-            let piece: SmallVec<[&[Token]; PIECE]> = groups.by_ref().take(PIECE / group).collect();
+            let piece: SmallVec<[&[Token]; MAX_PIECE_ROWS]> =
+                groups.by_ref().take(MAX_PIECE_ROWS / group).collect();
             let copies = bytemuck::cast_slice_mut(&mut self.weights).chunks_exact_mut(group_bytes);
             for (ids, copy) in piece.iter().zip(copies) {
                 let first = ids[0] as usize / group * group;
                 copy.copy_from_slice(layer.bytes(first..first + group));
             }
-            // Some kernels serve only a multiple of 2 or 4 rows, so the piece must be one if the layer is.
+            // Some kernels are picked only if the number of rows is a multiple of 2 or 4. So the piece is padded to a
+            // number that leaves the same remainder by 4 as the layer's does.
             let shortfall = layer.n_rows().wrapping_neg() % 4;
-            let n_rows = (piece.len() * group + shortfall).next_multiple_of(RUN) - shortfall;
+            let n_rows = (piece.len() * group + shortfall).next_multiple_of(KERNEL_ROWS) - shortfall;
             let weights = bytemuck::cast_slice(&self.weights);
             let add_terms = |out: &mut [f32]| {
                 for (ids, out) in piece.iter().zip(out[index * n_rows..].chunks_mut(group)) {
@@ -91,8 +100,8 @@ impl OutputLayer {
         Ok(logits)
     }
 
-    /// Runs the layer's nodes on `weights`, which are whole groups of its rows, with their alignment. `edit` may change
-    /// the products before the other nodes get them.
+    /// Runs the layer's nodes on `weights`, which must be whole groups of its rows, aligned as the originals are.
+    /// `edit` may change the products before the elementwise nodes get them.
     fn multiply(
         &self,
         executor: &mut Executor,
@@ -104,21 +113,12 @@ impl OutputLayer {
         let (n_rows, n_states) = (weights.len() / self.row_bytes(), hidden.len() / self.width());
         assert!(n_rows > 0 && n_rows.is_multiple_of(self.group) && n_states > 0);
         out.resize(n_rows * n_states, 0.0);
-        let matrix = |like: &sys::ggml_tensor, data: *const u8, width: usize, n: usize, row_bytes: usize| {
-            sys::ggml_tensor {
-                ne: [width as i64, n as i64, 1, 1],
-                nb: [like.nb[0], row_bytes, n * row_bytes, n * row_bytes],
-                data: data.cast_mut().cast(),
-                src: [ptr::null_mut(); sys::GGML_MAX_SRC as usize],
-                view_src: ptr::null_mut(),
-                ..*like
-            }
-        };
         let floats = |like: &sys::ggml_tensor, data: *const f32, width| sys::ggml_tensor {
             buffer: ptr::null_mut(),
-            ..matrix(like, data.cast(), width, n_states, width * size_of::<f32>())
+            ..matrix_like(like, data.cast(), [width, n_states], width * size_of::<f32>())
         };
-        let mut weights = matrix(&self.weights, weights.as_ptr(), self.width(), n_rows, self.row_bytes());
+        let mut weights =
+            matrix_like(&self.weights, weights.as_ptr(), [self.width(), n_rows], self.row_bytes());
         let mut hidden = floats(&self.nodes[0], hidden.as_ptr(), self.width());
         hidden.op = sys::GGML_OP_NONE;
         // The elementwise nodes work in place.

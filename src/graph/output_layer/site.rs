@@ -10,10 +10,10 @@ use crate::graph::builder::Raw;
 use crate::graph::executor::MAX_NODES;
 use crate::graph::nodes::{AdapterTerm, all_nodes, interleaved_rows, text};
 
-/// Scales beyond these could make a finite product overflow or vanish.
-const SCALES: RangeInclusive<f32> = 1e-6..=1e6;
+/// A scale outside this range could make a finite product overflow or underflow.
+const SCALE_RANGE: RangeInclusive<f32> = 1e-6..=1e6;
 
-/// Where one graph has its output layer.
+/// The place of the output layer in one particular graph.
 pub(crate) struct Site {
     cgraph: *mut sys::ggml_cgraph,
     /// The layer's nodes, the product first.
@@ -21,13 +21,14 @@ pub(crate) struct Site {
     /// What adapters add to the product, in order.
     terms: Vec<AdapterTerm>,
     /// How many nodes the graph had when the layer was found.
-    n_before: usize,
-    /// The layer's input.
+    n_model_nodes: usize,
+    /// The hidden states, which are the layer's input.
     pub hidden: Raw,
 }
 
 impl Site {
-    /// Follows `logits` back to their weights.
+    /// Follows `logits` back to the product that they come from. Fails, with the reason, if the screen could not
+    /// reproduce the nodes in between or if another node uses them.
     ///
     /// # Safety
     /// `logits` is a node of `cgraph`, and both are valid while the site is used. The weights outlive the
@@ -38,6 +39,7 @@ impl Site {
     ) -> Result<(Self, OutputLayer), Unscreened> {
         // SAFETY: as the caller promises. A node's sources are null or live.
         unsafe {
+            // Walk back over the scales and the soft cap.
             let (mut nodes, mut node) = (vec![logits], &*logits);
             while node.op != sys::GGML_OP_MUL_MAT && AdapterTerm::added_by(node).is_none() {
                 let is_tanh =
@@ -48,6 +50,8 @@ impl Site {
                 nodes.insert(0, node.src[0]);
                 node = &*node.src[0];
             }
+            // Walk back over the additions of adapters' terms. These get no copies, and the product takes the first
+            // place.
             let (mut copies, mut terms) = (Vec::from_iter(nodes.iter().map(|&node| *node)), Vec::new());
             while let Some(term) = AdapterTerm::added_by(node) {
                 terms.insert(0, term);
@@ -59,6 +63,7 @@ impl Site {
             }
             copies[0] = *node;
             let [weights, hidden, ..] = node.src;
+            // The layer can be switched off only if no other node reads its results.
             let all = all_nodes(cgraph);
             let uses_layer = |other: &&Raw| (***other).src.iter().any(|source| nodes.contains(source));
             if let Some(&other) = all.iter().filter(|other| !nodes.contains(other)).find(uses_layer) {
@@ -76,30 +81,31 @@ impl Site {
             let layer = OutputLayer {
                 weights: *weights,
                 group: interleaved_rows(&*weights).map_err(Unscreened::Storage)?,
-                precision: Precision::beside((*weights).type_).ok_or_else(unknown_type)?,
+                precision: Precision::for_weights((*weights).type_).ok_or_else(unknown_type)?,
                 transform: transform_of(&copies[1..])?,
                 is_reproducible: false,
                 nodes: copies,
             };
-            Ok((Self { cgraph, nodes, terms, n_before: all.len(), hidden }, layer))
+            Ok((Self { cgraph, nodes, terms, n_model_nodes: all.len(), hidden }, layer))
         }
     }
 
-    /// Calls `add`, and moves the nodes that it adds to just before the layer. The result switches the layer
-    /// off and on, together with all nodes that were added between [`find`](Self::find) and this call.
+    /// Calls `add`, and moves the nodes that it adds to just before the layer. The returned [`Bypass`] covers the
+    /// layer, and all nodes that were added between [`find`](Self::find) and this call.
     ///
     /// # Safety
-    /// The graph is not allocated yet, and the new nodes use none of those that the result switches.
+    /// The graph is not allocated yet, and the new nodes use none of the nodes that the bypass covers.
     pub(crate) unsafe fn precede<T, E>(self, add: impl FnOnce() -> Result<T, E>) -> Result<Bypass, E> {
         // SAFETY: the graph is valid, and no other reference to its list of nodes is alive.
-        let followers = unsafe { all_nodes(self.cgraph) }[self.n_before..].to_vec();
+        let followers = unsafe { all_nodes(self.cgraph) }[self.n_model_nodes..].to_vec();
         add()?;
         // SAFETY: as above. The new order is still one in which each node follows its sources.
         let all = unsafe { all_nodes(self.cgraph) };
-        let n_added = all.len() - self.n_before - followers.len();
+        let n_added = all.len() - self.n_model_nodes - followers.len();
         let first = all.iter().position(|&node| node == self.nodes[0]).expect("the layer is in the graph");
         all[first..].rotate_right(n_added);
-        // The adapters' terms need only the hidden states. Their memory stays until the layer has added them.
+        // The new nodes read the adapters' terms, so a stable sort moves those ahead of them. The terms need only the
+        // hidden states, and their memory is not reused until the layer has added them.
         all[first..].sort_by_key(|node| {
             !self.terms.iter().any(|term| [term.down, term.up, term.scale].contains(node))
         });
@@ -113,11 +119,12 @@ impl Site {
 /// Nodes that an earlier node of their graph can switch off.
 pub(crate) struct Bypass {
     nodes: Vec<Raw>,
-    /// What adapters add to the product. These run before that earlier node.
+    /// The adapters' terms. They are computed before the node that does the switching, and are never switched off.
     terms: Vec<Raw>,
 }
 
-// SAFETY: the pointers are followed only while the graph runs, and only `skip` writes, whose caller has the nodes to itself.
+// SAFETY: the pointers are followed only while the graph runs. Only `skip` writes through them, and its caller has the
+// nodes to itself.
 unsafe impl Send for Bypass {}
 // SAFETY: as above.
 unsafe impl Sync for Bypass {}
@@ -126,7 +133,7 @@ impl Bypass {
     /// What each adapter adds to the products of one output, in order.
     ///
     /// # Safety
-    /// The CPU is running a node that [`Site::precede`] has placed, and the result does not outlive that.
+    /// The CPU is running a node that [`Site::precede`] has placed, and the result is dropped before that node ends.
     pub(crate) unsafe fn terms<'a>(&self, output: usize) -> Terms<'a> {
         // SAFETY: each term has been computed, as contiguous rows of F32, and nothing writes to it now.
         let row = |&term: &Raw| unsafe {
@@ -137,8 +144,8 @@ impl Bypass {
         self.terms.iter().map(row).collect()
     }
 
-    /// Sets whether the nodes are passed over. The CPU's threads read a node's flag only as they reach it,
-    /// which is after they have all left the node before.
+    /// Sets whether the CPU skips the nodes, through their `COMPUTE` flags. This does not race, since a thread reads a
+    /// node's flag only on reaching it, which is after all threads have left the node before.
     ///
     /// # Safety
     /// One thread calls this, from a node that [`Site::precede`] has placed, while the CPU runs that node.
@@ -151,7 +158,7 @@ impl Bypass {
     }
 }
 
-/// What a run of `SCALE` and `TANH` nodes does.
+/// The combined effect of a series of `SCALE` and `TANH` nodes.
 fn transform_of(nodes: &[sys::ggml_tensor]) -> Result<Transform, Unscreened> {
     let mut transform = Transform { scale: 1.0, cap: None };
     for node in nodes {
@@ -162,7 +169,7 @@ fn transform_of(nodes: &[sys::ggml_tensor]) -> Result<Transform, Unscreened> {
             (sys::GGML_OP_SCALE, Some(cap)) if bias == 0.0 => *cap *= factor,
             _ => return Err(Unscreened::Operation("a bias or a second cap".into())),
         }
-        if !(SCALES.contains(&transform.scale) && SCALES.contains(&transform.cap.unwrap_or(1.0))) {
+        if !(SCALE_RANGE.contains(&transform.scale) && SCALE_RANGE.contains(&transform.cap.unwrap_or(1.0))) {
             return Err(Unscreened::Operation(format!("a scale of {factor}")));
         }
     }

@@ -1,7 +1,7 @@
 //! Puts the terms that several adapters add to one product into a fixed order.
 //!
-//! llama.cpp adds them in the order of a hash table of addresses, which differs from one process to the next. A sum
-//! rounds by its order.
+//! llama.cpp adds them in the order of a hash table of addresses, which differs from one process to the next, and the
+//! rounding of a sum depends on the order of its terms.
 
 use std::{ptr, slice};
 
@@ -11,6 +11,8 @@ use crate::graph::nodes::AdapterTerm;
 
 type Node = *mut sys::ggml_tensor;
 
+/// Sorts each chain of additions of adapters' terms by the terms' scales and weights.
+///
 /// # Safety
 /// The nodes are those of a graph that is not allocated yet, with their weights in the CPU's memory. Nothing else is
 /// using them.
@@ -27,22 +29,23 @@ pub(super) unsafe fn sort_terms(nodes: &[Node]) {
             }
             sum = node;
             terms.push(term);
-            // An insertion sort, in which the nodes keep their places in the graph and trade their weights.
+            // An insertion sort, in which the nodes keep their places in the graph and swap their weights.
             for pair in terms.windows(2).rev().take_while(|pair| pair[0].key() > pair[1].key()) {
-                pair[0].trade(pair[1]);
+                pair[0].swap_with(pair[1]);
             }
         }
     }
 }
 
-/// Each method needs what [`sort_terms`] does.
+/// Each method has the same safety requirements as [`sort_terms`].
 impl AdapterTerm {
     unsafe fn input(self) -> Node {
         // SAFETY: the node is live.
         unsafe { (*self.down).src[1] }
     }
 
-    /// What decides the term's value. Terms with equal keys may come in any order.
+    /// A sort key of all that decides the term's value: its scale and the bytes of its two factors. Terms with equal
+    /// keys are equal, so their order does not matter.
     unsafe fn key<'a>(self) -> (i32, [&'a [u8]; 2]) {
         // SAFETY: the first source of either product is an adapter's weights, which outlive the graph.
         unsafe {
@@ -52,8 +55,8 @@ impl AdapterTerm {
         }
     }
 
-    unsafe fn trade(self, other: Self) {
-        // SAFETY: the nodes are live. The first products have the same input, so they can trade all that they are.
+    unsafe fn swap_with(self, other: Self) {
+        // SAFETY: the nodes are live. The two `down` nodes have the same input, so they can be swapped whole.
         unsafe {
             ptr::swap(self.down, other.down);
             ptr::swap(&raw mut (*self.up).src[0], &raw mut (*other.up).src[0]);

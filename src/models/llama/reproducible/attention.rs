@@ -1,4 +1,5 @@
-//! A `FLASH_ATTN_EXT` node, computed by the [`Mixer`].
+//! Replaces a `FLASH_ATTN_EXT` node: shares its queries among the threads, and hands their keys and values to the
+//! [`Mixer`].
 
 use std::ops::Range;
 use std::slice;
@@ -7,21 +8,24 @@ use ggml_sys as sys;
 use smallvec::SmallVec;
 
 use super::mixer::{Cache, Mixer, Query, Scoring};
-use super::{Share, row_at, shape};
+use super::{ThreadShare, row_at, shape};
 use crate::Irreproducible;
 
-/// Minus infinity as an F16, which a mask has for a cell that a token does not see.
-const HIDDEN: u16 = 0xfc00;
+/// Minus infinity as an F16. A mask has this value for each cell that a token does not attend to.
+const MASKED: u16 = 0xfc00;
 
-/// What an attention node no longer says once it is a custom one.
+/// The parameters of an attention node, which are overwritten when it is turned into a custom node.
 #[derive(Clone, Copy)]
 pub(super) struct Attention {
     scoring: Scoring,
-    /// ALiBi's, or 0.
+    /// ALiBi's maximum bias, or 0 if the model does not use ALiBi.
     max_bias: f32,
 }
 
 impl Attention {
+    /// Reads the parameters of a node that is to be replaced. Fails if its tensors have types or shapes that are not
+    /// handled here.
+    ///
     /// # Safety
     /// The node's sources are null or live.
     pub(super) unsafe fn take_over(node: &sys::ggml_tensor) -> Result<Self, Irreproducible> {
@@ -29,7 +33,7 @@ impl Attention {
         let is_usual = match node.src.map(|source| unsafe { source.as_ref() }) {
             [Some(q), Some(k), Some(v), Some(mask), ..] => {
                 // SAFETY: the types are ggml's.
-                let has_rows = |tensor: &sys::ggml_tensor| unsafe {
+                let is_decodable = |tensor: &sys::ggml_tensor| unsafe {
                     tensor.nb[0] == sys::ggml_type_size(tensor.type_)
                         && (*sys::ggml_get_type_traits(tensor.type_)).to_float.is_some()
                 };
@@ -37,7 +41,7 @@ impl Attention {
                     && (mask.type_, mask.ne[2]) == (sys::GGML_TYPE_F16, 1)
                     && k.ne[1..] == v.ne[1..]
                     && k.ne[3] == q.ne[3]
-                    && [k, v, mask].into_iter().all(has_rows)
+                    && [k, v, mask].into_iter().all(is_decodable)
             }
             _ => false,
         };
@@ -48,14 +52,18 @@ impl Attention {
         Ok(Self { scoring: Scoring { scale, cap }, max_bias })
     }
 
+    /// Computes one thread's share of the queries.
+    ///
     /// # Safety
-    /// `node` is the running node that this took over, and no other thread has the same share.
-    pub(super) unsafe fn run(self, node: &sys::ggml_tensor, share: Share, mixer: &mut Mixer) {
-        // SAFETY: `take_over` has seen these sources.
+    /// `node` is running, `self` came from [`take_over`](Self::take_over) on it, and no other thread has the same
+    /// share.
+    pub(super) unsafe fn run(self, node: &sys::ggml_tensor, share: ThreadShare, mixer: &mut Mixer) {
+        // SAFETY: `take_over` has checked that these sources exist.
         let ([_, n_tokens, n_heads, n_streams], n_cache_heads) =
             unsafe { (shape(&*node.src[0]), shape(&*node.src[1])[2]) };
-        // A token's heads that share keys form a group. All tokens' groups for the same keys follow each other, so that
-        // those stay in the CPU's cache. Threads take groups in turn, or split them if there are few.
+        // The heads of one token that share keys form a group. The groups are numbered so that all tokens' groups for
+        // the same keys are consecutive, which keeps those keys in the CPU's cache. Threads take whole groups in turn,
+        // or if there are few groups, equal runs of queries.
         let (n_queries, per_group) = (n_streams * n_tokens * n_heads, n_heads / n_cache_heads);
         let per_turn = if n_queries < 4 * per_group * share.n_threads {
             n_queries.div_ceil(share.n_threads)
@@ -71,17 +79,19 @@ impl Attention {
                 let first = cache_head * per_group + next % per_group;
                 // SAFETY: the indices are in range, and these queries are this thread's.
                 unsafe {
-                    self.attend(node, Group { stream, token, cache_head, heads: first..first + n }, mixer)
+                    self.attend(node, HeadGroup { stream, token, cache_head, heads: first..first + n }, mixer)
                 };
                 next += n;
             }
         }
     }
 
+    /// Computes attention for one group of heads.
+    ///
     /// # Safety
     /// As for [`run`](Self::run). The group is within the node, and nothing else touches its results.
-    unsafe fn attend(self, node: &sys::ggml_tensor, group: Group, mixer: &mut Mixer) {
-        let Group { stream, token, cache_head, heads } = group;
+    unsafe fn attend(self, node: &sys::ggml_tensor, group: HeadGroup, mixer: &mut Mixer) {
+        let HeadGroup { stream, token, cache_head, heads } = group;
         // SAFETY: `take_over` has checked the types and the strides, and ggml the shapes.
         unsafe {
             let ([q, k, v, mask], sinks) =
@@ -89,7 +99,9 @@ impl Attention {
             let mask = row_at(mask, [token, 0, stream % shape(mask)[3]]).cast::<u16>();
             let cells = slice::from_raw_parts(mask, shape(k)[1]).iter().enumerate();
             let bias = |bits| if bits == 0 { 0.0 } else { sys::ggml_fp16_to_fp32(bits) };
-            mixer.see(cells.filter(|(_, bits)| **bits != HIDDEN).map(|(cell, &bits)| (cell, bias(bits))));
+            mixer.set_cells(
+                cells.filter(|(_, bits)| **bits != MASKED).map(|(cell, &bits)| (cell, bias(bits))),
+            );
 
             let query = |head| Query {
                 values: slice::from_raw_parts(row_at(q, [token, head, stream]).cast(), shape(q)[0]),
@@ -113,7 +125,7 @@ impl Attention {
 }
 
 /// Some heads of one token, which share their keys and values.
-struct Group {
+struct HeadGroup {
     stream: usize,
     token: usize,
     cache_head: usize,
@@ -139,11 +151,11 @@ impl Cache for CacheHead<'_> {
             assert!(cell < n_cells);
             (first.wrapping_byte_add(cell * tensor.nb[1]), &mut row[..width])
         });
-        // ggml's own quick conversion is in its CPU backend, which may be loaded only at run time.
+        // ggml's own fast conversion from F16 cannot be linked to, as its CPU backend may be loaded only at run time.
         #[cfg(target_arch = "x86_64")]
         if tensor.type_ == sys::GGML_TYPE_F16 && width.is_multiple_of(8) && is_x86_feature_detected!("f16c") {
             // SAFETY: the CPU has the instruction, and each address is that of a row of this width.
-            return unsafe { widen_halves(rows) };
+            return unsafe { f16_rows_to_f32(rows) };
         }
         // SAFETY: the type is ggml's.
         let to_float =
@@ -153,11 +165,13 @@ impl Cache for CacheHead<'_> {
     }
 }
 
+/// Converts the F16 values at each address into the row that comes with it.
+///
 /// # Safety
 /// Each address has as many F16s as its row has room for, which is a multiple of 8.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx,f16c")]
-unsafe fn widen_halves<'a>(rows: impl Iterator<Item = (*mut std::ffi::c_void, &'a mut [f32])>) {
+unsafe fn f16_rows_to_f32<'a>(rows: impl Iterator<Item = (*mut std::ffi::c_void, &'a mut [f32])>) {
     use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm256_cvtph_ps, _mm256_storeu_ps};
     for (from, row) in rows {
         for (index, floats) in row.as_chunks_mut::<8>().0.iter_mut().enumerate() {

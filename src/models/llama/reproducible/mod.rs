@@ -1,7 +1,8 @@
 //! Rewrites llama.cpp's graphs, so that a token's logits do not depend on the batch, the cache's order or the threads.
 //!
-//! Attention and matrix products are the two operations whose rounding does. Their nodes become custom ones in
-//! place, so a graph keeps its size. Every other operation must be one that is known to treat tokens alike.
+//! Attention and matrix products are the two operations whose rounding depends on those things. Their nodes are turned
+//! into custom nodes in place, so a graph keeps its size. Every other operation must be one that is known to round all
+//! tokens alike, or the model is refused.
 
 mod adapters;
 mod attention;
@@ -18,22 +19,25 @@ use parking_lot::Mutex;
 
 use self::attention::Attention;
 use self::mixer::Mixer;
-use self::probe::Probe;
+use self::probe::KernelProbe;
 use self::product::SlabProduct;
 use crate::error::panic_message;
 use crate::graph::{Executor, nodes};
 use crate::{Error, Irreproducible, Result};
 
-/// One context's rewriting, and the memory that its new nodes work in. It must outlive the graphs.
+/// Rewrites one context's graphs, and owns the memory that the rewritten nodes work in. It must outlive the graphs.
 pub(super) struct Rewriter {
-    probe: Mutex<Probe>,
-    /// For each node of the first graph that rounds along a row, its operation and the row's length.
+    probe: Mutex<KernelProbe>,
+    /// For each node of the first graph that rounds along a row, its operation and the row's length. Later graphs must
+    /// have the same list.
     row_lengths: Mutex<Option<Vec<(sys::ggml_op, i64)>>>,
-    /// One for each thread.
+    /// A worker for each thread.
     workers: Vec<Mutex<Worker>>,
+    /// The first error in a rewritten node, which cannot be returned through ggml.
     error: Mutex<Option<Error>>,
 }
 
+/// What one thread needs to run its share of a rewritten node.
 struct Worker {
     executor: Executor,
     mixer: Mixer,
@@ -66,23 +70,23 @@ impl Rewriter {
         };
         let workers = (0..n_threads).map(worker).collect::<Result<_>>()?;
         Ok(Self {
-            probe: Mutex::new(Probe::new()?),
+            probe: Mutex::new(KernelProbe::new()?),
             row_lengths: Mutex::default(),
             workers,
             error: Mutex::default(),
         })
     }
 
-    /// Rewrites a model's nodes, or says why that would not be enough. Either way the graph can still run.
+    /// Rewrites a model's nodes. Fails if its logits would still not be reproducible, but the graph can run either way.
     ///
     /// # Safety
-    /// The nodes are those of a graph that is not allocated yet. It will run on the CPU, and only while `self` stays
-    /// where it is.
+    /// The nodes are those of a graph that is not allocated yet. The graph will run on the CPU, and `self` is neither
+    /// moved nor dropped until it has run for the last time.
     pub(super) unsafe fn rewrite(&self, model_nodes: &[*mut sys::ggml_tensor]) -> Result<()> {
         use sys::*;
         // SAFETY: as the caller promises.
         unsafe { adapters::sort_terms(model_nodes) };
-        let (mut row_lengths, mut is_cut) = (Vec::new(), false);
+        let (mut row_lengths, mut is_truncated) = (Vec::new(), false);
         for &node in model_nodes {
             // SAFETY: as the caller promises, the node and its sources are live, and nothing else is using them.
             unsafe {
@@ -99,8 +103,8 @@ impl Rewriter {
                     | GGML_OP_GLU | GGML_OP_ROPE | GGML_OP_SOFT_MAX | GGML_OP_SUM_ROWS | GGML_OP_ARGSORT
                     | GGML_OP_TOP_K => {
                         // Without outputs the last layer has no rows, and llama.cpp leaves some of its nodes out.
-                        is_cut |= node.ne.contains(&0);
-                        row_lengths.extend((!is_cut).then_some((node.op, (*node.src[0]).ne[0])));
+                        is_truncated |= node.ne.contains(&0);
+                        row_lengths.extend((!is_truncated).then_some((node.op, (*node.src[0]).ne[0])));
                     }
                     GGML_OP_FLASH_ATTN_EXT => {
                         let attention = Attention::take_over(node)?;
@@ -115,19 +119,20 @@ impl Rewriter {
                 }
             }
         }
-        // A row that runs across tokens would round each by its place. Its length would then follow the batch.
+        // If a node's row ran across tokens, each token would be rounded by its place in the batch. The length of such
+        // a row changes with the batch, so it shows as a difference from the first graph.
         let mut first = self.row_lengths.lock();
         let first = first.get_or_insert_with(|| row_lengths.clone());
-        let is_alike = if is_cut { first.starts_with(&row_lengths) } else { *first == row_lengths };
+        let is_alike = if is_truncated { first.starts_with(&row_lengths) } else { *first == row_lengths };
         if is_alike { Ok(()) } else { Err(Irreproducible::Shape.into()) }
     }
 
-    /// Lets the next graph differ from those before it.
+    /// Lets the next graph differ from those before it, as it does after a change of adapters.
     pub(super) fn expect_another_graph(&self) {
         *self.row_lengths.lock() = None;
     }
 
-    /// What has gone wrong in the nodes since this was last asked.
+    /// Returns the first error in a rewritten node since this was last called.
     pub(super) fn take_error(&self) -> Result<()> {
         self.error.lock().take().map_or(Ok(()), Err)
     }
@@ -136,7 +141,7 @@ impl Rewriter {
         let params =
             CustomParams { function: Some(run), n_tasks: sys::GGML_N_TASKS_MAX, rewriter: self, replacement };
         node.op = sys::GGML_OP_CUSTOM;
-        // SAFETY: the array has room for them.
+        // SAFETY: `op_params` has room for a `CustomParams`, as is asserted at compile time.
         unsafe { node.op_params.as_mut_ptr().cast::<CustomParams>().write_unaligned(params) };
     }
 }
@@ -148,12 +153,13 @@ unsafe extern "C-unwind" fn run(
     n_threads: c_int,
     _: *mut c_void,
 ) {
-    // SAFETY: ggml passes the node that `replace` wrote these to, and the rewriter outlives its graph.
+    // SAFETY: ggml passes a node whose parameters `replace` has written, and the rewriter outlives its graph.
     let (node, rewriter, replacement) = unsafe {
         let params = ptr::addr_of!((*node).op_params).cast::<CustomParams>().read_unaligned();
         (&*node, &*params.rewriter, params.replacement)
     };
-    let share = Share { thread: thread as usize, n_threads: rewriter.workers.len().min(n_threads as usize) };
+    let share =
+        ThreadShare { thread: thread as usize, n_threads: rewriter.workers.len().min(n_threads as usize) };
     let Some(worker) = rewriter.workers.get(share.thread) else { return };
     let Worker { executor, mixer } = &mut *worker.lock();
     // SAFETY: the node is running, and each thread has another share.
@@ -172,9 +178,9 @@ unsafe extern "C-unwind" fn run(
     }
 }
 
-/// Which of the threads that run a node this is.
+/// One thread's index among the `n_threads` that run a node, which decides its share of the work.
 #[derive(Clone, Copy)]
-struct Share {
+struct ThreadShare {
     thread: usize,
     n_threads: usize,
 }

@@ -1,6 +1,7 @@
 //! Finds the kinds of weights whose fast kernels for many tokens round just as the kernel for one token does.
 //!
-//! That depends on how ggml was built and on the CPU, so it is tried, on made-up numbers.
+//! That depends on the CPU and on how ggml was built, so both kernels are run on made-up numbers and their bits
+//! compared.
 
 use std::collections::HashMap;
 use std::ptr;
@@ -10,13 +11,15 @@ use ggml_sys as sys;
 use super::product::SlabProduct;
 use super::shape;
 use crate::graph::Executor;
+use crate::graph::nodes::matrix_like;
 use crate::program::noise::Key;
 use crate::{Device, Result};
 
-/// ggml's kernels work in tiles of up to 16 tokens, and have others for what is left. These widths reach them all.
-const WIDTHS: [usize; 7] = [2, 3, 4, 5, 6, 7, MAX_WIDTH];
-const MAX_WIDTH: usize = 23;
-/// Likewise for the rows of weights.
+/// The numbers of tokens that are tried. ggml's kernels work in tiles of up to 16 tokens, and have other code for the
+/// remainder. These sizes reach all of it.
+const BATCH_SIZES: [usize; 7] = [2, 3, 4, 5, 6, 7, MAX_BATCH_SIZE];
+const MAX_BATCH_SIZE: usize = 23;
+/// About how many rows of weights are tried, which likewise reaches both whole tiles and a remainder.
 const N_ROWS: usize = 56;
 
 /// All that ggml's choice of a kernel depends on, apart from the number of tokens.
@@ -27,20 +30,21 @@ struct WeightKind {
     shape: [usize; 2],
 }
 
-pub(super) struct Probe {
+/// Tries each kind of weights once, and remembers the answer.
+pub(super) struct KernelProbe {
     executor: Executor,
     has_accelerator: bool,
     known: HashMap<WeightKind, bool>,
 }
 
-impl Probe {
+impl KernelProbe {
     pub(super) fn new() -> Result<Self> {
         let has_accelerator =
             Device::all().iter().any(|device| device.kind() == sys::GGML_BACKEND_DEVICE_TYPE_ACCEL);
         Ok(Self { executor: Executor::alone()?, has_accelerator, known: HashMap::new() })
     }
 
-    /// Whether a library such as BLAS stands beside the CPU. llama.cpp uses one without being asked.
+    /// Whether ggml has an accelerator backend, such as BLAS, beside the CPU's. llama.cpp uses one without being asked.
     pub(super) fn has_accelerator(&self) -> bool {
         self.has_accelerator
     }
@@ -49,7 +53,7 @@ impl Probe {
     ///
     /// # Safety
     /// The weights are a model's own, in the CPU's memory, and ggml has interleaved their rows in groups of `group`.
-    pub(super) unsafe fn is_equal_at_any_width(
+    pub(super) unsafe fn is_batch_invariant(
         &mut self,
         weights: &sys::ggml_tensor,
         group: usize,
@@ -61,8 +65,8 @@ impl Probe {
             return Ok(is_equal);
         }
         let bytes = made_up_weights(n_rows * weights.nb[1]);
-        let mut weights = matrix(weights, bytes.as_ptr().cast(), [width, n_rows], weights.nb[1]);
-        let (tokens, mut results) = (made_up_tokens(width), vec![0u32; n_rows * MAX_WIDTH]);
+        let mut weights = matrix_like(weights, bytes.as_ptr().cast(), [width, n_rows], weights.nb[1]);
+        let (tokens, mut results) = (made_up_tokens(width), vec![0u32; n_rows * MAX_BATCH_SIZE]);
         let floats = sys::ggml_tensor {
             type_: sys::GGML_TYPE_F32,
             nb: [size_of::<f32>(); 4],
@@ -72,26 +76,27 @@ impl Probe {
         };
         let mut multiply = |n_tokens, one_by_one| -> Result<_> {
             let mut input =
-                matrix(&floats, tokens.as_ptr().cast(), [width, n_tokens], width * size_of::<f32>());
-            let mut node =
-                matrix(&floats, results.as_mut_ptr().cast(), [n_rows, n_tokens], n_rows * size_of::<f32>());
+                matrix_like(&floats, tokens.as_ptr().cast(), [width, n_tokens], width * size_of::<f32>());
+            let mut node = matrix_like(
+                &floats,
+                results.as_mut_ptr().cast(),
+                [n_rows, n_tokens],
+                n_rows * size_of::<f32>(),
+            );
             (node.op, node.src[0], node.src[1]) = (sys::GGML_OP_MUL_MAT, &raw mut weights, &raw mut input);
             // SAFETY: the shapes agree with each other and with the vectors, of which only `results` is written.
             unsafe {
                 if one_by_one {
-                    SlabProduct { op: node.op, weights: node.src[0] }.multiply(
-                        &node,
-                        0..n_rows,
-                        &mut self.executor,
-                    )?;
+                    let product = SlabProduct { op: node.op, weights: node.src[0] };
+                    product.multiply(&node, 0..n_rows, &mut self.executor)?;
                 } else {
                     self.executor.run([&raw mut node].into_iter())?;
                 }
             }
             Ok(results[..n_rows * n_tokens].to_vec())
         };
-        let (alone, mut is_equal) = (multiply(MAX_WIDTH, true)?, true);
-        for n_tokens in WIDTHS {
+        let (alone, mut is_equal) = (multiply(MAX_BATCH_SIZE, true)?, true);
+        for n_tokens in BATCH_SIZES {
             is_equal = is_equal && alone.starts_with(&multiply(n_tokens, false)?);
         }
         tracing::debug!(element = kind.element, kind.is_repacked, width, is_equal, "tried a wide product");
@@ -100,18 +105,7 @@ impl Probe {
     }
 }
 
-/// A tensor like `like`, on other memory.
-fn matrix(
-    like: &sys::ggml_tensor,
-    data: *const u8,
-    [width, n_rows]: [usize; 2],
-    row: usize,
-) -> sys::ggml_tensor {
-    let (ne, nb) = ([width as i64, n_rows as i64, 1, 1], [like.nb[0], row, n_rows * row, n_rows * row]);
-    sys::ggml_tensor { ne, nb, data: data.cast_mut().cast(), ..*like }
-}
-
-/// Random bytes from 0x30 to 0x3f, in aligned words. In any type and layout, those are finite weights.
+/// Random bytes from 0x30 to 0x3f, stored as `u128` for its alignment. They are finite weights in any type and layout.
 fn made_up_weights(n_bytes: usize) -> Vec<u128> {
     let each_byte = u128::MAX / 0xff;
     let random = |at| u128::from(Key::new(0, 0, at, 0).0) << 64 | u128::from(Key::new(0, 1, at, 0).0);
@@ -120,8 +114,11 @@ fn made_up_weights(n_bytes: usize) -> Vec<u128> {
         .collect()
 }
 
-/// Random rows. Kernels may also differ in how they round tokens to bytes, so every other row lies halfway between
-/// the levels: the first of them exactly, and the rest as nearly as floats allow.
+/// Random rows of activations, one for each token.
+///
+/// Kernels may also differ in how they quantise activations to 8 bits. So in every odd row, the first value of each
+/// block of 32 sets the step, and the others lie halfway between two levels: exactly in row 1, and as nearly as floats
+/// allow in the rest.
 fn made_up_tokens(width: usize) -> Vec<f32> {
     let uniform = |token, at| Key::new(1, token, at, 0).uniform() as f32;
     let value = |token: u32, at: usize| {
@@ -132,5 +129,5 @@ fn made_up_tokens(width: usize) -> Vec<f32> {
             _ => ((uniform(token, at) * 254.0).floor() - 126.5) * step,
         }
     };
-    (0..MAX_WIDTH as u32).flat_map(|token| (0..width).map(move |at| value(token, at))).collect()
+    (0..MAX_BATCH_SIZE as u32).flat_map(|token| (0..width).map(move |at| value(token, at))).collect()
 }

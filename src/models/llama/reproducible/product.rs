@@ -8,17 +8,19 @@ use std::ptr;
 
 use ggml_sys as sys;
 
-use super::probe::Probe;
-use super::{Share, row_at, shape};
+use super::probe::KernelProbe;
+use super::{ThreadShare, row_at, shape};
 use crate::graph::{Executor, nodes};
 use crate::{Irreproducible, Result};
 
-/// A slab starts at a multiple of this many rows, so that it splits no group of repacked ones.
-const GROUP: usize = 16;
-/// ggml goes through all of a repacked slab for each token, so it should stay in a core's cache.
+/// A slab starts at a multiple of this many rows, so that it splits no group of repacked rows.
+const SLAB_ALIGNMENT: usize = 16;
+/// The size of a slab of repacked weights. ggml reads the whole slab again for each token, so it should fit in a core's
+/// cache.
 const REPACKED_SLAB_BYTES: usize = 384 << 10;
 
-/// What a product's node no longer says once it is a custom one.
+/// A matrix product that is computed slab by slab. It keeps the operation and the weights, which the node loses when it
+/// is turned into a custom node.
 #[derive(Clone, Copy)]
 pub(super) struct SlabProduct {
     pub(super) op: sys::ggml_op,
@@ -26,12 +28,15 @@ pub(super) struct SlabProduct {
 }
 
 impl SlabProduct {
-    /// Prepares a `MUL_MAT` or `MUL_MAT_ID` node to be replaced. `None` if it is right as it is.
+    /// Prepares a `MUL_MAT` or `MUL_MAT_ID` node to be replaced. `None` if the node is reproducible as it is.
     ///
     /// # Safety
     /// The node's sources are live.
-    pub(super) unsafe fn take_over(node: &mut sys::ggml_tensor, probe: &mut Probe) -> Result<Option<Self>> {
-        // The CPU runs this as a transform of each row.
+    pub(super) unsafe fn take_over(
+        node: &mut sys::ggml_tensor,
+        probe: &mut KernelProbe,
+    ) -> Result<Option<Self>> {
+        // The CPU runs a product with a Hadamard matrix as a transform of each row by itself.
         if node.op == sys::GGML_OP_MUL_MAT && node.op_params[1] == sys::GGML_HINT_SRC0_IS_HADAMARD as i32 {
             return Ok(None);
         }
@@ -41,13 +46,14 @@ impl SlabProduct {
             let whole = weights.view_src.as_ref().unwrap_or(weights);
             let is_weights = !whole.buffer.is_null()
                 && sys::ggml_backend_buffer_get_usage(whole.buffer) == sys::GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
-            if !is_weights && !nodes::is_adapters(whole) {
+            if !is_weights && !nodes::is_adapter_factor(whole) {
                 return Err(Irreproducible::Operation("a product of two activations".into()).into());
             }
             (weights, input, nodes::interleaved_rows(whole).map_err(Irreproducible::Storage)?)
         };
-        let is_right = if probe.has_accelerator() {
-            // The scheduler would give it those products that are large enough.
+        let is_batch_invariant = if probe.has_accelerator() {
+            // The scheduler would give the accelerator only the products that are large enough, which depends on the
+            // batch.
             false
         } else if node.op == sys::GGML_OP_MUL_MAT_ID {
             // Repacked experts always take one token at a time.
@@ -57,33 +63,36 @@ impl SlabProduct {
             input.ne[1] == 1
                 || weights.view_src.is_null()
                     && input.type_ == sys::GGML_TYPE_F32
-                    && unsafe { probe.is_equal_at_any_width(weights, group) }?
+                    && unsafe { probe.is_batch_invariant(weights, group) }?
         };
-        if is_right {
+        if is_batch_invariant {
             return Ok(None);
         }
         let product = Self { op: node.op, weights: node.src[0] };
         if group > 1 {
-            // The CPU declines any node but a product that has repacked weights as a source.
+            // The CPU refuses repacked weights as the source of any node but a product.
             node.src[0] = ptr::null_mut();
         }
         Ok(Some(product))
     }
 
+    /// Computes one thread's share of the rows of weights, a slab at a time.
+    ///
     /// # Safety
-    /// `node` is the running node that this took over, and no other thread has the same share.
+    /// `node` is running, `self` came from [`take_over`](Self::take_over) on it, and no other thread has the same
+    /// share.
     pub(super) unsafe fn run(
         self,
         node: &sys::ggml_tensor,
-        share: Share,
+        share: ThreadShare,
         executor: &mut Executor,
     ) -> Result<()> {
         // SAFETY: the weights outlive the graph.
         let weights = unsafe { &*self.weights };
         let n_rows = shape(weights)[1];
-        let per_thread = n_rows.div_ceil(share.n_threads).next_multiple_of(GROUP);
+        let per_thread = n_rows.div_ceil(share.n_threads).next_multiple_of(SLAB_ALIGNMENT);
         let most = if weights.extra.is_null() { per_thread } else { REPACKED_SLAB_BYTES / weights.nb[1] };
-        let per_slab = per_thread.div_ceil(per_thread.div_ceil(most.max(1))).next_multiple_of(GROUP);
+        let per_slab = per_thread.div_ceil(per_thread.div_ceil(most.max(1))).next_multiple_of(SLAB_ALIGNMENT);
         let end = n_rows.min((share.thread + 1) * per_thread);
         for start in (share.thread * per_thread..end).step_by(per_slab) {
             // SAFETY: as the caller promises, and these rows are this thread's.
@@ -92,7 +101,7 @@ impl SlabProduct {
         Ok(())
     }
 
-    /// Computes those results of `node` that some rows of the weights give.
+    /// Computes the results of `node` for some rows of the weights, one token at a time.
     ///
     /// # Safety
     /// With these weights and this operation, `node` is a product that the CPU can run, and all its tensors have their
@@ -117,7 +126,7 @@ impl SlabProduct {
         for (i2, i3) in (0..n3).flat_map(|i3| (0..n2).map(move |i2| (i2, i3))) {
             let data = row_at(&slab, [0, i2 / (n2 / slab_n2), i3 / (n3 / slab_n3)]);
             let mut matrix = sys::ggml_tensor { ne: [slab.ne[0], slab.ne[1], 1, 1], data, ..slab };
-            let (mut input, mut out) = (one_by_one(input, i2, i3), one_by_one(&out, i2, i3));
+            let (mut input, mut out) = (as_single_rows(input, i2, i3), as_single_rows(&out, i2, i3));
             out.src[..2].copy_from_slice(&[&raw mut matrix, &raw mut input]);
             // SAFETY: this is one matrix of the node, with fewer rows.
             unsafe { executor.run([&raw mut out].into_iter()) }?;
@@ -126,8 +135,9 @@ impl SlabProduct {
     }
 }
 
-/// One matrix of a tensor, as a stack of matrices that have one row each.
-fn one_by_one(tensor: &sys::ggml_tensor, i2: usize, i3: usize) -> sys::ggml_tensor {
+/// The matrix at `[i2, i3]` of a tensor, as a stack of matrices of one row each. ggml multiplies each of those with its
+/// kernel for a single token.
+fn as_single_rows(tensor: &sys::ggml_tensor, i2: usize, i3: usize) -> sys::ggml_tensor {
     let ([width, n_rows, ..], [value, row, ..]) = (tensor.ne, tensor.nb);
     let nb = [value, row, row, row * n_rows as usize];
     sys::ggml_tensor { ne: [width, 1, n_rows, 1], nb, data: row_at(tensor, [0, i2, i3]), ..*tensor }

@@ -13,6 +13,7 @@ fn random(stream: u32, len: usize) -> Vec<f32> {
     (0..len).map(|at| 2.0 * Key::new(0, stream, at, 0).uniform() as f32 - 1.0).collect()
 }
 
+/// A cache of F32 values: the width of a cell, and the values of all cells.
 struct Floats(usize, Vec<f32>);
 
 impl Cache for Floats {
@@ -37,7 +38,7 @@ fn mix(
 ) -> Vec<f32> {
     let (mut mixer, mut out) = (Mixer::new(), vec![0.0; values.0]);
     mixer.isa = isa;
-    mixer.see(cells.map(|cell| (cell, 0.0)));
+    mixer.set_cells(cells.map(|cell| (cell, 0.0)));
     let query = Query { values: query, slope: 1.0, sink: f32::NEG_INFINITY, out: &mut out };
     mixer.mix(Scoring { scale: 1.0, cap: 0.0 }, keys, values, &mut [query]);
     out
