@@ -17,18 +17,19 @@ use crate::graph::rpc;
 use crate::{Adapters, Error, Result};
 
 /// The types that llama.cpp's `convert_lora_to_gguf.py` writes.
-const TYPES: [sys::ggml_type; 4] =
+const FACTOR_TYPES: [sys::ggml_type; 4] =
     [sys::GGML_TYPE_F32, sys::GGML_TYPE_F16, sys::GGML_TYPE_BF16, sys::GGML_TYPE_Q8_0];
 const ADVICE: &str = "llama.cpp's convert_lora_to_gguf.py makes an adapter from PEFT's files";
 const EMBEDDINGS: &str = "token_embd.weight";
+const OUTPUT_LAYER: &str = "output.weight";
 
 /// A LoRA adapter for one [`Model`]. Cheap to clone, and shared freely among threads and contexts.
 ///
-/// It changes nothing until a context or a request has it among its [`Adapters`].
+/// It has no effect until it is among the [`Adapters`] of a context or a request.
 #[derive(Clone)]
-pub struct Adapter(Arc<Loaded>);
+pub struct Adapter(Arc<LoadedAdapter>);
 
-struct Loaded {
+struct LoadedAdapter {
     raw: NonNull<sys::llama_adapter_lora>,
     model: Model,
     path: PathBuf,
@@ -36,23 +37,25 @@ struct Loaded {
 }
 
 // SAFETY: llama.cpp only reads a loaded adapter.
-unsafe impl Send for Loaded {}
+unsafe impl Send for LoadedAdapter {}
 // SAFETY: as above.
-unsafe impl Sync for Loaded {}
+unsafe impl Sync for LoadedAdapter {}
 
 impl Adapter {
-    /// Loads a GGUF adapter onto the devices that hold the weights it changes. That waits for the model's running passes.
+    /// Loads a GGUF adapter onto the devices that hold the weights it changes. Loading waits for any passes that are
+    /// running on the model.
     ///
     /// # Errors
     /// [`Error::Io`] if the file cannot be read. [`Error::Adapter`], with the reason, if it is damaged, is for another
-    /// model, or holds something that llama.cpp would leave out.
+    /// model, or holds something that llama.cpp would leave out. [`Error::Model`] if the model holds only
+    /// multi-token-prediction layers.
     pub fn load(model: &Model, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let fail = |reason| Error::Adapter { path: path.into(), reason };
         let file = header::open(path, fail)?;
         let header = Header::read_whole(path)
             .map_err(|reason| format!("{reason}; {ADVICE}"))
-            .and_then(|header| check(&header, model).map(|()| header))
+            .and_then(|header| check_header(&header, model).map(|()| header))
             .map_err(fail)?;
         Layers::Main.check(model)?;
         let (name, fingerprint) = (header::c_path(path), fingerprint(&mut [file]).map_err(at(path))?);
@@ -64,7 +67,7 @@ impl Adapter {
             super::create(|| sys::llama_adapter_lora_init(model.raw(), name.as_ptr()))
         };
         rpc::forget_graphs(model.devices());
-        let adapter = Self(Arc::new(Loaded {
+        let adapter = Self(Arc::new(LoadedAdapter {
             raw: raw.map_err(fail)?,
             model: model.clone(),
             path: path.into(),
@@ -81,13 +84,15 @@ impl Adapter {
         }
     }
 
-    /// A factor that the model's graph lacks, though it uses the weights that the factor changes. Some architectures
-    /// multiply by weights without asking the adapters, and some assert that there is none. A small context, which is
-    /// never run, shows both.
+    /// The name of a factor that llama.cpp would silently leave out of this model's graph.
+    ///
+    /// Some architectures multiply by weights without consulting the adapters. Others assert that there is no adapter,
+    /// which becomes the error. Both show in the graph of a small context, which is built here but never run.
     fn factor_left_out(&self, header: &Header) -> Result<Option<String>, String> {
         let model = &self.0.model;
         let _adapter_list = model.adapter_list().read();
-        // SAFETY: the context is made for this alone, and the adapter outlives it. The graph is read before it is freed.
+        // SAFETY: the context is made for this check alone, and the adapter outlives it. The graph is read before the
+        // context is freed.
         unsafe {
             let params = sys::llama_context_params {
                 n_ctx: 256,
@@ -100,17 +105,7 @@ impl Adapter {
             let left_out = context.and_then(|context| {
                 Adapters::from(self).apply(context.as_ptr());
                 let graph = super::create(|| sys::ggml_sys_graph_reserve(context.as_ptr(), 1, 1, 1));
-                let left_out = graph.map(|graph| {
-                    // This searches the leaves. A node's sources will not do: across backends they are renamed copies.
-                    let has = |name: &str| {
-                        CString::new(name).is_ok_and(|name| {
-                            !sys::ggml_graph_get_tensor(graph.as_ptr(), name.as_ptr()).is_null()
-                        })
-                    };
-                    header.tensors().map(|(name, ..)| name).find(|name| {
-                        !has(name) && name.rsplit_once(".lora_").is_some_and(|(weights, _)| has(weights))
-                    })
-                });
+                let left_out = graph.map(|graph| missing_factor(graph.as_ptr(), header));
                 sys::llama_free(context.as_ptr());
                 left_out
             });
@@ -124,6 +119,7 @@ impl Adapter {
         &self.0.path
     }
 
+    /// What identifies this adapter at `scale`, in messages and in saved sequences.
     pub(crate) fn name(&self, scale: f32) -> AdapterName {
         AdapterName {
             file: header::file_name(self.path()),
@@ -133,7 +129,7 @@ impl Adapter {
     }
 }
 
-impl Drop for Loaded {
+impl Drop for LoadedAdapter {
     fn drop(&mut self) {
         let _locks = (self.model.lock(), self.model.adapter_list().write());
         // SAFETY: the adapter is ours, and every context that uses it holds a reference. The model's list is locked.
@@ -170,13 +166,17 @@ impl Adapters {
         Ok(())
     }
 
-    /// Whether these are the very weights in memory that `other` has, at the same scales.
-    pub(super) fn is(&self, other: &Self) -> bool {
+    /// Whether `other` has the very same loaded adapters at the same scales. `==` would also accept a second load of
+    /// the same file.
+    pub(super) fn is_same_as(&self, other: &Self) -> bool {
         self == other && self.loaded.iter().zip(&*other.loaded).all(|(a, b)| Arc::ptr_eq(&a.0, &b.0))
     }
 
+    /// Makes these the adapters of a llama.cpp context.
+    ///
     /// # Safety
-    /// The context is valid, and is on the model that these were checked for. They outlive its use of them.
+    /// The context is valid, and is on the model that the adapters were checked for. The adapters outlive its use of
+    /// them.
     pub(super) unsafe fn apply(&self, context: *mut sys::llama_context) {
         let mut raw: Vec<_> = self.loaded.iter().map(|adapter| adapter.0.raw.as_ptr()).collect();
         let mut scales: Vec<_> = self.names.0.iter().map(|name| name.scale).collect();
@@ -185,8 +185,26 @@ impl Adapters {
     }
 }
 
+/// The name of a factor in `header` that `graph` lacks, although it has the weights that the factor changes.
+///
+/// # Safety
+/// The graph is valid.
+unsafe fn missing_factor(graph: *mut sys::ggml_cgraph, header: &Header) -> Option<String> {
+    // The lookup by name covers the graph's leafs. A search of the nodes' sources would miss a tensor of another
+    // backend, which the scheduler replaces by a renamed copy.
+    let has = |name: &str| {
+        // SAFETY: as the caller promises, and the name is a C string.
+        CString::new(name)
+            .is_ok_and(|name| !unsafe { sys::ggml_graph_get_tensor(graph, name.as_ptr()) }.is_null())
+    };
+    header
+        .tensors()
+        .map(|(name, ..)| name)
+        .find(|name| !has(name) && name.rsplit_once(".lora_").is_some_and(|(weights, _)| has(weights)))
+}
+
 /// Refuses what llama.cpp would load, and then either leave out or abort on.
-fn check(header: &Header, model: &Model) -> Result<(), String> {
+fn check_header(header: &Header, model: &Model) -> Result<(), String> {
     let text = |key| header.string(key).map(|text| text.to_string_lossy()).unwrap_or_default();
     let (theirs, ours) =
         (text("general.architecture"), model.metadata("general.architecture").unwrap_or_default());
@@ -210,7 +228,7 @@ fn check(header: &Header, model: &Model) -> Result<(), String> {
                 "it replaces {name} outright, which llama.cpp does not apply; merge it into the model"
             ));
         };
-        if !TYPES.contains(&kind) {
+        if !FACTOR_TYPES.contains(&kind) {
             return Err(format!("{name} is not F32, F16, BF16 or Q8_0"));
         }
         pairs.entry(weights.to_owned()).or_default()[half] = Some(shape);
@@ -221,13 +239,16 @@ fn check(header: &Header, model: &Model) -> Result<(), String> {
     pairs.into_iter().try_for_each(|(name, pair)| check_pair(&name, pair, &model.contents().shapes))
 }
 
+/// Checks that the shapes of the factors `[A, B]` fit the model's weights `name`.
 fn check_pair(name: &str, pair: [Option<Shape>; 2], shapes: &HashMap<String, Shape>) -> Result<(), String> {
     let [Some(a), Some(b)] = pair else {
         return Err(format!("it has only one of the two factors for {name}"));
     };
     let Some(&[n_in, n_out, n_experts, _]) = shapes.get(name) else {
         return Err(match name {
-            "output.weight" => "it changes the output layer, which in this model is the embeddings; llama.cpp cannot apply that".into(),
+            OUTPUT_LAYER => "it changes the output layer, which in this model is the embeddings; \
+                 llama.cpp cannot apply that"
+                .into(),
             _ => format!("it is for another model: this one has no {name}"),
         });
     };
@@ -239,7 +260,7 @@ fn check_pair(name: &str, pair: [Option<Shape>; 2], shapes: &HashMap<String, Sha
             "it is for another model: its factors {a:?} and {b:?} do not fit {name}, which is {:?}",
             shapes[name]
         ))
-    } else if name == EMBEDDINGS && !shapes.contains_key("output.weight") {
+    } else if name == EMBEDDINGS && !shapes.contains_key(OUTPUT_LAYER) {
         Err("it changes embeddings that are this model's output layer too, which llama.cpp cannot apply"
             .into())
     } else {

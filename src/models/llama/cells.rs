@@ -1,20 +1,27 @@
 //! A count of the cells in use in a unified cache, which llama.cpp does not report.
 //!
-//! A step that is split into several calls must be known to fit before the first of them.
+//! When a step is split into several passes, we must know before the first pass that all of them will fit.
 
 use std::ops::Range;
 
-/// Which cell holds each token of each sequence. The numbers are ours, not llama.cpp's.
-pub(super) struct Cells {
+/// Which cell holds each token of each sequence. The cells' numbers are our own, and differ from llama.cpp's.
+pub(super) struct CellUsage {
     n_cells: usize,
-    /// Each token's position and cell.
-    sequences: Vec<Vec<(u32, u32)>>,
+    /// The tokens of each sequence, in the order of their positions.
+    sequences: Vec<Vec<CachedToken>>,
     /// For each cell that was ever used, the number of sequences that share it.
     users: Vec<u16>,
+    /// The cells that were used once and are free again.
     free: Vec<u32>,
 }
 
-impl Cells {
+#[derive(Clone, Copy)]
+struct CachedToken {
+    position: u32,
+    cell: u32,
+}
+
+impl CellUsage {
     pub(super) fn new(n_cells: usize, n_seq_max: usize) -> Self {
         Self { n_cells, sequences: vec![Vec::new(); n_seq_max], users: Vec::new(), free: Vec::new() }
     }
@@ -30,24 +37,27 @@ impl Cells {
             self.users.len() as u32 - 1
         });
         self.users[cell as usize] = seqs.len() as u16;
-        seqs.iter().for_each(|&seq| self.sequences[seq].push((position as u32, cell)));
+        seqs.iter()
+            .for_each(|&seq| self.sequences[seq].push(CachedToken { position: position as u32, cell }));
     }
 
-    /// Takes positions out of a sequence, and moves the later ones up.
+    /// Removes a range of positions from a sequence, and lowers the later positions to close the gap.
     pub(super) fn remove(&mut self, seq: usize, positions: Range<usize>) {
-        let cells = &mut self.sequences[seq];
+        let tokens = &mut self.sequences[seq];
         let [start, end] = [positions.start, positions.end]
-            .map(|bound| cells.partition_point(|&(at, _)| (at as usize) < bound));
-        cells[end..].iter_mut().for_each(|(at, _)| *at -= positions.len() as u32);
-        for (_, cell) in cells.drain(start..end) {
+            .map(|bound| tokens.partition_point(|token| (token.position as usize) < bound));
+        tokens[end..].iter_mut().for_each(|token| token.position -= positions.len() as u32);
+        for CachedToken { cell, .. } in tokens.drain(start..end) {
             self.users[cell as usize] -= 1;
-            self.free.extend((self.users[cell as usize] == 0).then_some(cell));
+            if self.users[cell as usize] == 0 {
+                self.free.push(cell);
+            }
         }
     }
 
     /// Lets the empty sequence `to` share the cells of `from`.
     pub(super) fn share(&mut self, from: usize, to: usize) {
         self.sequences[to] = self.sequences[from].clone();
-        self.sequences[to].iter().for_each(|&(_, cell)| self.users[cell as usize] += 1);
+        self.sequences[to].iter().for_each(|token| self.users[token.cell as usize] += 1);
     }
 }

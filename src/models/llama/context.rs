@@ -1,4 +1,4 @@
-//! A `llama_context` with the head in its graph.
+//! The [`Engine`] that runs a model through llama.cpp: a `llama_context` whose graph ends in our sampling [`Head`].
 
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -8,8 +8,8 @@ use ggml_sys as sys;
 
 use super::batch::RawBatch;
 use super::hook::Hook;
-use super::memory::Memory;
-use super::options::Options;
+use super::memory::SequenceMemory;
+use super::options::ContextOptions;
 use super::reproducible::Rewriter;
 use super::screen::{ScreenPolicy, kernel_of};
 use super::{Layers, Model, header, mtp, passes, reason, thrown};
@@ -23,26 +23,34 @@ use crate::{
     Step, StepToken, Unscreened, Vocabulary,
 };
 
-// Fields drop in order: the context goes before all that it points to.
+/// The statuses of `llama_process` for success and for a full cache. Any other is a failure.
+const DECODE_OK: i32 = 0;
+const DECODE_NO_ROOM: i32 = 1;
+
+// Fields are dropped in the order of their declaration. `memory` and `batch` point into the context, so they come
+// before it, and the context comes before everything that it points to.
 pub(crate) struct LlamaEngine {
-    memory: Memory,
+    memory: SequenceMemory,
     batch: RawBatch,
-    context: Handle,
+    context: OwnedContext,
     adapters: Adapters,
     hook: Hook,
     head: Head,
+    /// Rewrites the graphs in reproducible mode.
     rewriter: Option<Arc<Rewriter>>,
-    /// The screen, or why the model has none. A layout can rule it out too.
+    /// The screen's policy, or the reason that the model cannot be screened. The layout may still rule screening out.
     policy: Result<ScreenPolicy, Unscreened>,
     threads: Threads,
     device: Device,
-    options: Options,
+    options: ContextOptions,
     params: ContextParams,
     /// See [`movable_caches`](super::rope::movable_caches).
     movable_caches: Result<usize, &'static str>,
     layers: Layers,
+    /// The hidden states of the last batch, once [`keep_states`](Self::keep_states) has asked for them.
     states: Option<HiddenStates>,
-    /// Whether the next pass will reserve again, and so free buffers.
+    /// Whether llama.cpp will reserve memory again in the next pass. That frees buffers, after which the RPC client
+    /// must forget its graphs.
     will_reserve: bool,
 }
 
@@ -53,22 +61,23 @@ unsafe impl Send for LlamaEngine {}
 impl LlamaEngine {
     pub(crate) fn new(model: &Model, layers: Layers, layout: &Layout, params: ContextParams) -> Result<Self> {
         let _span = tracing::info_span!("new_context").entered();
-        let options = Options::new(model, layers, &params)?;
+        let options = ContextOptions::new(model, layers, &params)?;
         let n_seq_max = options.limits.n_seq_max;
         let mut threads = params.start_threads(usize::MAX)?;
         let _lock = model.lock();
 
-        let refusal = match params.screen {
+        let why_unscreened = match params.screen {
             Screen::Off => Some(Unscreened::Off),
             Screen::Auto | Screen::On => (!model.devices().is_empty()).then_some(Unscreened::Device),
         };
-        if let (Screen::On, Some(reason)) = (params.screen, &refusal) {
+        if let (Screen::On, Some(reason)) = (params.screen, &why_unscreened) {
             return Err(Error::Unscreened(reason.clone()));
         }
         let make_head = Box::new(head_maker(model, layout, &options, &params));
         let rewriter =
             params.reproducible.then(|| Rewriter::new(threads.count()).map(Arc::new)).transpose()?;
-        let hook = Hook::new(n_seq_max, options.n_shares(), refusal.is_none(), rewriter.clone(), make_head);
+        let hook =
+            Hook::new(n_seq_max, options.n_shares(), why_unscreened.is_none(), rewriter.clone(), make_head);
         let mut samplers = hook.configs();
         let raw = sys::llama_context_params {
             samplers: samplers.as_mut_ptr(),
@@ -81,7 +90,7 @@ impl LlamaEngine {
             let _adapter_list = model.adapter_list().read();
             super::create(|| sys::llama_init_from_model(model.raw(), raw))
         };
-        let context = raw.map(|raw| Handle { raw, model: model.clone() });
+        let context = raw.map(|raw| OwnedContext { raw, model: model.clone() });
         rpc::forget_graphs(model.devices());
         hook.take_error()?;
         let context = context.map_err(Error::Backend)?;
@@ -89,7 +98,7 @@ impl LlamaEngine {
         // SAFETY: the context is valid, and the engine drops it after `memory` and before `threads`.
         let (memory, n_rs_seq) = unsafe {
             sys::llama_attach_threadpool(context.raw(), threads.raw(), threads.raw());
-            (Memory::new(context.raw(), options.kind, n_seq_max), sys::llama_n_rs_seq(context.raw()))
+            (SequenceMemory::new(context.raw(), options.kind, n_seq_max), sys::llama_n_rs_seq(context.raw()))
         };
         let (Some(memory), Some((head, device)), true) = (memory, hook.take_head(), hook.is_attached())
         else {
@@ -101,7 +110,7 @@ impl LlamaEngine {
         }
         check_screenable(&head, params.screen)?;
         let layer = hook.screen().and_then(|screen| screen.layer.clone());
-        let layer = layer.unwrap_or(Err(refusal.unwrap_or(Unscreened::Off)));
+        let layer = layer.unwrap_or(Err(why_unscreened.unwrap_or(Unscreened::Off)));
         let policy = layer.and_then(|layer| ScreenPolicy::new(params.screen, model, layer, &mut threads));
         if let (Screen::On, Err(reason)) = (params.screen, &policy) {
             return Err(Error::Unscreened(reason.clone()));
@@ -132,8 +141,8 @@ impl LlamaEngine {
         self.context.raw()
     }
 
-    /// Keeps the hidden states of each batch from now on. That changes the graph, so it reserves again for `layout`,
-    /// which is the one that it has.
+    /// Keeps the hidden states of each later batch. That changes the graph, so the layout is set again to make
+    /// llama.cpp reserve for it. `layout` must be the current one.
     pub(crate) fn keep_states(&mut self, layout: &Layout) -> Result<()> {
         if self.states.is_none() {
             self.set_layout(layout)?;
@@ -144,7 +153,8 @@ impl LlamaEngine {
         Ok(())
     }
 
-    /// Refuses to be the target of the MTP layers in `model` unless it is a model of their kind.
+    /// Checks that the MTP layers in `model` can draft from this engine's hidden states. The two models must have the
+    /// same architecture, width and number of tokens.
     pub(crate) fn check_feeds(&self, model: &Model) -> Result<()> {
         let describe = |model: &Model| {
             let architecture = model.metadata("general.architecture").unwrap_or_default();
@@ -159,7 +169,7 @@ impl LlamaEngine {
         }
     }
 
-    /// The screen, unless the model, the layout or the newest graph rules it out.
+    /// The screen's policy, or the reason that the model, the layout or the newest graph rules screening out.
     fn check_screen(&self) -> Result<&ScreenPolicy, Unscreened> {
         let policy = self.policy.as_ref().map_err(Clone::clone)?;
         kernel_of(&self.head.subgraph())?;
@@ -167,7 +177,8 @@ impl LlamaEngine {
         Ok(policy)
     }
 
-    /// Starts computing `tokens`, of which there is at least one.
+    /// Starts computing `tokens`, of which there is at least one. Also records their cells, and their hidden states if
+    /// those are kept.
     fn run<'a>(&mut self, tokens: impl Iterator<Item = StepToken<'a>> + Clone) -> Result<()> {
         let width =
             self.states.as_ref().filter(|_| self.layers == Layers::Mtp).map_or(0, HiddenStates::width);
@@ -176,21 +187,19 @@ impl LlamaEngine {
                 "an MTP layer reads a token only with the hidden state before it",
             ));
         }
-        self.start(tokens.clone())?;
-        self.memory.count(tokens.clone());
-        let context = self.context.raw();
+        self.submit(tokens.clone())?;
+        self.memory.count_cells(tokens.clone());
+        let Some(states) = &mut self.states else { return Ok(()) };
         // SAFETY: the states are this context's, and it has just decoded the tokens.
-        self.states
-            .as_mut()
-            .map_or(Ok(()), |states| unsafe { mtp::read_states(context, self.layers, tokens, states) })
+        unsafe { mtp::read_states(self.context.raw(), self.layers, tokens, states) }
     }
 
-    /// Hands llama.cpp one batch. Returns the errors that it logged even so.
-    fn start<'a>(&mut self, tokens: impl Iterator<Item = StepToken<'a>> + Clone) -> Result<Vec<String>> {
+    /// Hands llama.cpp one batch. On success, returns any errors that llama.cpp logged without failing.
+    fn submit<'a>(&mut self, tokens: impl Iterator<Item = StepToken<'a>> + Clone) -> Result<Vec<String>> {
         self.hook.clear();
         let is_causal =
             tokens.clone().next().and_then(|token| token.span).is_none_or(|span| span.shape().is_causal);
-        let batch = self.batch.fill(tokens.inspect(|token| self.hook.expect(token)))?;
+        let batch = self.batch.fill(tokens.inspect(|token| self.hook.announce(token)))?;
         let (context, _adapter_list) = (self.context.raw(), self.context.model.adapter_list().read());
         let (status, errors) = capture_errors(|| {
             // SAFETY: the batch was checked against the limits, and one that is not causal fits a pass.
@@ -206,13 +215,13 @@ impl LlamaEngine {
         }
         self.hook.take_error()?;
         match status.map_err(thrown)? {
-            0 => self.hook.check_done().map(|()| errors),
-            1 => Err(Error::CacheFull),
+            DECODE_OK => self.hook.check_done().map(|()| errors),
+            DECODE_NO_ROOM => Err(Error::CacheFull),
             _ => Err(Error::Backend(reason(&errors))),
         }
     }
 
-    /// Waits for what was started, and tells whether it failed since.
+    /// Waits for the submitted passes, and reports any failure while they ran.
     fn wait(&mut self) -> Result<()> {
         // SAFETY: the context is valid.
         let finished = sys::catch(|| unsafe { sys::llama_synchronize(self.context.raw()) });
@@ -220,21 +229,19 @@ impl LlamaEngine {
         finished.map_err(thrown).and(computed)
     }
 
+    /// Runs a step as the passes that [`passes::split`] cuts it into.
     fn run_split(&mut self, step: &Step<'_>) -> Result<()> {
         self.memory.begin_step(step.n_tokens())?;
-        let Options { kind, limits, raw } = self.options;
-        for (index, pass) in
-            passes::split(step.tokens(), kind, limits.n_seq_max, raw.n_ubatch as usize).iter().enumerate()
-        {
+        let ContextOptions { kind, limits, raw } = self.options;
+        let passes = passes::split(step.tokens(), kind, limits.n_seq_max, raw.n_ubatch as usize);
+        for (index, pass) in passes.iter().enumerate() {
             if let Err(error) = self.run(pass.iter().copied()) {
                 self.memory.forget_snapshots();
-                // A full cache promises that nothing has changed.
-                let late = index > 0 && matches!(error, Error::CacheFull);
-                return Err(if late {
-                    Error::Backend("llama.cpp ran out of room within a batch".into())
-                } else {
-                    error
-                });
+                // `CacheFull` promises the caller that nothing has changed, which is untrue after the first pass.
+                if index > 0 && matches!(error, Error::CacheFull) {
+                    return Err(Error::Backend("llama.cpp ran out of room within a batch".into()));
+                }
+                return Err(error);
             }
             self.memory.record_pass(pass);
         }
@@ -263,13 +270,14 @@ impl Engine for LlamaEngine {
         check_screenable(&head, self.params.screen)?;
 
         let mut head = Some(head);
-        let made = move |_: &Device| Ok(head.take().expect("the head is taken before any graph is built"));
+        let make_head =
+            move |_: &Device| Ok(head.take().expect("the head is taken before any graph is built"));
         let hook = Hook::new(
             self.options.limits.n_seq_max,
             self.options.n_shares(),
             self.policy.is_ok(),
             self.rewriter.clone(),
-            Box::new(made),
+            Box::new(make_head),
         );
         for config in hook.configs() {
             // SAFETY: the sampler is a fresh chain, which the engine keeps until it is replaced.
@@ -285,9 +293,9 @@ impl Engine for LlamaEngine {
         let _lock = self.context.model.lock();
         self.states.iter_mut().for_each(HiddenStates::clear);
         self.head.upload()?;
-        let screens = self.check_screen().is_ok();
-        if let (true, Ok(policy), Some(nodes)) = (screens, &mut self.policy, self.hook.screen()) {
-            policy.open(&nodes.screener, &self.head, &mut self.threads);
+        let may_screen = self.check_screen().is_ok();
+        if let (true, Ok(policy), Some(nodes)) = (may_screen, &mut self.policy, self.hook.screen()) {
+            policy.begin_batch(&nodes.screener, &self.head, &mut self.threads);
         }
         let result = if self.options.kind.needs_splitting() || !step.batch.spans.is_empty() {
             self.run_split(step)
@@ -295,8 +303,8 @@ impl Engine for LlamaEngine {
             self.run(step.tokens())
         };
         let finished = self.wait();
-        if let (true, Ok(policy), Some(nodes)) = (screens, &mut self.policy, self.hook.screen()) {
-            policy.close(&nodes.screener.finish(), step.n_outputs(), &mut self.head.reports);
+        if let (true, Ok(policy), Some(nodes)) = (may_screen, &mut self.policy, self.hook.screen()) {
+            policy.end_batch(&nodes.screener.finish(), step.n_outputs(), &mut self.head.reports);
         }
         result.and(finished)
     }
@@ -346,14 +354,15 @@ impl Engine for LlamaEngine {
     fn discard(&mut self, seq: usize, range: Range<usize>, is_shared: bool) -> Result<()> {
         let _lock = self.context.model.lock();
         self.memory.discard(seq, range, is_shared)?;
-        // Nothing but a pass makes llama.cpp rotate the keys, so a token is decoded and taken back. It rotates them
-        // before it looks for room, and only logs a failure.
+        // llama.cpp rotates the moved keys only at the start of a pass, so a dummy token is decoded and then removed. A
+        // full cache does no harm, as the keys are rotated before it looks for room. If the rotation fails, llama.cpp
+        // only logs that.
         let (position, seqs) = (self.memory.len(seq), &[seq]);
         let place = Place { index: position, position, row: 0 };
         let token =
             StepToken { token: 0, position, seqs, output: None, history: &[], state: &[], place, span: None };
         self.will_reserve = true;
-        let started = self.start([token].into_iter());
+        let started = self.submit([token].into_iter());
         self.wait()?;
         self.memory.remove_from(seq, position);
         match started {
@@ -380,10 +389,11 @@ impl Engine for LlamaEngine {
     }
 
     fn set_adapters(&mut self, adapters: &Adapters) -> bool {
-        if self.adapters.is(adapters) {
+        if self.adapters.is_same_as(adapters) {
             return false;
         }
-        // SAFETY: they were checked, and the engine keeps them. No older graph runs again, as llama.cpp will reserve.
+        // SAFETY: the adapters were checked, and the engine keeps them. llama.cpp will reserve again, so no graph with
+        // the old adapters runs any more.
         unsafe { adapters.apply(self.context.raw()) };
         (self.adapters, self.will_reserve) = (adapters.clone(), true);
         self.rewriter.iter().for_each(|rewriter| rewriter.expect_another_graph());
@@ -409,10 +419,11 @@ fn check_screenable(head: &Head, screen: Screen) -> Result<()> {
     }
 }
 
+/// A function that makes the head for `layout`, given the device that turns out to hold the logits.
 fn head_maker(
     model: &Model,
     layout: &Layout,
-    options: &Options,
+    options: &ContextOptions,
     params: &ContextParams,
 ) -> impl Fn(&Device) -> Result<Head> + use<> {
     let head = HeadParams::new(options.limits.n_vocab, options.n_rows_max())
@@ -421,9 +432,10 @@ fn head_maker(
         .suppressed(model.suppressed_tokens())
         .uses_drawn_tokens(false)
         .indexed();
-    // A remote device claims every operation, so the scheduler could hand it a CPU kernel's address.
-    let (is_remote, form, layout) =
-        (model.devices().iter().any(Device::is_remote), params.form, layout.clone());
+    // A remote device claims to support every operation, so the scheduler could send it the kernel's custom node, whose
+    // function pointer means nothing on the server.
+    let is_remote = model.devices().iter().any(Device::is_remote);
+    let (form, layout) = (params.form, layout.clone());
     move |device| match form {
         Form::Kernel if is_remote => {
             Err(Error::invalid("form", form, "a model with a remote device cannot have it"))
@@ -434,18 +446,18 @@ fn head_maker(
 }
 
 /// Owns a `llama_context`, and keeps its model alive.
-struct Handle {
+struct OwnedContext {
     raw: NonNull<sys::llama_context>,
     model: Model,
 }
 
-impl Handle {
+impl OwnedContext {
     fn raw(&self) -> *mut sys::llama_context {
         self.raw.as_ptr()
     }
 }
 
-impl Drop for Handle {
+impl Drop for OwnedContext {
     fn drop(&mut self) {
         let _lock = self.model.lock();
         // SAFETY: the context is ours.

@@ -8,7 +8,8 @@ use super::Model;
 use crate::engine::HiddenStates;
 use crate::{Error, Result, StepToken};
 
-/// llama.cpp has a graph for these architectures' layers. For others it would build the main graph on the wrong cache.
+/// The architectures for whose MTP layers llama.cpp has a graph. For any other it would build the main graph on the
+/// wrong cache.
 pub(super) const ARCHITECTURES: [&str; 15] = [
     "bailingmoe3",
     "cohere2moe",
@@ -30,7 +31,7 @@ pub(super) const ARCHITECTURES: [&str; 15] = [
 /// Which of a model's layers a context runs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Layers {
-    /// All but those for MTP.
+    /// All layers except the MTP layers.
     #[default]
     Main,
     /// The first MTP layer. Each token comes with the hidden state of the one before it.
@@ -62,7 +63,7 @@ impl Layers {
     }
 }
 
-/// Has a context of `model` keep hidden states from now on, and returns an empty list for them.
+/// Makes a context of `model` keep the hidden states of its later passes, and returns an empty list to read them into.
 ///
 /// # Safety
 /// The context is valid, and runs `layers`.
@@ -78,6 +79,7 @@ pub(super) unsafe fn keep_states(
     }
 }
 
+/// The number of values in a hidden state.
 pub(super) fn state_width(model: &Model) -> usize {
     // SAFETY: the model is valid.
     unsafe { sys::llama_model_n_embd_out(model.raw()) as usize }
@@ -85,8 +87,8 @@ pub(super) fn state_width(model: &Model) -> usize {
 
 /// Adds the states of a pass to `states`.
 ///
-/// Some MTP graphs give a state for each token, and others for each output. So such a pass gives them only if those
-/// are the same.
+/// Some MTP graphs give a state for each token, and others one for each output. So the states of an MTP pass are read
+/// only if every token is an output.
 ///
 /// # Safety
 /// The context is the one that `states` was made for, and has just decoded `tokens`.

@@ -1,11 +1,11 @@
-//! [`ContextParams`] in llama.cpp's terms, with a check for each value that it would abort on.
+//! Translates [`ContextParams`] to llama.cpp's parameters, and refuses each value that llama.cpp would abort on.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use ggml_sys as sys;
 
-use super::memory::Kind;
+use super::memory::MemoryKind;
 use super::{Layers, Model, rope};
 use crate::{CacheType, ContextParams, Error, Irreproducible, Limits, Result};
 
@@ -16,13 +16,13 @@ const CACHE_GRANULE: usize = 256;
 const DEFAULT_UBATCH: usize = 512;
 
 /// A context's checked options.
-pub(super) struct Options {
+pub(super) struct ContextOptions {
     pub raw: sys::llama_context_params,
     pub limits: Limits,
-    pub kind: Kind,
+    pub kind: MemoryKind,
 }
 
-impl Options {
+impl ContextOptions {
     pub(super) fn new(model: &Model, layers: Layers, params: &ContextParams) -> Result<Self> {
         layers.check(model)?;
         let mut limits = params.limits(model.vocabulary().n_tokens())?;
@@ -35,7 +35,7 @@ impl Options {
             ));
         }
         let n_cells = limits.n_ctx.next_multiple_of(CACHE_GRANULE);
-        let kind = Kind::new(model, layers, params);
+        let kind = MemoryKind::new(model, layers, params);
         if params.reproducible {
             check_reproducible(model, params, kind)?;
             check_rope_factors(model, if kind.unified { n_cells } else { n_cells / n_seq_max })?;
@@ -53,7 +53,8 @@ impl Options {
         }
         limits.n_batch = limits.n_batch.min(n_cells);
 
-        // llama.cpp reserves for a token of every sequence, and keeps a rewindable tail in one pass.
+        // A micro-batch must hold a token of every sequence, which llama.cpp reserves for. With snapshots it must also
+        // hold all the tokens that can be rewound, which llama.cpp keeps in one pass.
         let least = n_seq_max.max(if kind.n_snapshots > 0 { kind.n_snapshots.saturating_add(2) } else { 1 });
         if least > n_cells {
             return Err(Error::invalid("n_rs_seq", kind.n_snapshots, "must be at least 2 less than n_ctx"));
@@ -136,15 +137,16 @@ impl Options {
         self.raw.n_outputs_max as usize
     }
 
-    /// How many times llama.cpp's graphs have room for what one sampler makes.
+    /// llama.cpp sizes its graphs for this many times the nodes of one sampler: once for each sequence, and once more
+    /// for each output after the first.
     pub(super) fn n_shares(&self) -> usize {
         (self.raw.n_seq_max + self.raw.n_outputs_max.min(self.raw.n_ubatch) - 1) as usize
     }
 }
 
 /// Refuses what rules out reproducible logits, as far as that is known before there is a graph.
-fn check_reproducible(model: &Model, params: &ContextParams, kind: Kind) -> Result<()> {
-    /// Has ggml take a kernel for wide batches at every width.
+fn check_reproducible(model: &Model, params: &ContextParams, kind: MemoryKind) -> Result<()> {
+    /// An environment variable that makes ggml use its tiled kernel, which is meant for wide batches, for every batch.
     const FORCE_TILES: &str = "GGML_CPU_TILED_MM_FORCE";
     let setting = |name, value: &dyn Display| {
         Err(Error::invalid(name, value, "cannot be combined with `reproducible`"))
@@ -162,7 +164,8 @@ fn check_reproducible(model: &Model, params: &ContextParams, kind: Kind) -> Resu
     }
 }
 
-/// llama.cpp picks a LongRoPE model's factors by the cells for one sequence. They must be those of its full context.
+/// llama.cpp picks a LongRoPE model's short or long factors by the number of cells for one sequence. So that the logits
+/// do not depend on `n_ctx`, this refuses a number that picks other factors than the model's full context does.
 fn check_rope_factors(model: &Model, n_cells: usize) -> Result<()> {
     let Some(limit) = model.contents().short_rope_limit else { return Ok(()) };
     let is_long = model.n_ctx_train() > limit;
@@ -189,7 +192,7 @@ fn ggml_type(cache_type: Option<CacheType>) -> sys::ggml_type {
     }
 }
 
-/// A quantised key must be whole blocks. llama.cpp checks that only with flash attention.
+/// Checks that a key is a whole number of the cache type's blocks. llama.cpp checks that only with flash attention.
 fn check_key_blocks(model: &Model, type_k: sys::ggml_type, name: Option<CacheType>) -> Result<()> {
     // SAFETY: the type and the model are valid.
     let (block, n_embd, n_head) = unsafe {

@@ -44,9 +44,9 @@ pub enum LoadMode {
 }
 
 #[derive(Clone)]
-struct Progress(Arc<dyn Fn(f32) -> bool + Send + Sync>);
+struct ProgressCallback(Arc<dyn Fn(f32) -> bool + Send + Sync>);
 
-impl fmt::Debug for Progress {
+impl fmt::Debug for ProgressCallback {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("..")
     }
@@ -67,7 +67,7 @@ pub struct ModelParams {
     load_mode: LoadMode,
     check_tensors: bool,
     pub(super) load_mtp: bool,
-    progress: Option<Progress>,
+    progress: Option<ProgressCallback>,
 }
 
 impl ModelParams {
@@ -78,7 +78,8 @@ impl ModelParams {
         Self { devices: Some(devices.into_iter().collect()), ..self }
     }
 
-    /// How many layers leave the CPU (`-ngl`). The output layer, and sampling with it, goes first.
+    /// How many layers are offloaded from the CPU (`-ngl`). The output layer is offloaded first, and sampling moves
+    /// with it.
     pub fn n_gpu_layers(self, n: usize) -> Self {
         Self { n_gpu_layers: Some(n), ..self }
     }
@@ -124,7 +125,7 @@ impl ModelParams {
 
     /// Calls `progress` with the fraction loaded, from 0 to 1. If it returns `false`, loading fails.
     pub fn on_progress(self, progress: impl Fn(f32) -> bool + Send + Sync + 'static) -> Self {
-        Self { progress: Some(Progress(Arc::new(progress))), ..self }
+        Self { progress: Some(ProgressCallback(Arc::new(progress))), ..self }
     }
 
     /// The devices that take layers, after checking every option against them.
@@ -140,7 +141,8 @@ impl ModelParams {
             return Err(Error::invalid("devices", &devices[twice], "must not be named twice"));
         }
         let n = devices.len();
-        // SAFETY: no preconditions. One of the scheduler's places goes to the CPU, one to an accelerator.
+        // The scheduler also needs one backend for the CPU, and one for an accelerator.
+        // SAFETY: no preconditions.
         let max = unsafe { sys::llama_max_devices() } - 2;
         if n > max {
             return Err(Error::invalid("devices", n, format!("must be at most {max}")));
@@ -172,7 +174,8 @@ impl ModelParams {
         }
     }
 
-    /// Calls `load` with these options in llama.cpp's form. Also tells whether loading was cancelled.
+    /// Calls `load` with these options in llama.cpp's form. Returns its result, and whether the progress callback
+    /// cancelled it.
     pub(super) fn with_raw<T>(
         &self,
         devices: &[Device],
@@ -196,7 +199,7 @@ impl ModelParams {
             if self.split_mode == SplitMode::None { Vec::new() } else { self.tensor_split.clone() };
         // SAFETY: no preconditions.
         shares.resize(unsafe { sys::llama_max_devices() }, 0.0);
-        let mut reporter = Reporter { progress: self.progress.as_ref(), go_on: Ok(true) };
+        let mut reporter = ProgressReporter { progress: self.progress.as_ref(), should_continue: Ok(true) };
 
         let result = load(sys::llama_model_params {
             devices: devices.as_mut_ptr(),
@@ -222,11 +225,11 @@ impl ModelParams {
             // SAFETY: no preconditions.
             ..unsafe { sys::llama_model_default_params() }
         });
-        Ok((result, !reporter.go_on.unwrap_or_else(|panic| panic::resume_unwind(panic))))
+        Ok((result, !reporter.should_continue.unwrap_or_else(|panic| panic::resume_unwind(panic))))
     }
 }
 
-/// The discrete GPUs, or else the integrated ones, each once even if two backends offer it.
+/// The discrete GPUs, each once even if two backends offer it. If there are none, the first integrated GPU.
 fn local_gpus() -> Vec<Device> {
     let all: Vec<_> = Device::local().collect();
     let of_kind = |kind| all.iter().filter(move |device| device.kind() == kind).cloned();
@@ -242,17 +245,18 @@ fn local_gpus() -> Vec<Device> {
     if discrete.is_empty() { of_kind(sys::GGML_BACKEND_DEVICE_TYPE_IGPU).take(1).collect() } else { discrete }
 }
 
-struct Reporter<'a> {
-    progress: Option<&'a Progress>,
-    /// The callback's last answer, or its panic, which waits until llama.cpp has returned.
-    go_on: thread::Result<bool>,
+/// The data behind the progress callback that llama.cpp is given.
+struct ProgressReporter<'a> {
+    progress: Option<&'a ProgressCallback>,
+    /// The callback's last answer, or its panic, which is resumed once llama.cpp has returned.
+    should_continue: thread::Result<bool>,
 }
 
 unsafe extern "C-unwind" fn report(fraction: f32, data: *mut c_void) -> bool {
     // SAFETY: `data` is the reporter in `with_raw`, and llama.cpp calls this only while loading.
-    let reporter = unsafe { &mut *data.cast::<Reporter<'_>>() };
-    if let (Some(Progress(progress)), Ok(true)) = (reporter.progress, &reporter.go_on) {
-        reporter.go_on = panic::catch_unwind(AssertUnwindSafe(|| progress(fraction)));
+    let reporter = unsafe { &mut *data.cast::<ProgressReporter<'_>>() };
+    if let (Some(ProgressCallback(progress)), Ok(true)) = (reporter.progress, &reporter.should_continue) {
+        reporter.should_continue = panic::catch_unwind(AssertUnwindSafe(|| progress(fraction)));
     }
-    matches!(reporter.go_on, Ok(true))
+    matches!(reporter.should_continue, Ok(true))
 }

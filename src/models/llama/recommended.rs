@@ -9,7 +9,8 @@ use crate::{Error, Result, SamplingParams};
 impl Model {
     /// The sampling that the model's file recommends, in its `general.sampling.*` keys. Most files have none.
     ///
-    /// Nothing uses these values unasked. To put them under a request's own, use [`SamplingParams::with_defaults`].
+    /// These values are never applied automatically. To use them as the defaults of a request, call
+    /// [`SamplingParams::with_defaults`].
     ///
     /// # Errors
     /// [`Error::Model`] if a value is malformed or out of range.
@@ -30,7 +31,7 @@ impl Model {
                 path: self.path().into(),
                 reason: format!("its recommended sampling: {error}"),
             })?;
-        // A file may tune a sampler that it leaves to the user to switch on.
+        // A file may set a sampler's options without switching it on. The sampler then gets its neutral value.
         params.repetition_penalty = params.repetition_penalty.or(params.repeat_last_n.map(|_| 1.0));
         params.xtc_probability = params.xtc_probability.or(params.xtc_threshold.map(|_| 0.0));
         params.mirostat = params.mirostat.or(params.mirostat_tau.or(params.mirostat_eta).map(|_| 0));

@@ -1,4 +1,4 @@
-//! llama.cpp's tokenizer.
+//! llama.cpp's tokenizer, guarded against stack overflows and aborts, and the [`Vocabulary`] that is built from it.
 
 use std::ffi::CStr;
 use std::sync::Arc;
@@ -24,30 +24,36 @@ bitflags::bitflags! {
 
 /// The longest stretch of a text that a pre-tokenizer's regular expression may have to match at once.
 const MAX_STRETCH: usize = 1 << 20;
-/// libstdc++ matches by recursion, and takes up to about a third of this much stack for each character.
+/// The stack to allow for each byte of a stretch. libstdc++ matches regular expressions by recursion, and takes up to
+/// about a third of this for each character.
 const STACK_PER_BYTE: usize = 2048;
-/// What may be asked of the caller's own stack.
+/// How much of the calling thread's stack the tokenizer may use.
 const SPARE_STACK: usize = 256 << 10;
 
 /// A model's `llama_vocab`.
 #[derive(Clone)]
 pub(super) struct Vocab {
     weights: Arc<Weights>,
-    /// The blanks after which the pre-tokenizer starts a new word.
-    blanks: &'static [char],
+    /// The whitespace characters at which the pre-tokenizer starts a new word.
+    word_breaks: &'static [char],
 }
 
 impl Vocab {
     pub(super) fn new(weights: Arc<Weights>, pre_tokenizer: Option<&str>) -> Self {
-        // Of those that llama.cpp runs as regular expressions, this one alone has words with spaces in them.
-        Self { weights, blanks: if pre_tokenizer == Some("exaone-moe") { &['\n'] } else { &[' ', '\n'] } }
+        // Of the pre-tokenizers that llama.cpp runs as regular expressions, only EXAONE MoE's lets a word contain
+        // spaces.
+        Self {
+            weights,
+            word_breaks: if pre_tokenizer == Some("exaone-moe") { &['\n'] } else { &[' ', '\n'] },
+        }
     }
 
-    /// llama.cpp's tokens. A text that could overflow this thread's stack is split on a thread of its own.
+    /// Tokenizes as llama.cpp does. A text that could overflow this thread's stack is tokenized on a new thread with a
+    /// larger one.
     pub(super) fn tokenize(&self, text: &str, flags: TokenizeFlags) -> Result<Vec<Token>> {
         // SAFETY: the vocabulary is valid.
         let uses_regex = unsafe { sys::llama_vocab_type(self.raw()) } == sys::LLAMA_VOCAB_TYPE_BPE;
-        let stretch = if uses_regex { longest_stretch(text, self.blanks) } else { 0 };
+        let stretch = if uses_regex { longest_stretch(text, self.word_breaks) } else { 0 };
         if stretch > MAX_STRETCH {
             let rule =
                 format!("has {stretch} bytes without a break between words, and the limit is {MAX_STRETCH}");
@@ -67,6 +73,7 @@ impl Vocab {
         })
     }
 
+    /// Calls `llama_tokenize` on this thread.
     fn tokenize_here(&self, text: &str, flags: TokenizeFlags) -> Result<Vec<Token>> {
         let fail = |rule: &str| refusal(text, rule);
         let len = i32::try_from(text.len()).map_err(|_| fail("must be shorter than 2 GiB"))?;
@@ -106,7 +113,7 @@ impl Vocab {
         };
         let guard =
             ["\u{2}", "\n"].into_iter().find(|guard| spelling(guard) == format!(" {guard}").as_bytes());
-        let tokenizer = Continuation { vocab: self.clone(), guard, byte_tokens };
+        let tokenizer = ContinuationTokenizer { vocab: self.clone(), guard, byte_tokens };
         Vocabulary::with_infill(tokens, tokenizer, self.infill_markers())
     }
 
@@ -147,6 +154,7 @@ impl Vocab {
         unsafe { sys::llama_vocab_n_tokens(self.raw()) as Token }
     }
 
+    /// `None` for an id outside the vocabulary, such as the one that llama.cpp uses for a missing token.
     fn token(&self, id: sys::llama_token) -> Option<Token> {
         Token::try_from(id).ok().filter(|&token| token < self.len())
     }
@@ -171,6 +179,7 @@ impl Vocab {
         token as sys::llama_token
     }
 
+    /// A token's bytes and kind. The bytes of an end or control token are its name.
     fn describe(&self, token: Token) -> (Vec<u8>, TokenKind) {
         let piece = self.piece(token);
         // SAFETY: the id is in range, and the vocabulary owns the text.
@@ -207,7 +216,8 @@ impl Vocab {
         }
     }
 
-    /// Whether `token` marks the parts of a conversation, although llama.cpp finds it in any text.
+    /// Whether `token` is a chat marker such as `<|start|>` that llama.cpp treats as user-defined, and so matches in
+    /// any text, even without [`TokenizeFlags::PARSE_SPECIAL`].
     pub(super) fn is_marker(&self, token: Token) -> bool {
         self.is_user_defined(token) && matches!(*self.piece(token), [b'<', b'|', .., b'|', b'>'])
     }
@@ -223,29 +233,34 @@ fn refusal(text: &str, rule: &str) -> Error {
     Error::invalid("text", format!("{} bytes", text.len()), rule)
 }
 
-/// The most bytes between two of `blanks` that each come before a letter or a digit.
-fn longest_stretch(text: &str, blanks: &[char]) -> usize {
+/// The length in bytes of the longest stretch of `text` without a break. A break is one of `word_breaks` followed by a
+/// letter or a digit.
+fn longest_stretch(text: &str, word_breaks: &[char]) -> usize {
     let starts_word = |&(at, _): &(usize, &str)| text[at + 1..].starts_with(char::is_alphanumeric);
-    let breaks = text.match_indices(blanks).filter(starts_word).map(|(at, _)| at).chain([text.len()]);
+    let breaks = text.match_indices(word_breaks).filter(starts_word).map(|(at, _)| at).chain([text.len()]);
     breaks.scan(0, |start, at| Some(at - std::mem::replace(start, at))).max().unwrap_or(0)
 }
 
 /// Tokenizes the middle of a text, so that the tokens' bytes are exactly the text.
 ///
-/// llama.cpp adds spaces, replaces broken UTF-8 and drops bytes that it has no token for, so its
-/// tokens are kept only as far as they spell the text.
-struct Continuation {
+/// llama.cpp adds spaces, replaces broken UTF-8 and drops bytes that it has no token for. So its tokens are kept only
+/// as far as they spell the text, and tokenizing restarts from there. A byte that llama.cpp cannot spell gets its own
+/// byte token.
+struct ContinuationTokenizer {
     vocab: Vocab,
-    /// If the tokenizer adds a leading space: a character that takes the space, and joins no token.
+    /// Set if the tokenizer adds a leading space. This character is then put before the text, so that the space comes
+    /// before the guard and both can be dropped. It is one that does not merge with the text after it.
     guard: Option<&'static str>,
+    /// For each byte, the text token that is just that byte.
     byte_tokens: Vec<Option<Token>>,
 }
 
-impl Continuation {
-    /// After a restart the text is taken in windows, or many restarts would take quadratic time.
+impl ContinuationTokenizer {
+    /// After a restart, at most this many bytes are tokenized at a time. Otherwise many restarts would take quadratic
+    /// time.
     const WINDOW: usize = 4096;
 
-    /// Appends the tokens of a start of `text`, and returns its length.
+    /// Appends the tokens that exactly spell a prefix of `text`, and returns that prefix's length, which may be 0.
     fn spell_start(&self, text: &str, tokens: &mut Vec<Token>) -> usize {
         let guard = self.guard.unwrap_or("");
         let Ok(found) = self.vocab.tokenize(&format!("{guard}{text}"), TokenizeFlags::empty()) else {
@@ -268,7 +283,7 @@ impl Continuation {
             }
             tokens.push(token);
             len += piece.len();
-            // Another space is added after such a token.
+            // llama.cpp adds another space after a user-defined token, so tokenizing must restart there.
             if self.guard.is_some() && self.vocab.is_user_defined(token) {
                 break;
             }
@@ -283,7 +298,7 @@ impl Continuation {
     }
 }
 
-impl Tokenizer for Continuation {
+impl Tokenizer for ContinuationTokenizer {
     fn tokenize(&self, mut text: &[u8]) -> Result<Vec<Token>> {
         let mut tokens = Vec::new();
         let mut window = text.len();
@@ -294,7 +309,7 @@ impl Tokenizer for Continuation {
                 len = 1;
             }
             text = &text[len..];
-            // Tokens start at spaces, so a cut there changes none.
+            // A window ends before a space where it can. Tokens start at spaces, so such a cut changes no token.
             let last_space =
                 text.get(..Self::WINDOW).and_then(|start| start.iter().rposition(|&byte| byte == b' '));
             window = last_space.filter(|&index| index > 0).unwrap_or(Self::WINDOW);

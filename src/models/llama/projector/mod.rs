@@ -19,11 +19,11 @@ use crate::files::{at, fingerprint};
 use crate::prompt::{Placeholder, Span, SpanShape};
 use crate::{ContextParams, Device, Error, Image, ImageError, Prompt, Result, Token};
 
-/// Projectors whose spans depend on what comes before them in the prompt.
-const UNSUPPORTED: [&str; 2] = ["deepseek4v", "hunyuanvl"];
+/// These types of projector are refused, because their spans depend on what comes before them in the prompt.
+const UNSUPPORTED_TYPES: [&str; 2] = ["deepseek4v", "hunyuanvl"];
 const LACKS_MARKERS: &str = "it is for another model: this one lacks the tokens that mark an image";
-/// The side of a square image that reaches any projector's limit.
-const LARGE: u32 = 4096;
+/// The side, in pixels, of a square image that is large enough to reach any projector's limit on tokens.
+const LARGE_IMAGE_SIDE: u32 = 4096;
 
 /// Options for [`Projector::load_with`].
 #[derive(Debug, Clone)]
@@ -79,9 +79,9 @@ impl ProjectorParams {
 #[derive(Clone)]
 pub struct Projector {
     encoder: Arc<Encoder>,
-    /// Of the file and the options, which together with an image decide its embeddings.
+    /// A digest of the file and the options, which together with an image decide its embeddings.
     digest: Hash,
-    /// By the image's digest, the latest last.
+    /// The prompts of the latest images, each with the image's digest. The most recent is last.
     remembered: Arc<Mutex<VecDeque<(Hash, Prompt)>>>,
     n_remembered: usize,
 }
@@ -116,21 +116,23 @@ impl Projector {
             return Err(Error::invalid("device of the projector", device, "must be on this machine"));
         }
         device.iter().try_for_each(Device::start)?;
-        let threads = params.threads.into_iter().fold(ContextParams::default(), ContextParams::threads);
+        let threads = match params.threads {
+            Some(n) => ContextParams::default().threads(n),
+            None => ContextParams::default(),
+        };
         let encoder = Encoder::load(model, path, device.as_ref(), threads.n_threads()?, max_tokens);
         let encoder = Arc::new(encoder.map_err(fail)?);
         let projector =
             Self { encoder, digest, remembered: Arc::default(), n_remembered: params.n_remembered };
 
-        let largest = projector.encoder.split([LARGE; 2], None).map_err(fail)?;
+        let largest = projector.encoder.split([LARGE_IMAGE_SIDE; 2], None).map_err(fail)?;
         let n_tokens: usize = largest
             .iter()
             .filter_map(|chunk| chunk.shape(&projector.encoder))
             .map(|shape| shape.n_tokens)
             .sum();
-        projector
-            .check_pairing(&kind, largest.iter().map(|chunk| chunk.markers().len()).sum())
-            .map_err(|reason| fail(reason.into()))?;
+        let n_markers = largest.iter().map(|chunk| chunk.markers().len()).sum();
+        projector.check_pairing(&kind, n_markers).map_err(|reason| fail(reason.into()))?;
         match max_tokens.filter(|&n| n_tokens > 2 * n) {
             Some(n) => {
                 let rule = format_args!(
@@ -144,10 +146,12 @@ impl Projector {
 
     /// The tokens of an image: its spans, with the markers that the model expects around and between them.
     ///
-    /// This decodes the image to check it, unless it is one of the latest. See [`Prompt::encode`] for the rest.
+    /// Unless the image is [remembered](ProjectorParams::remember), this decodes it to check it. The embeddings are
+    /// computed later: see [`Prompt::encode`].
     ///
     /// # Errors
-    /// [`Error::Image`] if the image is damaged. One whose size this projector cannot take may fail only when it is encoded.
+    /// [`Error::Image`] if the image is damaged. An image whose size this projector cannot take may fail only when it
+    /// is encoded.
     pub fn prompt(&self, image: &Image) -> Result<Prompt> {
         let known = self.remembered.lock().iter().find(|(digest, _)| *digest == image.digest()).cloned();
         let prompt = match known {
@@ -157,7 +161,8 @@ impl Projector {
                 prompt.map_err(|reason| image.error(ImageError::Refused(reason)))?
             }
         };
-        // An image that was left half encoded holds on to the pixels of its other spans.
+        // An image that was left half encoded holds on to the pixels of its other spans. So an image is forgotten if it
+        // has a span that is neither encoded nor in use.
         let is_worth_keeping = |span: &Arc<Span>| span.is_encoded() || Arc::strong_count(span) > 1;
         let mut remembered = self.remembered.lock();
         remembered
@@ -169,7 +174,7 @@ impl Projector {
         Ok(prompt)
     }
 
-    /// How many spans it has encoded so far. An image has one, or one for each tile.
+    /// How many spans the projector has encoded so far. An image has one span, or one for each tile.
     pub fn n_encoded(&self) -> usize {
         self.encoder.n_encoded.load(Ordering::Relaxed)
     }
@@ -179,8 +184,11 @@ impl Projector {
         self.encoder.model.id() == model.id()
     }
 
-    /// mtmd compares nothing but the two widths, which Gemma's and Qwen's models share with many others. Their projectors
-    /// put one marker on either side of an image, which another model would spell out.
+    /// Refuses a Gemma or Qwen projector that is for another model.
+    ///
+    /// mtmd checks only that the projector's width is the model's, and these models share their widths with many
+    /// others. Their projectors put one marker token on either side of an image, which another model's tokenizer would
+    /// split into several.
     fn check_pairing(&self, kind: &str, n_markers: usize) -> Result<(), &'static str> {
         if (kind.starts_with("gemma") || kind.starts_with("qwen")) && n_markers != 2 {
             Err(LACKS_MARKERS)
@@ -195,8 +203,11 @@ impl Projector {
     /// copy of them can take tens of megabytes however small the image is.
     fn lay_out(&self, image: &Image, size: [u32; 2]) -> Result<Prompt, String> {
         let digest = blake3::keyed_hash(self.digest.as_bytes(), image.digest().as_bytes());
-        let tiles =
-            Arc::new(Tiles { encoder: self.encoder.clone(), image: image.clone(), left: Mutex::default() });
+        let tiles = Arc::new(Tiles {
+            encoder: self.encoder.clone(),
+            image: image.clone(),
+            pending: Mutex::default(),
+        });
         let mut prompt = Prompt::default();
         for chunk in self.encoder.split(size, None)? {
             let (Some(shape), index) = (chunk.shape(&self.encoder), prompt.spans.len()) else {
@@ -216,26 +227,27 @@ impl Projector {
 struct Tiles {
     encoder: Arc<Encoder>,
     image: Image,
-    /// Empty until the first is needed.
-    left: Mutex<Vec<Option<Chunk>>>,
+    /// The pixels of each span, or `None` once it is encoded. The list is empty until the first span is needed.
+    pending: Mutex<Vec<Option<Chunk>>>,
 }
 
 impl Tiles {
+    /// The embeddings of span `index`, which was laid out with `shape`.
     fn encode(&self, index: usize, shape: SpanShape) -> Result<Vec<f32>> {
-        let (mut left, refused) = (self.left.lock(), |reason| self.image.error(ImageError::Refused(reason)));
-        if left.is_empty() {
+        let refused = |reason| self.image.error(ImageError::Refused(reason));
+        let mut pending = self.pending.lock();
+        if pending.is_empty() {
             let pixels = self.image.decode()?;
             let chunks = self.encoder.split(pixels.dimensions().into(), Some(&pixels)).map_err(refused)?;
-            left.extend(chunks.into_iter().filter(|chunk| chunk.shape(&self.encoder).is_some()).map(Some));
+            pending.extend(chunks.into_iter().filter(|chunk| chunk.shape(&self.encoder).is_some()).map(Some));
         }
-        let chunk = left
+        let chunk = pending
             .get(index)
             .and_then(Option::as_ref)
             .filter(|chunk| chunk.shape(&self.encoder) == Some(shape));
-        let embeddings = self
-            .encoder
-            .encode(chunk.ok_or_else(|| refused("it has miscounted its spans".into()))?, shape.n_tokens)?;
-        left[index] = None;
+        let chunk = chunk.ok_or_else(|| refused("it has miscounted its spans".into()))?;
+        let embeddings = self.encoder.encode(chunk, shape.n_tokens)?;
+        pending[index] = None;
         Ok(embeddings)
     }
 }
@@ -246,12 +258,12 @@ impl fmt::Debug for Projector {
     }
 }
 
-/// Saved sequences hold the result, so it must never change.
+/// Mixes `number` into a digest. Saved sequences hold the result, so this function must never change.
 fn digest_of(digest: Hash, number: usize) -> Hash {
     blake3::keyed_hash(digest.as_bytes(), &(number as u64).to_le_bytes())
 }
 
-/// The projector's type, if it is one for images that can be used.
+/// The projector's type. Fails if the file holds no encoder for images, or the type is not supported.
 fn kind_of(header: &Header) -> Result<String, String> {
     if header.flag("clip.has_vision_encoder") != Some(true) {
         return Err(
@@ -260,7 +272,7 @@ fn kind_of(header: &Header) -> Result<String, String> {
     }
     let kind = header.string("clip.projector_type").or(header.string("clip.vision.projector_type"));
     let kind = kind.unwrap_or_default().to_string_lossy().into_owned();
-    if UNSUPPORTED.contains(&&*kind) {
+    if UNSUPPORTED_TYPES.contains(&&*kind) {
         Err(format!("projectors of the type {kind} are not supported"))
     } else {
         Ok(kind)

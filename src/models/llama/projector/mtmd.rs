@@ -1,4 +1,4 @@
-//! The calls into mtmd.
+//! Safe wrappers around mtmd, llama.cpp's library for multimodal input.
 
 use std::path::Path;
 use std::ptr::{self, NonNull};
@@ -29,7 +29,7 @@ unsafe impl Send for Encoder {}
 unsafe impl Sync for Encoder {}
 
 impl Encoder {
-    /// The error is mtmd's reason.
+    /// Loads a projector onto `device`, or onto the CPU if there is none. The error is mtmd's reason.
     pub(super) fn load(
         model: &Model,
         path: &Path,
@@ -58,7 +58,8 @@ impl Encoder {
         unsafe { sys::mtmd_decode_use_mrope(self.raw.as_ptr()) }
     }
 
-    /// Has mtmd cut an image into markers and spans. Without pixels they can be counted, but not encoded.
+    /// Has mtmd cut an image into markers and spans. `pixels` are RGB bytes. Without them the chunks can be measured,
+    /// but not encoded.
     pub(super) fn split(
         &self,
         [width, height]: [u32; 2],
@@ -69,29 +70,24 @@ impl Encoder {
         let (chunks, errors) = capture_errors(|| unsafe {
             sys::catch_assertions(|| {
                 let bitmap = sys::mtmd_bitmap_init(width, height, pixels.map_or(ptr::null(), <[u8]>::as_ptr));
-                let bitmap = Owned(bitmap, sys::mtmd_bitmap_free);
-                let chunks = Owned(sys::mtmd_input_chunks_init(), sys::mtmd_input_chunks_free);
-                let part = sys::mtmd_input_part { text: ptr::null(), bitmap: bitmap.0 };
-                if sys::mtmd_tokenize_from_parts(self.raw.as_ptr(), chunks.0, &ptr::from_ref(&part), 1, false)
-                    != 0
-                {
+                let bitmap = Owned { raw: bitmap, free: sys::mtmd_bitmap_free };
+                let chunks = Owned { raw: sys::mtmd_input_chunks_init(), free: sys::mtmd_input_chunks_free };
+                let part = sys::mtmd_input_part { text: ptr::null(), bitmap: bitmap.raw };
+                let parts = &ptr::from_ref(&part);
+                if sys::mtmd_tokenize_from_parts(self.raw.as_ptr(), chunks.raw, parts, 1, false) != 0 {
                     return None;
                 }
-                let copy = |i| sys::mtmd_input_chunk_copy(sys::mtmd_input_chunks_get(chunks.0, i));
-                let n_chunks = sys::mtmd_input_chunks_size(chunks.0);
-                Some(
-                    (0..n_chunks)
-                        .map(|i| Chunk(Owned(copy(i), sys::mtmd_input_chunk_free)))
-                        .collect::<Vec<_>>(),
-                )
+                let copy = |i| {
+                    let raw = sys::mtmd_input_chunk_copy(sys::mtmd_input_chunks_get(chunks.raw, i));
+                    Chunk(Owned { raw, free: sys::mtmd_input_chunk_free })
+                };
+                let n_chunks = sys::mtmd_input_chunks_size(chunks.raw);
+                Some((0..n_chunks).map(copy).collect::<Vec<_>>())
             })
         });
         let chunks = chunks.map_err(|exception| exception.0)?.ok_or_else(|| reason(&errors))?;
-        if chunks
-            .iter()
-            .flat_map(Chunk::markers)
-            .any(|&marker| self.model.vocabulary().kind(marker as Token).is_none())
-        {
+        let is_unknown = |&marker: &sys::llama_token| self.model.vocabulary().kind(marker as Token).is_none();
+        if chunks.iter().flat_map(Chunk::markers).any(is_unknown) {
             return Err(LACKS_MARKERS.into());
         }
         match chunks.iter().filter_map(|chunk| chunk.shape(self)).map(|shape| shape.n_tokens).min() {
@@ -100,11 +96,12 @@ impl Encoder {
         }
     }
 
+    /// The embeddings of a span's chunk, which has `n_tokens` tokens.
     pub(super) fn encode(&self, chunk: &Chunk, n_tokens: usize) -> Result<Vec<f32>> {
         let (_running, context) = (self.running.lock(), self.raw.as_ptr());
         // SAFETY: the chunk is one of this context's images, and nothing else is encoding.
         let (status, errors) =
-            capture_errors(|| sys::catch(|| unsafe { sys::mtmd_encode_chunk(context, chunk.0.0) }));
+            capture_errors(|| sys::catch(|| unsafe { sys::mtmd_encode_chunk(context, chunk.0.raw) }));
         if status.map_err(thrown)? != 0 {
             return Err(Error::Backend(format!("an image could not be encoded: {}", reason(&errors))));
         }
@@ -136,9 +133,9 @@ pub(super) struct Chunk(Owned<sys::mtmd_input_chunk>);
 unsafe impl Send for Chunk {}
 
 impl Chunk {
-    /// `None` for markers.
+    /// The shape of the chunk's span. `None` if the chunk holds markers.
     pub(super) fn shape(&self, encoder: &Encoder) -> Option<SpanShape> {
-        let (chunk, context) = (self.0.0, encoder.raw.as_ptr());
+        let (chunk, context) = (self.0.raw, encoder.raw.as_ptr());
         // SAFETY: the chunk and the context are valid, and a position is asked only for a token that the image has.
         unsafe {
             let image = NonNull::new(sys::mtmd_input_chunk_get_tokens_image(chunk).cast_mut())?;
@@ -150,22 +147,26 @@ impl Chunk {
         }
     }
 
+    /// The chunk's marker tokens. There are none if it holds a span.
     pub(super) fn markers(&self) -> &[sys::llama_token] {
         let mut len = 0;
         // SAFETY: the chunk is valid, and owns that many tokens.
         unsafe {
-            let tokens = sys::mtmd_input_chunk_get_tokens_text(self.0.0, &mut len);
+            let tokens = sys::mtmd_input_chunk_get_tokens_text(self.0.raw, &mut len);
             if len == 0 { &[] } else { slice::from_raw_parts(tokens, len) }
         }
     }
 }
 
 /// One of mtmd's objects, with the function that frees it.
-struct Owned<T>(*mut T, unsafe extern "C-unwind" fn(*mut T));
+struct Owned<T> {
+    raw: *mut T,
+    free: unsafe extern "C-unwind" fn(*mut T),
+}
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         // SAFETY: the object is ours, and this is its own function.
-        unsafe { (self.1)(self.0) }
+        unsafe { (self.free)(self.raw) }
     }
 }

@@ -13,23 +13,29 @@ use crate::graph::{Gguf, OutputLayer, Threads};
 use crate::lower::cpu::screen::Sketch;
 use crate::{Error, Result, Unscreened};
 
-/// A model's copy, and the files that it may have to be made from.
+/// A model's low-bit copies of its output layers, and the files that repacked weights must be read from again.
 pub(in crate::models::llama) struct SharedSketch {
-    /// By the name of their weights. A multi-token-prediction layer may have a head of its own.
+    /// The copies, by the name of their weights. There can be several, since a multi-token-prediction layer may have an
+    /// output layer of its own.
     sketches: Mutex<HashMap<String, Arc<Sketch>>>,
-    /// Each shard, as it was when the model was loaded.
-    files: Vec<(PathBuf, Stamp)>,
+    /// Each shard's path, with its stamp from when the model was loaded.
+    files: Vec<(PathBuf, FileStamp)>,
 }
 
-/// A file's length, and when it was written if the system tells.
-type Stamp = (u64, Option<SystemTime>);
+/// A file's length and, if the system reports it, its time of modification. Another stamp means that the file has
+/// changed.
+#[derive(PartialEq)]
+struct FileStamp {
+    len: u64,
+    modified: Option<SystemTime>,
+}
 
-fn stamp(path: &Path) -> io::Result<Stamp> {
-    fs::metadata(path).map(|file| (file.len(), file.modified().ok()))
+fn stamp(path: &Path) -> io::Result<FileStamp> {
+    fs::metadata(path).map(|file| FileStamp { len: file.len(), modified: file.modified().ok() })
 }
 
 impl SharedSketch {
-    /// For the model that was just loaded from `shards`.
+    /// Stamps the `shards` that a model was just loaded from. No copy is made yet.
     pub(in crate::models::llama) fn new(shards: &[PathBuf]) -> Result<Self> {
         let file = |path: &PathBuf| {
             let file = std::path::absolute(path).and_then(|path| stamp(&path).map(|stamp| (path, stamp)));
@@ -38,11 +44,13 @@ impl SharedSketch {
         Ok(Self { sketches: Mutex::default(), files: shards.iter().map(file).collect::<Result<_>>()? })
     }
 
+    /// Whether the copy of `layer` is ready. This does not wait for a context that is making it.
     pub(super) fn is_made(&self, layer: &OutputLayer) -> bool {
         self.sketches.try_lock().is_some_and(|sketches| sketches.contains_key(&layer.name()))
     }
 
-    /// The copy of the model's `layer`. Contexts that want it at the same time wait for the first of them.
+    /// The copy of the model's `layer`, which is made on first use. Contexts that want it at the same time wait for the
+    /// first of them.
     pub(super) fn get(&self, layer: &OutputLayer, threads: &mut Threads) -> Result<Arc<Sketch>, Unscreened> {
         let mut sketches = self.sketches.lock();
         if let Some(sketch) = sketches.get(&layer.name()) {
@@ -59,7 +67,7 @@ impl SharedSketch {
                 Ok(())
             })
         } else {
-            // ggml cannot undo its repacking, so the rows are read again.
+            // ggml cannot undo its repacking, so the rows are read from the file again.
             let (file, start) = self.find_weights(&layer.name())?;
             Sketch::new(threads, shape, &|rows, out| {
                 layer.decode(&file.read(bytes(rows, start))?, out);
@@ -70,7 +78,8 @@ impl SharedSketch {
         Ok(sketches.entry(layer.name()).or_insert(Arc::new(sketch)).clone())
     }
 
-    /// The shard that has a tensor, and where in it that starts.
+    /// The shard that holds the tensor `name`, and the offset of its data there. Fails if a shard has changed since
+    /// loading.
     fn find_weights(&self, name: &str) -> Result<(Gguf, usize), Unscreened> {
         for (path, loaded) in &self.files {
             if stamp(path).ok().as_ref() != Some(loaded) {

@@ -12,10 +12,10 @@ use crate::lower::cpu::{KernelForm, Screener};
 use crate::program::Op;
 use crate::{Result, Unscreened};
 
-/// The nodes, and what the newest graph showed of the layer that they stand before.
+/// The screen's nodes, and the output layer that they precede in the newest graph.
 pub(in crate::models::llama) struct ScreenNodes {
     pub screener: Screener,
-    /// `None` before the first graph.
+    /// The newest graph's output layer, or the reason that it cannot be screened. `None` before the first graph.
     pub layer: Option<Result<Arc<OutputLayer>, Unscreened>>,
     is_reproducible: bool,
 }
@@ -28,8 +28,8 @@ impl ScreenNodes {
     /// Adds the subgraph as [`Subgraph::attach_raw`] does, and a screen too if the graph allows one.
     ///
     /// # Safety
-    /// As for that function, with `rows`. The graph is not allocated yet, no older one runs again, and the model
-    /// outlives every use of [`layer`](Self::layer).
+    /// As for [`Subgraph::attach_raw`], and `rows` is not null. The graph is not allocated yet, no older graph runs
+    /// again, and the model outlives every use of [`layer`](Self::layer).
     pub(in crate::models::llama) unsafe fn attach_with(
         &mut self,
         subgraph: &Subgraph,
@@ -67,7 +67,7 @@ impl ScreenNodes {
     }
 }
 
-/// The kernel, if it runs the whole chain as one node.
+/// The subgraph's CPU kernel, if that runs the whole chain as one node, as a screen requires.
 pub(in crate::models::llama) fn kernel_of(subgraph: &Subgraph) -> Result<&KernelForm, Unscreened> {
     match &subgraph.0.lowering {
         Lowering::Kernel(_) if subgraph.0.program.ops.contains(&Op::Tensors) => Err(Unscreened::Tensors),
