@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+/// An inclusive range of counts. A `max` of `None` means that there is no upper bound.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Count {
     pub min: usize,
@@ -16,6 +17,12 @@ impl Count {
         Self { min: n, max: Some(n) }
     }
 
+    /// The bounds of a repetition in a parsed regular expression.
+    pub(super) fn from_repetition(min: u32, max: Option<u32>) -> Self {
+        Self { min: min as usize, max: max.map(|max| max as usize) }
+    }
+
+    /// The counts that are in both ranges.
     pub(super) fn and(self, other: Self) -> Self {
         Self { min: self.min.max(other.min), max: self.max.into_iter().chain(other.max).min() }
     }
@@ -28,19 +35,22 @@ impl Count {
         !self.and(Self::exactly(n)).is_empty()
     }
 
-    /// What may follow the first `n`, unless `n` is too many.
+    /// The bounds on how many more may follow the first `n`. `None` if `n` is already too many.
     pub(super) fn after(self, n: usize) -> Option<Self> {
-        let max = self.max.map_or(Some(None), |max| max.checked_sub(n).map(Some))?;
+        let max = match self.max {
+            Some(max) => Some(max.checked_sub(n)?),
+            None => None,
+        };
         Some(Self { min: self.min.saturating_sub(n), max })
     }
 
-    /// This many of `item`, in Lark, which has no `{0,0}`.
+    /// Lark for this many repetitions of `item`. Lark has no `{0,0}`, so that becomes an empty string.
     pub(super) fn of(self, item: impl fmt::Display) -> String {
         if self.max == Some(0) { "\"\"".to_owned() } else { format!("{item}{self}") }
     }
 }
 
-/// As in a regular expression.
+/// Writes `{min,max}`, as in a regular expression.
 impl fmt::Display for Count {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.max {

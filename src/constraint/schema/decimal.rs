@@ -1,15 +1,17 @@
-//! Exact decimal numbers, digit by digit.
+//! Exact decimal numbers, and the arithmetic of `multipleOf` on their digits.
 
 use std::cmp::Ordering;
 use std::ops::Neg;
 
 use serde_json::Number;
 
+/// A decimal number of any size.
+///
 /// A *place* is a power of ten: in 12.5, the digit at place 1 is 1 and that at place -1 is 5.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Decimal {
     negative: bool,
-    /// With no zero at either end. Zero has none.
+    /// The significant digits, with no zero at either end. The number zero has no digits.
     digits: Vec<u8>,
     /// The place of the first digit.
     top: i32,
@@ -105,44 +107,46 @@ impl PartialOrd for Decimal {
     }
 }
 
-/// A `multipleOf`: `factor` times ten to the power of `place`, where ten does not divide `factor`.
+/// The value of a `multipleOf`: `factor` times ten to the power of `place`, where ten does not divide `factor`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Step {
+pub(super) struct Divisor {
     pub factor: u64,
     pub place: i32,
 }
 
-impl Step {
+impl Divisor {
     pub(super) const ONE: Self = Self { factor: 1, place: 0 };
 
-    /// `None` for zero.
+    /// The divisor of this size, or `None` for zero.
     pub(super) fn new(size: &Decimal) -> Option<Self> {
         let factor = size.digits.iter().fold(0, |factor, &digit| factor * 10 + u64::from(digit));
         Some(Self { factor, place: size.bottom()? })
     }
 
-    /// The least common multiple, unless it has too many digits.
+    /// The least common multiple, or `None` if its factor might not fit in 64 bits.
     pub(super) fn and(self, other: Self) -> Option<Self> {
         let place = self.place.min(other.place);
-        let scaled =
-            |step: Self| i128::from(step.factor).checked_mul(10i128.checked_pow(step.place.abs_diff(place))?);
+        let scaled = |divisor: Self| {
+            i128::from(divisor.factor).checked_mul(10i128.checked_pow(divisor.place.abs_diff(place))?)
+        };
         let (a, b) = (scaled(self)?, scaled(other)?);
-        let (mut divisor, mut rest) = (a, b);
+        let (mut gcd, mut rest) = (a, b);
         while rest != 0 {
-            (divisor, rest) = (rest, divisor % rest);
+            (gcd, rest) = (rest, gcd % rest);
         }
-        let multiple = Decimal::from((a / divisor).checked_mul(b)?).shifted(place);
+        let multiple = Decimal::from((a / gcd).checked_mul(b)?).shifted(place);
         Self::new(Some(&multiple).filter(|multiple| multiple.digits.len() < 20)?)
     }
 
-    /// `remainder`, in units of this step's place, after adding `digit` at a place no lower than that.
+    /// Updates a number's `remainder` for one more `digit` at `place`. Remainders count in units of the divisor's own
+    /// place, and a digit below that place must be zero.
     pub(super) fn add(self, remainder: u64, digit: u8, place: i32) -> u64 {
         let factor = u128::from(self.factor);
         let worth = (self.place..place).fold(u128::from(digit), |worth, _| worth * 10 % factor);
         ((u128::from(remainder) + worth) % factor) as u64
     }
 
-    /// Whether some digits from `place` down can bring `remainder` to a multiple.
+    /// Whether the digits from `place` down can still be chosen so that a number with `remainder` becomes a multiple.
     pub(super) fn can_make_up(self, remainder: u64, place: i32) -> bool {
         let reach = 10u64.checked_pow(place.abs_diff(self.place) + 1);
         remainder == 0 || reach.is_none_or(|reach| self.factor - remainder < reach)

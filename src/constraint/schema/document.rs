@@ -1,4 +1,7 @@
-//! The parts of a schema: their numbers, their JSON pointers, and the references between them.
+//! Numbers the parts of a schema, and finds their JSON pointers and the targets of their references.
+//!
+//! A *part* is a JSON value inside the schema that restricts the output: a subschema, or the value of `const` or
+//! `enum`.
 
 use std::collections::HashMap;
 use std::ptr;
@@ -8,19 +11,26 @@ use serde_json::Value;
 
 use crate::constraint::GrammarError;
 
+/// The URI that the root schema is registered under.
 const BASE: &str = "json-schema:///";
 
 /// Names a part of a [`Document`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct PartId(usize);
 
-/// How a value of the document is meant.
+/// The part that an error about `parts` as a whole points to.
+pub(super) fn first_or_root(parts: &[PartId]) -> PartId {
+    parts.first().copied().unwrap_or(Document::ROOT)
+}
+
+/// How the JSON value of a part is to be read.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Meaning {
+    /// The value is a schema.
     Schema,
-    /// As the one value that is allowed.
+    /// The value is the only one that is allowed, as in `const`.
     Constant,
-    /// As a list, of which any value but an array or an object is allowed.
+    /// The value is the list of an `enum`, and stands for its scalars. Its arrays and objects are parts of their own.
     Scalars,
 }
 
@@ -29,15 +39,20 @@ pub(super) struct Part<'a> {
     pub value: &'a Value,
     pub meaning: Meaning,
     pub draft: Draft,
-    /// Resolves references from within the part that holds this one.
+    /// Resolves this part's references. It starts as the resolver of the enclosing part.
     resolver: Resolver<'a>,
-    /// Whether `resolver` has taken this part's own `$id` into account too.
-    entered: bool,
+    /// Whether `resolver` has taken this part's own `$id` into account yet.
+    has_own_scope: bool,
 }
 
 impl Part<'_> {
-    /// Whether it has a `$ref` and more, under a draft that ignores the rest.
-    pub(super) fn has_doubtful_siblings(&self) -> bool {
+    /// Whether the part is a schema that has `keyword`.
+    pub(super) fn has_keyword(&self, keyword: &str) -> bool {
+        self.meaning == Meaning::Schema && self.value.get(keyword).is_some()
+    }
+
+    /// Whether the part has keywords beside a `$ref`, under a draft that says to ignore them.
+    pub(super) fn has_ignorable_ref_siblings(&self) -> bool {
         matches!(self.draft, Draft::Draft4 | Draft::Draft6 | Draft::Draft7)
             && self.meaning == Meaning::Schema
             && self.value.as_object().is_some_and(|schema| schema.len() > 1 && schema.contains_key("$ref"))
@@ -50,19 +65,23 @@ pub(super) enum Missing {
     InAnother,
 }
 
-enum Key<'a> {
+/// Where a value lies within its parent.
+enum JsonKey<'a> {
     Name(&'a str),
     Index(usize),
 }
 
-/// Parts are numbered as they are first needed, so one that nothing uses is never read.
+/// A schema and its parts. Parts are numbered as they are first needed, so one that nothing uses is never read.
 pub(super) struct Document<'a> {
     parts: Vec<Part<'a>>,
+    /// Values are keyed by their address, since equal values at two places are different parts.
     ids: HashMap<(*const Value, Meaning), PartId>,
-    parents: HashMap<*const Value, (&'a Value, Key<'a>)>,
+    /// The array or object that holds each value of the schema, except the root.
+    parents: HashMap<*const Value, (&'a Value, JsonKey<'a>)>,
 }
 
-/// Stands in for other documents. None is fetched, and a reference to one fails only if it is used.
+/// Answers every request for another document with the schema `true`. So nothing is fetched, and a reference to another
+/// document fails only if it is used.
 struct Offline;
 
 impl Retrieve for Offline {
@@ -74,7 +93,8 @@ impl Retrieve for Offline {
 impl Document<'_> {
     pub(super) const ROOT: PartId = PartId(0);
 
-    /// Calls `with` on the document of `schema`.
+    /// Calls `with` on the document of `schema`. The document cannot be returned, since it borrows from a local
+    /// registry.
     pub(super) fn open<T>(
         schema: &Value,
         with: impl FnOnce(Document<'_>) -> Result<T, GrammarError>,
@@ -91,21 +111,21 @@ impl Document<'_> {
         let (value, resolver, _) = root.into_inner();
 
         let mut document = Document { parts: Vec::new(), ids: HashMap::new(), parents: HashMap::new() };
-        document.adopt(value);
-        document.add(Part { value, meaning: Meaning::Schema, draft, resolver, entered: false });
+        document.record_parents(value);
+        document.add(Part { value, meaning: Meaning::Schema, draft, resolver, has_own_scope: false });
         with(document)
     }
 }
 
 impl<'a> Document<'a> {
-    fn adopt(&mut self, parent: &'a Value) {
+    fn record_parents(&mut self, parent: &'a Value) {
         let items =
-            parent.as_array().into_iter().flatten().enumerate().map(|(i, item)| (Key::Index(i), item));
+            parent.as_array().into_iter().flatten().enumerate().map(|(i, item)| (JsonKey::Index(i), item));
         let members =
-            parent.as_object().into_iter().flatten().map(|(name, member)| (Key::Name(name), member));
+            parent.as_object().into_iter().flatten().map(|(name, member)| (JsonKey::Name(name), member));
         for (key, child) in items.chain(members) {
             self.parents.insert(ptr::from_ref(child), (parent, key));
-            self.adopt(child);
+            self.record_parents(child);
         }
     }
 
@@ -125,9 +145,10 @@ impl<'a> Document<'a> {
         &self.parts
     }
 
+    /// The resolver for the references in the part `id`.
     fn resolver(&mut self, id: PartId) -> Resolver<'a> {
         let part = &mut self.parts[id.0];
-        if !std::mem::replace(&mut part.entered, true)
+        if !std::mem::replace(&mut part.has_own_scope, true)
             && part.meaning == Meaning::Schema
             && let Ok(inner) = part.resolver.in_subresource(part.draft.create_resource_ref(part.value))
         {
@@ -144,7 +165,7 @@ impl<'a> Document<'a> {
             meaning,
             draft: draft.detect(value).unwrap_or(draft),
             resolver,
-            entered: false,
+            has_own_scope: false,
         })
     }
 
@@ -159,15 +180,16 @@ impl<'a> Document<'a> {
         if !self.parents.contains_key(&ptr::from_ref(value)) {
             return Err(missing);
         }
-        Ok(self.add(Part { value, meaning: Meaning::Schema, draft, resolver, entered: true }))
+        Ok(self.add(Part { value, meaning: Meaning::Schema, draft, resolver, has_own_scope: true }))
     }
 
+    /// The JSON pointer of a part, for messages.
     pub(super) fn pointer(&self, id: PartId) -> String {
         let (mut value, mut keys) = (self.part(id).value, Vec::new());
         while let Some((parent, key)) = self.parents.get(&ptr::from_ref(value)) {
             keys.push(match key {
-                Key::Name(name) => format!("/{}", name.replace('~', "~0").replace('/', "~1")),
-                Key::Index(index) => format!("/{index}"),
+                JsonKey::Name(name) => format!("/{}", name.replace('~', "~0").replace('/', "~1")),
+                JsonKey::Index(index) => format!("/{index}"),
             });
             value = parent;
         }

@@ -1,21 +1,26 @@
-//! Translates a schema's patterns, which are ECMA-262's, into the syntax of the `regex` crate.
+//! Translates a schema's patterns from the syntax of ECMA-262 into that of the `regex` crate.
 //!
-//! What only that crate has, such as `(?i)` and `[[:alpha:]]`, passes through, since pydantic and
-//! schemars hand on patterns that were written for it.
+//! Syntax that only the `regex` crate has, such as `(?i)` and `[[:alpha:]]`, passes through unchanged, since pydantic
+//! and schemars put patterns into schemas that were written for that crate.
 
+/// The members of ECMA-262's `\s`.
 const SPACE: &str = r"\t-\r\x20\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff";
+/// ECMA-262's `.`, which matches anything but a line break.
 const DOT: &str = r"[^\n\r\u2028\u2029]";
 
-pub(super) struct Translation {
+pub(super) struct TranslatedPattern {
     pub pattern: String,
-    /// False if it allows more than the original, for want of look-around, word boundaries or back-references.
+    /// False if the translation allows more than the original, because the `regex` crate lacks look-arounds and
+    /// back-references, and the lexer lacks word boundaries.
     pub is_exact: bool,
 }
 
+/// What is known of a group whose `)` has not been read yet.
 #[derive(Clone, Copy, Default)]
 struct Group {
-    /// Where the translation of a look-around began.
-    looks_from: Option<usize>,
+    /// If the group is a look-around, its offset in the output. The output is cut back to there when the group closes.
+    look_around_start: Option<usize>,
+    /// Whether the flag `s` is on.
     dot_matches_all: bool,
 }
 
@@ -23,11 +28,13 @@ struct Translator<'a> {
     rest: &'a str,
     out: String,
     is_exact: bool,
+    /// The innermost open group, or the pattern as a whole.
     group: Group,
+    /// The groups around `group`, outermost first.
     outer: Vec<Group>,
 }
 
-pub(super) fn translate(pattern: &str) -> Translation {
+pub(super) fn translate(pattern: &str) -> TranslatedPattern {
     let mut translator = Translator {
         rest: pattern,
         out: String::new(),
@@ -38,7 +45,7 @@ pub(super) fn translate(pattern: &str) -> Translation {
     while let Some(c) = translator.next() {
         translator.item(c);
     }
-    Translation { pattern: translator.out, is_exact: translator.is_exact }
+    TranslatedPattern { pattern: translator.out, is_exact: translator.is_exact }
 }
 
 impl<'a> Translator<'a> {
@@ -50,27 +57,29 @@ impl<'a> Translator<'a> {
         self.rest.strip_prefix(text).map(|rest| self.rest = rest).is_some()
     }
 
-    /// Takes all up to and including `end`.
-    fn through(&mut self, end: char) -> &'a str {
+    /// Consumes and returns the text up to and including `end`, or all of it if there is no `end`.
+    fn take_through(&mut self, end: char) -> &'a str {
         let taken;
         (taken, self.rest) = self.rest.split_at(self.rest.find(end).map_or(self.rest.len(), |at| at + 1));
         taken
     }
 
+    /// Writes `stand_in` in place of a construct that cannot be translated. It must match at least as much.
     fn loosen(&mut self, stand_in: &str) {
         self.is_exact = false;
         self.out += stand_in;
     }
 
+    /// Translates the construct that starts with `c`, outside a class.
     fn item(&mut self, c: char) {
         match c {
             '.' if !self.group.dot_matches_all => self.out += DOT,
             '{' if !self.rest.starts_with(|c: char| c.is_ascii_digit() || c == ',') => self.out += r"\{",
             '[' => self.class(),
-            '(' => self.open(),
+            '(' => self.open_group(),
             ')' => {
                 let closed = std::mem::replace(&mut self.group, self.outer.pop().unwrap_or_default());
-                match closed.looks_from {
+                match closed.look_around_start {
                     Some(start) => {
                         self.out.truncate(start);
                         self.loosen("(?:)");
@@ -80,23 +89,23 @@ impl<'a> Translator<'a> {
             }
             '\\' if self.eat("b") || self.eat("B") => self.loosen("(?:)"),
             '\\' if self.rest.starts_with("k<") => {
-                self.through('>');
+                self.take_through('>');
                 self.loosen("(?s:.*)");
             }
             '\\' if self.rest.starts_with(|c| matches!(c, '1'..='9')) => {
                 self.rest = self.rest.trim_start_matches(|c: char| c.is_ascii_digit());
                 self.loosen("(?s:.*)");
             }
-            // Python's name for the end of the text.
+            // `\Z` is Python's anchor for the end of the text.
             '\\' if self.eat("Z") => self.out += r"\z",
             '\\' => self.escape(),
             _ => self.out.push(c),
         }
     }
 
-    fn open(&mut self) {
-        let looks = ["?=", "?!", "?<=", "?<!"].into_iter().any(|opening| self.eat(opening));
-        let mut inner = Group { looks_from: looks.then_some(self.out.len()), ..self.group };
+    fn open_group(&mut self) {
+        let is_look_around = ["?=", "?!", "?<=", "?<!"].into_iter().any(|opening| self.eat(opening));
+        let mut inner = Group { look_around_start: is_look_around.then_some(self.out.len()), ..self.group };
         self.out.push('(');
         if let Some(rest) = self.rest.strip_prefix('?') {
             let after = rest.trim_start_matches(['i', 'm', 's', 'x', 'u', 'U', 'R', '-']);
@@ -104,6 +113,7 @@ impl<'a> Translator<'a> {
             if let Some(at) = flags.find('s') {
                 inner.dot_matches_all = !flags[..at].contains('-');
             }
+            // Flags on their own, as in `(?s)`, apply to the rest of the enclosing group.
             if after.starts_with(')') {
                 self.group.dot_matches_all = inner.dot_matches_all;
             }
@@ -111,15 +121,18 @@ impl<'a> Translator<'a> {
         self.outer.push(std::mem::replace(&mut self.group, inner));
     }
 
+    /// Translates a character class, after its `[`.
     fn class(&mut self) {
-        // `[^]` is any character in ECMA-262. Elsewhere, as in `[^]]`, that bracket is a member.
+        // In ECMA-262, `[^]` is any character. Other dialects read that `]` as a member, as in `[^]]`. It is taken the
+        // first way if a repetition follows, or if no later `]` could close the class.
         if self
             .rest
             .strip_prefix("^]")
             .is_some_and(|after| !after.contains(']') || after.starts_with(['*', '+', '?', '{']))
         {
             self.eat("^]");
-            return self.out += "(?s:.)";
+            self.out += "(?s:.)";
+            return;
         }
         let opening = if self.eat("^") { "[^" } else { "[" };
         self.out += opening;
@@ -135,7 +148,7 @@ impl<'a> Translator<'a> {
             match self.next() {
                 None => return,
                 Some('[') if is_set && self.rest.contains(":]") => {
-                    let name = self.through(']');
+                    let name = self.take_through(']');
                     self.out.extend(["[", name]);
                 }
                 Some('\\') if self.eat("b") => self.out += r"\x08",
@@ -164,17 +177,15 @@ impl<'a> Translator<'a> {
             'w' | 'W' => self.out += &format!("[{not}0-9A-Za-z_]"),
             's' | 'S' => self.out += &format!("[{not}{SPACE}]"),
             'p' | 'P' | 'x' | 'u' if self.rest.starts_with('{') => {
-                let name = self.through('}');
+                let name = self.take_through('}');
                 self.out += &format!(r"\{c}{name}");
             }
             'u' if let Some(pair) = self.surrogate_pair() => self.literal(pair),
             'p' | 'P' | 'x' | 'u' => {
-                let n_chars = if c == 'u' {
-                    4
-                } else if c == 'x' {
-                    2
-                } else {
-                    1
+                let n_chars = match c {
+                    'u' => 4,
+                    'x' => 2,
+                    _ => 1,
                 };
                 let operand: String = (0..n_chars).filter_map(|_| self.next()).collect();
                 self.out += &format!(r"\{c}{operand}");
@@ -189,7 +200,7 @@ impl<'a> Translator<'a> {
         }
     }
 
-    /// Takes the rest of an escape such as `\ud83d\ude00`.
+    /// Consumes the rest of an escape such as `\ud83d\ude00`, after its first `\u`, and returns its character.
     fn surrogate_pair(&mut self) -> Option<char> {
         let (high, low) = self.rest.get(..10)?.split_once(r"\u")?;
         let units = [u16::from_str_radix(high, 16).ok()?, u16::from_str_radix(low, 16).ok()?];

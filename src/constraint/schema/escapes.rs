@@ -1,15 +1,18 @@
-//! Every way to write a character inside a string.
+//! Regular expressions for every way to write a character inside a quoted string: as itself, or as an escape.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
-type Units = Vec<(u32, u32)>;
+/// Sorted, inclusive ranges of code points or of UTF-16 code units.
+type CodeRanges = Vec<(u32, u32)>;
 
+/// A regular expression that matches nothing.
 const NOTHING: &str = "[a&&b]";
 
-const SHORT: [(char, &str); 8] = [
+/// The characters that JSON has a short escape for, each with a pattern for what follows the backslash.
+const SHORT_ESCAPES: [(char, &str); 8] = [
     ('"', "\""),
     ('\\', r"\\"),
     ('/', r"\/"),
@@ -23,18 +26,21 @@ const SHORT: [(char, &str); 8] = [
 /// Whether printable ASCII may be written as `\u0041`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Ascii {
+    /// The escape is allowed.
     Escaped,
-    /// Where a model likes none of a few allowed characters, it takes the backslash, and then keeps to escapes.
+    /// The escape is not allowed. Where a model likes none of a few allowed characters, it would pick the backslash,
+    /// and then go on in escapes.
     Plain,
 }
 
-/// What a string stands between.
+/// The quotes around a string, which decide what escapes it has.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Quote {
+    /// A JSON string.
     Double,
-    /// With JSON's escapes and `\'`, and a tab as it is.
+    /// A string in single quotes. It has JSON's escapes and `\'`, and may hold a tab unescaped.
     Single,
-    /// There are no escapes either.
+    /// A string without quotes or escapes.
     None,
 }
 
@@ -54,10 +60,11 @@ impl Quote {
 ///
 /// A surrogate pair is one character, and half of one is none.
 pub(super) fn spellings(class: &ClassUnicode, ascii: Ascii, quote: Quote) -> String {
+    // The characters of `class` that lie within `ranges`.
     let part = |ranges: &[(char, char)]| {
         let mut part = ClassUnicode::new(ranges.iter().map(|&(low, high)| ClassUnicodeRange::new(low, high)));
         part.intersect(class);
-        part.iter().map(|range| (range.start().into(), range.end().into())).collect::<Units>()
+        part.iter().map(|range| (range.start().into(), range.end().into())).collect::<CodeRanges>()
     };
     let raw = |ranges: &[(char, char)]| {
         let ranges: String =
@@ -76,10 +83,10 @@ pub(super) fn spellings(class: &ClassUnicode, ascii: Ascii, quote: Quote) -> Str
     };
     let basic = [low, part(&[('\u{e000}', '\u{ffff}')])].concat();
     units.extend(hex(&basic, 0, 4));
-    for (lows, highs) in pairs(&part(&[('\u{10000}', char::MAX)])) {
+    for (lows, highs) in surrogate_pairs(&part(&[('\u{10000}', char::MAX)])) {
         units.extend(hex(&highs, 0, 4).zip(hex(&lows, 0, 4)).map(|(high, low)| format!(r"{high}\\u{low}")));
     }
-    let short = SHORT
+    let short = SHORT_ESCAPES
         .iter()
         .chain(apostrophe)
         .filter(|&&(c, _)| !part(&[(c, c)]).is_empty())
@@ -89,20 +96,23 @@ pub(super) fn spellings(class: &ClassUnicode, ascii: Ascii, quote: Quote) -> Str
         .unwrap_or_else(|| NOTHING.to_owned())
 }
 
+/// A group that matches any of `options`, or `None` if there are no options.
 fn any(options: Vec<String>) -> Option<String> {
     (!options.is_empty()).then(|| format!("(?:{})", options.join("|")))
 }
 
-/// Characters beyond the basic plane as surrogates: for each set of low ones, the high ones that take it.
-fn pairs(ranges: &Units) -> BTreeMap<Units, Units> {
-    let mut lows = BTreeMap::<u32, Units>::new();
+/// Converts characters beyond the basic plane to surrogate pairs. The result maps each set of low surrogates to the
+/// high surrogates that may come before exactly that set.
+fn surrogate_pairs(ranges: &CodeRanges) -> BTreeMap<CodeRanges, CodeRanges> {
+    let mut lows = BTreeMap::<u32, CodeRanges>::new();
     for &(first, last) in ranges {
+        // Each block of 1,024 characters shares a high surrogate. The first block is 0x40, and its surrogate 0xd800.
         for block in first >> 10..=last >> 10 {
             let low = |c: u32| 0xdc00 + c.clamp(block << 10, (block << 10) + 0x3ff) % 0x400;
             lows.entry(0xd7c0 + block).or_default().push((low(first), low(last)));
         }
     }
-    let mut pairs = BTreeMap::<Units, Units>::new();
+    let mut pairs = BTreeMap::<CodeRanges, CodeRanges>::new();
     for (high, lows) in lows {
         let highs = pairs.entry(lows).or_default();
         match highs.last_mut() {
@@ -113,13 +123,15 @@ fn pairs(ranges: &Units) -> BTreeMap<Units, Units> {
     pairs
 }
 
-/// The last `n_digits` hexadecimal digits of those `units` that share the others with `first`.
+/// A regular expression for the last `n_digits` hexadecimal digits of those `units` whose leading digits are the same
+/// as in `first`. `None` if there are no such units.
 fn hex(units: &[(u32, u32)], first: u32, n_digits: u32) -> Option<String> {
     let last = first + (1 << (4 * n_digits)) - 1;
     let range = units.get(units.partition_point(|range| range.1 < first)).filter(|range| range.0 <= last)?;
     if range.0 <= first && last <= range.1 {
         return Some("[0-9a-fA-F]".repeat(n_digits as usize));
     }
+    // Digits that may be followed by the same pattern share one class.
     let mut digits = BTreeMap::<String, String>::new();
     for digit in 0..16 {
         if let Some(rest) = hex(units, first + (digit << (4 * (n_digits - 1))), n_digits - 1) {

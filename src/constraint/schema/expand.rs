@@ -1,4 +1,9 @@
-//! From a schema's parts to its [`Shapes`].
+//! Expands a schema's parts into its [`Shapes`].
+//!
+//! For each slot, a depth-first search follows the clauses of its parts, and forks at every `anyOf`, `oneOf` and
+//! `enum`. Each path ends with a list of parts whose demands all apply, and their intersection is one branch. The items
+//! and properties of that branch are new slots, which are expanded later. Slots with the same parts are shared, so this
+//! ends even for a recursive schema.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
@@ -8,13 +13,14 @@ use serde_json::{Value, json};
 
 use super::TooCostly;
 use super::count::Count;
-use super::document::{Document, Meaning, PartId};
+use super::document::{Document, Meaning, PartId, first_or_root};
 use super::keywords::{
-    self, Clause, Demands, Fault, Items, Keywords, Kinds, Members, NOTHING, Patterns, Problem, Siblings,
+    self, Clause, Demands, ItemDemands, Keywords, Kinds, MemberDemands, NOTHING, PatternCache, Problem,
+    RefSiblings, SkippedKeyword,
 };
 use super::numbers::Numbers;
 use super::report::{Report, refusal};
-use super::shapes::{Array, Branch, BranchId, Object, Property, Shapes, Slot, SlotId};
+use super::shapes::{Array, Branch, BranchId, NameClass, Object, OneOf, Property, Shapes, Slot, SlotId};
 use super::strings::Strings;
 use crate::constraint::GrammarError;
 
@@ -23,61 +29,74 @@ type Result<T> = std::result::Result<T, GrammarError>;
 /// The most classes into which `patternProperties` may split the names of one object.
 const MAX_CLASSES: usize = 128;
 
+// Estimates of work, in the units of `Report::spend`.
+const WORK_PER_OPTION: usize = 8;
+const WORK_PER_PART: usize = 8;
+const TEXT_BYTES_PER_WORK: usize = 8;
+const PATTERN_BYTES_PER_WORK: usize = 64;
+
+/// The schema that every property name satisfies.
 static STRING: LazyLock<Value> = LazyLock::new(|| json!({"type": "string"}));
 
+/// Expands the whole document from its root, and finds which slots can be filled.
 pub(super) fn expand<'a>(
     document: &mut Document<'a>,
     report: &mut Report,
-    siblings: Siblings,
+    siblings: RefSiblings,
 ) -> Result<Shapes<'a>> {
     let (patterns, read, slot_ids, branch_ids, searched, shapes) = Default::default();
     let mut expander =
         Expander { document, report, siblings, patterns, read, slot_ids, branch_ids, searched, shapes };
     expander.slot(vec![Document::ROOT]);
-    // Slots are named when they are met, and expanded in turn. That ends, since equal ones are shared.
+    // Expanding a slot may append more slots, which this loop then reaches.
     let mut next = 0;
     while next < expander.shapes.slots.len() {
-        expander.shapes.slots[next] = expander.choose(expander.shapes.slots[next].parts.clone())?;
+        expander.shapes.slots[next] = expander.expand_slot(expander.shapes.slots[next].parts.clone())?;
         next += 1;
     }
-    expander.shapes.settle();
+    expander.shapes.find_fillable();
     Ok(expander.shapes)
 }
 
 struct Expander<'e, 'a> {
     document: &'e mut Document<'a>,
     report: &'e mut Report,
-    siblings: Siblings,
-    patterns: Patterns,
+    siblings: RefSiblings,
+    patterns: PatternCache,
+    /// The keywords of each part that has been read.
     read: HashMap<PartId, Rc<Keywords<'a>>>,
     slot_ids: HashMap<Vec<PartId>, SlotId>,
     branch_ids: HashMap<Vec<PartId>, BranchId>,
-    searched: HashMap<(Strings, Purpose), Verdict>,
+    searched: HashMap<(Strings, SearchPurpose), Emptiness>,
     shapes: Shapes<'a>,
 }
 
-/// Whether a set of strings is empty.
-type Verdict = std::result::Result<bool, TooCostly>;
+/// Whether a set of strings is empty, unless it is too costly to find out or to enforce.
+type Emptiness = std::result::Result<bool, TooCostly>;
 
-/// What a set of strings is for.
+/// Why a set of strings is tested for emptiness.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Purpose {
-    Reasoning,
-    /// It goes into the grammar, so its masks must be cheap.
+enum SearchPurpose {
+    /// Only the answer is needed.
+    Analysis,
+    /// The set goes into the grammar, so its masks must also be cheap.
     Masks,
 }
 
-/// A branch in the making.
+/// One path of the search through a slot's options, which ends as a branch.
 #[derive(Clone, Default)]
-struct Path {
-    /// The parts still to enter, last first.
+struct PartialBranch {
+    /// The slot's parts that have not been entered yet, with the next one last.
     todo: Vec<PartId>,
-    /// The parts being read, innermost last, each with its next clause.
+    /// The parts being read, innermost last, each with the index of its next clause.
     open: Vec<(PartId, usize)>,
+    /// The parts that have been entered.
     seen: HashSet<PartId>,
+    /// The parts whose own demands apply.
     own: Vec<PartId>,
+    /// The kinds of value that those demands still allow. The path is dropped if none is left.
     kinds: Kinds,
-    /// The option that was taken at each `oneOf`.
+    /// For each `oneOf` on the path, its part and the index of the option that was taken.
     choices: Vec<(PartId, usize)>,
 }
 
@@ -87,6 +106,7 @@ impl<'a> Expander<'_, 'a> {
         self.read.entry(part).or_insert_with(read).clone()
     }
 
+    /// The slot for values that satisfy all of `parts`. A new slot has no branches until it is expanded.
     fn slot(&mut self, mut parts: Vec<PartId>) -> SlotId {
         let mut seen = HashSet::new();
         parts.retain(|&part| seen.insert(part));
@@ -96,10 +116,11 @@ impl<'a> Expander<'_, 'a> {
         })
     }
 
-    /// Follows `parts` through every choice of options.
-    fn choose(&mut self, parts: Vec<PartId>) -> Result<Slot> {
-        let (mut branches, mut exclusive) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
-        let mut paths = vec![Path { todo: parts.iter().rev().copied().collect(), ..Path::default() }];
+    /// Makes the slot for `parts`, with one branch for each way to choose among their options.
+    fn expand_slot(&mut self, parts: Vec<PartId>) -> Result<Slot> {
+        let (mut branches, mut one_ofs) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut paths =
+            vec![PartialBranch { todo: parts.iter().rev().copied().collect(), ..PartialBranch::default() }];
         while let Some(mut path) = paths.pop() {
             let Some((part, next)) = path.open.pop() else {
                 if let Some(part) = path.todo.pop() {
@@ -109,7 +130,7 @@ impl<'a> Expander<'_, 'a> {
                 let branch = self.branch(path.own)?;
                 branches.push(branch);
                 for (part, option) in path.choices {
-                    exclusive.entry(part).or_default().push((option, branch));
+                    one_ofs.entry(part).or_default().push((option, branch));
                 }
                 continue;
             };
@@ -127,7 +148,9 @@ impl<'a> Expander<'_, 'a> {
                 }
                 Clause::Also(other) => paths.push(self.enter(path, *other)?),
                 Clause::AnyOf(options) | Clause::OneOf(options) => {
-                    self.report.spend(self.document, part, options.len() * (8 + path.seen.len()))?;
+                    // Each option gets a copy of the path.
+                    let work = options.len() * (WORK_PER_OPTION + path.seen.len());
+                    self.report.spend(self.document, part, work)?;
                     for (i, &option) in options.iter().enumerate().rev() {
                         let mut path = path.clone();
                         path.choices.extend(matches!(clause, Clause::OneOf(_)).then_some((part, i)));
@@ -138,10 +161,12 @@ impl<'a> Expander<'_, 'a> {
         }
         branches.sort_unstable();
         branches.dedup();
-        Ok(Slot { parts, branches, exclusive: exclusive.into_iter().collect() })
+        let one_ofs = one_ofs.into_iter().map(|(part, branches)| OneOf { part, branches }).collect();
+        Ok(Slot { parts, branches, one_ofs })
     }
 
-    fn enter(&mut self, mut path: Path, part: PartId) -> Result<Path> {
+    /// Starts reading `part` on `path`, unless the path has read it already.
+    fn enter(&mut self, mut path: PartialBranch, part: PartId) -> Result<PartialBranch> {
         self.report.spend(self.document, part, 1)?;
         if path.seen.insert(part) {
             path.open.push((part, 0));
@@ -155,6 +180,7 @@ impl<'a> Expander<'_, 'a> {
         Ok(path)
     }
 
+    /// The branch for values that meet the own demands of all `parts`.
     fn branch(&mut self, parts: Vec<PartId>) -> Result<BranchId> {
         if let Some(&id) = self.branch_ids.get(&parts) {
             return Ok(id);
@@ -163,9 +189,9 @@ impl<'a> Expander<'_, 'a> {
         let demands: Vec<_> = keywords.iter().map(|keywords| &keywords.demands).collect();
         let kinds = demands.iter().fold(Kinds::all(), |kinds, demands| kinds & demands.kinds);
         for (&part, demands) in parts.iter().zip(&demands) {
-            self.report.spend(self.document, part, weight(demands))?;
-            for fault in demands.faults.iter().filter(|fault| fault.kinds.intersects(kinds)) {
-                self.excuse(part, fault)?;
+            self.report.spend(self.document, part, work_for(demands))?;
+            for skipped in demands.skipped.iter().filter(|skipped| skipped.kinds.intersects(kinds)) {
+                self.report_skipped(part, skipped)?;
             }
         }
 
@@ -193,29 +219,32 @@ impl<'a> Expander<'_, 'a> {
     }
 
     fn spend(&mut self, parts: &[PartId], work: usize) -> Result<()> {
-        self.report.spend(self.document, parts.first().copied().unwrap_or(Document::ROOT), work)
+        self.report.spend(self.document, first_or_root(parts), work)
     }
 
-    fn excuse(&mut self, part: PartId, &Fault { keyword, ref problem, .. }: &Fault<'_>) -> Result<()> {
-        match problem {
+    /// Relaxes a keyword that cannot be enforced, or refuses the schema for one that is malformed.
+    fn report_skipped(&mut self, part: PartId, skipped: &SkippedKeyword<'_>) -> Result<()> {
+        let keyword = skipped.keyword;
+        match skipped.problem {
             Problem::Unenforceable => self.report.relax(self.document, part, keyword),
             Problem::Malformed(rule) => {
                 let message = match self.document.part(part).value.get(keyword) {
                     Some(value) => format!("`{keyword}` {rule}, but is {:.80}", value.to_string()),
-                    None => (*rule).to_owned(),
+                    None => rule.to_owned(),
                 };
                 Err(refusal(self.document, part, message))
             }
         }
     }
 
+    /// Returns `numbers`, or `None` if the set is empty. `multipleOf` is relaxed if it is too costly.
     fn numbers(&mut self, parts: &[PartId], mut numbers: Numbers) -> Result<Option<Numbers>> {
         let mut work = 0;
         let is_empty = match numbers.is_empty(&mut work) {
             Ok(is_empty) => is_empty,
             Err(TooCostly) => {
                 self.report.relax_all(self.document, parts, "multipleOf")?;
-                numbers.steps.clear();
+                numbers.divisors.clear();
                 numbers.is_empty(&mut work) == Ok(true)
             }
         };
@@ -223,7 +252,8 @@ impl<'a> Expander<'_, 'a> {
         Ok((!is_empty).then_some(numbers))
     }
 
-    /// Gives up demands, those that say least first, until the rest can be enforced.
+    /// Returns `strings`, or `None` if the set is empty. While the set is too costly, its keywords are relaxed one by
+    /// one, starting with those that restrict it least.
     fn strings(&mut self, parts: &[PartId], mut strings: Strings) -> Result<Option<Strings>> {
         let relaxations: [(_, fn(&mut Strings)); 4] = [
             ("maxLength", |strings| strings.length.max = None),
@@ -232,7 +262,7 @@ impl<'a> Expander<'_, 'a> {
             ("format", |strings| strings.formats.clear()),
         ];
         for (keyword, relax) in relaxations {
-            if let Ok(is_empty) = self.search(parts, &strings, Purpose::Masks)? {
+            if let Ok(is_empty) = self.is_empty(parts, &strings, SearchPurpose::Masks)? {
                 return Ok((!is_empty).then_some(strings));
             }
             self.report.relax_all(self.document, parts, keyword)?;
@@ -241,15 +271,17 @@ impl<'a> Expander<'_, 'a> {
         Ok(Some(strings))
     }
 
-    /// Whether `strings` is empty.
-    fn search(&mut self, parts: &[PartId], strings: &Strings, purpose: Purpose) -> Result<Verdict> {
+    /// Whether `strings` is empty. Answers are cached, and the work for a new one is charged to `parts`.
+    fn is_empty(&mut self, parts: &[PartId], strings: &Strings, purpose: SearchPurpose) -> Result<Emptiness> {
         let key = (strings.clone(), purpose);
         if let Some(&known) = self.searched.get(&key) {
             return Ok(known);
         }
         let mut work = 0;
         let is_empty = match strings.is_empty(&mut work) {
-            Ok(false) if purpose == Purpose::Masks => strings.try_out(&mut work).map(|()| false),
+            Ok(false) if purpose == SearchPurpose::Masks => {
+                strings.check_mask_cost(&mut work).map(|()| false)
+            }
             is_empty => is_empty,
         };
         self.spend(parts, work)?;
@@ -257,7 +289,8 @@ impl<'a> Expander<'_, 'a> {
         Ok(is_empty)
     }
 
-    fn array(&mut self, all: Vec<&Items>) -> Array {
+    /// The shape of arrays that meet `all` demands.
+    fn array(&mut self, all: Vec<&ItemDemands>) -> Array {
         let n_first = all.iter().map(|items| items.first.len()).max().unwrap_or(0);
         let mut item = |i: usize| {
             self.slot(all.iter().filter_map(|items| items.first.get(i).copied().or(items.rest)).collect())
@@ -266,7 +299,8 @@ impl<'a> Expander<'_, 'a> {
         Array { first: (0..n_first).map(&mut item).collect(), rest: item(n_first), count }
     }
 
-    fn object(&mut self, parts: &[PartId], all: Vec<&Members<'a>>) -> Result<Object<'a>> {
+    /// The shape of objects that meet `all` demands, which come from `parts`.
+    fn object(&mut self, parts: &[PartId], all: Vec<&MemberDemands<'a>>) -> Result<Object<'a>> {
         let required: HashSet<_> = all.iter().flat_map(|members| &members.required).collect();
         let listed = all
             .iter()
@@ -280,6 +314,7 @@ impl<'a> Expander<'_, 'a> {
                 all.iter().flat_map(|members| members.parts(Some(name), |pattern| pattern.matches(name)));
             let is_only_tag =
                 !required.contains(&name) && all.iter().any(|members| members.tag == Some(name));
+            // A listed name that `propertyNames` rules out gets a slot that nothing can fill.
             let is_banned = allowed.as_ref().is_some_and(|sets| !sets.iter().any(|set| set.contains(name)));
             let ban = is_banned.then(|| self.document.child(Document::ROOT, &NOTHING, Meaning::Schema));
             named.push(Property {
@@ -292,58 +327,57 @@ impl<'a> Expander<'_, 'a> {
 
         let names = || named.iter().map(|property| property.name);
         let mut others = Vec::new();
-        match self.classes(parts, &all, names().collect())? {
+        match self.name_classes(parts, &all, names().collect())? {
             Some(classes) => {
                 for class in classes {
                     let parts = all
                         .iter()
                         .flat_map(|members| members.parts(None, |pattern| class.patterns.contains(pattern)));
                     let slot = self.slot(parts.collect());
-                    others.push((class, slot));
+                    others.push(NameClass { names: class, slot });
                 }
             }
             None => {
                 self.report.relax_all(self.document, parts, "patternProperties")?;
                 let unpatterned = all.iter().filter(|members| members.patterned.is_empty());
                 let slot = self.slot(unpatterned.filter_map(|members| members.other).collect());
-                others.push((
-                    Strings { other_than: names().map(str::to_owned).collect(), ..Strings::default() },
-                    slot,
-                ));
+                let names = Strings { excluded: names().map(str::to_owned).collect(), ..Strings::default() };
+                others.push(NameClass { names, slot });
             }
         }
         if let Some(sets) = allowed {
-            others = self.narrowed(parts, others, &sets)?;
+            others = self.restrict_names(parts, others, &sets)?;
         }
         let count = all.iter().fold(Count::default(), |count, members| count.and(members.count));
         Ok(Object { named, others, count })
     }
 
-    /// The sets of strings that satisfy `parts`, unless there are none of those.
+    /// The names that the `propertyNames` schemas `parts` allow, as a union of sets. `None` if `parts` is empty, so
+    /// that any name is allowed.
     fn allowed_names(&mut self, mut parts: Vec<PartId>) -> Result<Option<Vec<Strings>>> {
         if parts.is_empty() {
             return Ok(None);
         }
         parts.insert(0, self.document.child(Document::ROOT, &STRING, Meaning::Schema));
-        // As a slot, they have their `oneOf`s checked.
+        // The slot is never filled. It is registered so that `overlap` checks its `oneOf`s.
         self.slot(parts.clone());
-        let branches = self.choose(parts)?.branches;
+        let branches = self.expand_slot(parts)?.branches;
         Ok(Some(branches.into_iter().filter_map(|branch| self.shapes[branch].strings.clone()).collect()))
     }
 
-    /// What is left of `classes` of names within `sets`.
-    fn narrowed(
+    /// Restricts `classes` to the names that are in one of `sets`. If that is too costly, `propertyNames` is relaxed
+    /// and `classes` stay as they are.
+    fn restrict_names(
         &mut self,
         parts: &[PartId],
-        classes: Vec<(Strings, SlotId)>,
+        classes: Vec<NameClass>,
         sets: &[Strings],
-    ) -> Result<Vec<(Strings, SlotId)>> {
+    ) -> Result<Vec<NameClass>> {
         let mut kept = Vec::new();
-        for ((class, slot), set) in classes.iter().flat_map(|class| sets.iter().map(move |set| (class, set)))
-        {
-            let both = class.clone().and(set);
-            match self.search(parts, &both, Purpose::Masks)? {
-                Ok(is_empty) => kept.extend((!is_empty).then_some((both, *slot))),
+        for (class, set) in classes.iter().flat_map(|class| sets.iter().map(move |set| (class, set))) {
+            let names = class.names.clone().and(set);
+            match self.is_empty(parts, &names, SearchPurpose::Masks)? {
+                Ok(is_empty) => kept.extend((!is_empty).then_some(NameClass { names, slot: class.slot })),
                 Err(TooCostly) => {
                     return self.report.relax_all(self.document, parts, "propertyNames").map(|()| classes);
                 }
@@ -352,12 +386,13 @@ impl<'a> Expander<'_, 'a> {
         Ok(kept)
     }
 
-    /// Splits all names but `taken` by the patterns that they match. `None` if that is too costly.
-    fn classes(
+    /// Splits the names that are not `listed` into classes, by which of the `patternProperties` they match. `None` if
+    /// that is too costly.
+    fn name_classes(
         &mut self,
         parts: &[PartId],
-        all: &[&Members<'a>],
-        taken: Vec<&str>,
+        all: &[&MemberDemands<'a>],
+        listed: Vec<&str>,
     ) -> Result<Option<Vec<Strings>>> {
         let mut classes = vec![Strings::default()];
         for (pattern, _) in all.iter().flat_map(|members| &members.patterned) {
@@ -365,18 +400,19 @@ impl<'a> Expander<'_, 'a> {
             for class in classes {
                 let patterns = class.patterns.iter().chain([pattern]).cloned().collect();
                 let (mut inside, mut outside) = (Strings { patterns, ..Strings::default() }, class.clone());
-                outside.unlike.push(pattern.clone());
-                // Every mask pays for an exclusion, so those that the pattern implies are left out.
-                for earlier in &class.unlike {
+                outside.excluded_patterns.push(pattern.clone());
+                // Each excluded pattern slows every mask, so it is dropped if no match of `pattern` can match it
+                // anyway.
+                for earlier in &class.excluded_patterns {
                     let both =
                         Strings { patterns: vec![pattern.clone(), earlier.clone()], ..Strings::default() };
-                    if self.search(parts, &both, Purpose::Reasoning)? != Ok(true) {
-                        inside.unlike.push(earlier.clone());
+                    if self.is_empty(parts, &both, SearchPurpose::Analysis)? != Ok(true) {
+                        inside.excluded_patterns.push(earlier.clone());
                     }
                 }
                 match (
-                    self.search(parts, &inside, Purpose::Reasoning)?,
-                    self.search(parts, &outside, Purpose::Reasoning)?,
+                    self.is_empty(parts, &inside, SearchPurpose::Analysis)?,
+                    self.is_empty(parts, &outside, SearchPurpose::Analysis)?,
                 ) {
                     (Ok(true), _) => split.push(class),
                     (Ok(false), Ok(true)) => split.push(inside),
@@ -391,9 +427,9 @@ impl<'a> Expander<'_, 'a> {
         }
         let mut kept = Vec::new();
         for mut class in classes {
-            class.other_than =
-                taken.iter().filter(|name| class.contains(name)).map(|&name| name.to_owned()).collect();
-            match self.search(parts, &class, Purpose::Masks)? {
+            class.excluded =
+                listed.iter().filter(|name| class.contains(name)).map(|&name| name.to_owned()).collect();
+            match self.is_empty(parts, &class, SearchPurpose::Masks)? {
                 Ok(is_empty) => kept.extend((!is_empty).then_some(class)),
                 Err(TooCostly) => return Ok(None),
             }
@@ -402,16 +438,17 @@ impl<'a> Expander<'_, 'a> {
     }
 }
 
-/// About what it takes to make a branch of `demands`.
-fn weight(demands: &Demands<'_>) -> usize {
+/// Estimates the work of merging `demands` into a branch.
+fn work_for(demands: &Demands<'_>) -> usize {
     let Demands { numbers, strings, items, members, .. } = demands;
-    let of_text = |text: &str| 1 + text.len() / 8;
+    let of_text = |text: &str| 1 + text.len() / TEXT_BYTES_PER_WORK;
     let listed = strings.listed.iter().flat_map(|listed| listed.iter().map(|text| of_text(text)));
     let names = members.order.iter().chain(&members.required).map(|name| of_text(name));
     let patterns = strings.patterns.iter().chain(members.patterned.iter().map(|(pattern, _)| pattern));
-    8 + numbers.listed.as_ref().map_or(0, |listed| listed.len())
+    WORK_PER_PART
+        + numbers.listed.as_ref().map_or(0, |listed| listed.len())
         + listed.sum::<usize>()
         + items.first.len()
         + names.sum::<usize>() * (1 + members.patterned.len())
-        + patterns.map(|pattern| pattern.n_bytes() / 64).sum::<usize>()
+        + patterns.map(|pattern| pattern.n_bytes() / PATTERN_BYTES_PER_WORK).sum::<usize>()
 }

@@ -1,4 +1,4 @@
-//! The values of `format` that are enforced.
+//! Regular expressions for the values of `format` that are enforced.
 
 use std::fmt;
 
@@ -36,17 +36,17 @@ const OCTET: &str = r"([1-9]?\d|1\d\d|2[0-4]\d|25[0-5])";
 
 impl Format {
     pub(super) fn named(name: &str) -> Option<Self> {
-        NAMES.iter().find(|known| known.0 == name).map(|known| known.1)
+        NAMES.iter().find(|&&(known, _)| known == name).map(|&(_, format)| format)
     }
 
     pub(super) fn names() -> impl fmt::Display {
-        NAMES.map(|known| known.0).join(", ")
+        NAMES.map(|(name, _)| name).join(", ")
     }
 
-    /// The patterns that a string of this format matches, all of them.
+    /// The patterns that a string of this format must all match.
     ///
-    /// Many validators hold an email address to SMTP's limits on its parts' lengths, which its syntax does
-    /// not have. They are kept too, unless the string `has_pattern`: together, that would be too costly.
+    /// Many validators also hold an email address to SMTP's limits on the lengths of its parts. Those limits are
+    /// enforced unless the schema `has_pattern` of its own, since the two together would be too costly.
     pub(super) fn patterns(self, has_pattern: bool) -> Vec<String> {
         let whole = match self {
             Self::DateTime => format!("{}[Tt]{}", date(), time()),
@@ -77,8 +77,8 @@ impl Format {
 /// RFC 3339's `full-date`, on days that exist.
 fn date() -> String {
     let every_year = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31";
-    let fours = "(0[48]|[2468][048]|[13579][26])";
-    format!(r"(\d{{4}}-({every_year})|(\d\d{fours}|{fours}00)-02-29)")
+    let multiple_of_4 = "(0[48]|[2468][048]|[13579][26])";
+    format!(r"(\d{{4}}-({every_year})|(\d\d{multiple_of_4}|{multiple_of_4}00)-02-29)")
 }
 
 /// RFC 3339's `full-time`, without leap seconds, which few minutes have.
@@ -93,7 +93,8 @@ fn duration() -> String {
     format!(r"P({days}(T{hours})?|T{hours}|\d+W)")
 }
 
-/// RFC 1123's. Hyphens in a label's third and fourth places mark Punycode, which cannot be checked here.
+/// A host name as in RFC 1123. Hyphens in both the third and fourth places of a label are ruled out, since they mark
+/// Punycode, which a regular expression cannot check.
 fn hostname() -> String {
     let (end, any) = ("[0-9a-zA-Z]", "[0-9a-zA-Z-]");
     let label = format!("{end}({any}{{0,2}}{end}|{any}({end}{any}|-{end}){any}{{0,58}}{end})?");
@@ -104,7 +105,7 @@ fn ipv4() -> String {
     format!(r"{OCTET}(\.{OCTET}){{3}}")
 }
 
-/// Eight groups, of which `::` stands for at least one, and an IPv4 address for the last two.
+/// An IPv6 address has eight groups. `::` stands for one or more of them, and an IPv4 address may replace the last two.
 fn ipv6() -> String {
     let (group, ipv4) = (format!("{HEX}{{1,4}}"), ipv4());
     let mut options = vec![format!("({group}:){{6}}({group}:{group}|{ipv4})")];

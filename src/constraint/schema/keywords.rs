@@ -7,16 +7,18 @@ use referencing::Draft;
 use serde_json::{Map, Value};
 
 use super::count::Count;
-use super::decimal::{Decimal, Step};
+use super::decimal::{Decimal, Divisor};
 use super::document::{Document, Meaning, Missing, PartId};
 use super::formats::Format;
 use super::numbers::{Bound, Numbers};
 use super::pattern::Pattern;
 use super::strings::Strings;
 
+/// The schema that allows no value.
 pub(super) static NOTHING: Value = Value::Bool(false);
 
 bitflags::bitflags! {
+    /// A set of kinds of JSON value. The default is all of them.
     #[derive(Debug, Clone, Copy, PartialEq, Eq)]
     pub(crate) struct Kinds: u8 {
         const NULL = 1;
@@ -35,40 +37,49 @@ impl Default for Kinds {
     }
 }
 
-/// What one part demands by itself. Each field but `kinds` concerns values of one kind only.
+/// What one part demands of a value, apart from the subschemas that it combines. `numbers`, `strings`, `items` and
+/// `members` each apply only to values of their own kind.
 #[derive(Default, PartialEq)]
 pub(super) struct Demands<'a> {
     pub kinds: Kinds,
     pub numbers: Numbers,
     pub strings: Strings,
-    pub items: Items,
-    pub members: Members<'a>,
-    pub faults: Vec<Fault<'a>>,
+    pub items: ItemDemands,
+    pub members: MemberDemands<'a>,
+    pub skipped: Vec<SkippedKeyword<'a>>,
 }
 
+/// What a part demands of an array.
 #[derive(Default, PartialEq)]
-pub(super) struct Items {
+pub(super) struct ItemDemands {
+    /// The schemas of the leading items, one for each.
     pub first: Vec<PartId>,
+    /// The schema of every item after those.
     pub rest: Option<PartId>,
     pub count: Count,
 }
 
+/// What a part demands of an object.
 #[derive(Default, PartialEq)]
-pub(super) struct Members<'a> {
+pub(super) struct MemberDemands<'a> {
+    /// The names in `properties`, in the schema's order.
     pub order: Vec<&'a str>,
     pub named: HashMap<&'a str, PartId>,
+    /// The entries of `patternProperties`.
     pub patterned: Vec<(Rc<Pattern>, PartId)>,
+    /// The schema of `additionalProperties`.
     pub other: Option<PartId>,
     pub required: Vec<&'a str>,
     /// The property that tells the options of a `oneOf` apart. It is generated, whether or not it is required.
     pub tag: Option<&'a str>,
-    /// What every name must satisfy.
+    /// The schema of `propertyNames`, which every name must satisfy.
     pub names: Option<PartId>,
     pub count: Count,
 }
 
-impl Members<'_> {
-    /// The parts that hold for a property, given its name if that is known, and the patterns that it matches.
+impl MemberDemands<'_> {
+    /// The parts that a property's value must satisfy. `name` is the property's name if that is known, and `matches`
+    /// says whether the name matches a pattern.
     pub(super) fn parts(&self, name: Option<&str>, matches: impl Fn(&Rc<Pattern>) -> bool) -> Vec<PartId> {
         let patterned = self.patterned.iter().filter(|(pattern, _)| matches(pattern)).map(|(_, part)| part);
         let parts: Vec<_> =
@@ -77,48 +88,53 @@ impl Members<'_> {
     }
 }
 
-/// A keyword that was left out. That matters only if a value of the kinds that it concerns can occur.
+/// A keyword that could not be applied. It is reported only if a value of one of its `kinds` can occur.
 #[derive(PartialEq)]
-pub(super) struct Fault<'a> {
+pub(super) struct SkippedKeyword<'a> {
     pub keyword: &'a str,
     pub kinds: Kinds,
     pub problem: Problem,
 }
 
+/// Why a keyword was skipped.
 #[derive(PartialEq)]
 pub(super) enum Problem {
+    /// The keyword is valid, but a grammar cannot enforce it.
     Unenforceable,
-    /// It breaks this rule.
+    /// The keyword's value breaks this rule.
     Malformed(&'static str),
 }
 
-/// What a value must satisfy to satisfy a part.
+/// One of the conditions that a value must all meet to satisfy a part.
 pub(super) enum Clause {
     /// The part's own [`Demands`].
     Own,
+    /// Another part, from `allOf`, `$ref` or `const`.
     Also(PartId),
     AnyOf(Vec<PartId>),
     OneOf(Vec<PartId>),
 }
 
+/// Everything that was read from one part.
 #[derive(Default)]
 pub(super) struct Keywords<'a> {
     pub demands: Demands<'a>,
-    /// In the order of the text, which is the order of the properties.
+    /// The clauses are in the order of the schema's text, which decides the order in which properties are generated.
     pub clauses: Vec<Clause>,
 }
 
-/// Patterns by their text, since large schemas repeat a few.
+/// Parsed patterns by their text, since large schemas repeat a few patterns many times.
 #[derive(Default)]
-pub(super) struct Patterns {
+pub(super) struct PatternCache {
     known: HashMap<String, Option<Rc<Pattern>>>,
     n_bytes: usize,
 }
 
-impl Patterns {
-    /// Past this size of all together, which takes seconds to read, no more are.
+impl PatternCache {
+    /// The limit on the size of all patterns together. Reading that much takes seconds.
     const MAX_BYTES: usize = 1 << 24;
 
+    /// The pattern for `text`. `None` if it cannot be read, or if earlier patterns have used up the limit.
     pub(super) fn get(&mut self, text: &str) -> Option<Rc<Pattern>> {
         let read = || {
             (self.n_bytes < Self::MAX_BYTES).then(|| Pattern::search(text, &mut self.n_bytes))?.map(Rc::new)
@@ -127,21 +143,24 @@ impl Patterns {
     }
 }
 
-/// What becomes of the keywords beside a `$ref` up to draft 7. It says to ignore them, and many validators do not.
+/// What happens to the keywords beside a `$ref` up to draft 7. Those drafts say to ignore them, but many validators
+/// enforce them.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Siblings {
+pub(super) enum RefSiblings {
     Enforced,
     Ignored,
 }
 
+/// Reads the part `id`. Its subschemas become parts of `document`, but are not read yet.
 pub(super) fn read<'a>(
     document: &mut Document<'a>,
-    patterns: &mut Patterns,
+    patterns: &mut PatternCache,
     id: PartId,
-    siblings: Siblings,
+    siblings: RefSiblings,
 ) -> Keywords<'a> {
     let (value, meaning) = (document.part(id).value, document.part(id).meaning);
-    let mut reader = Reader { document, patterns, id, demands: Demands::default(), clauses: Vec::new() };
+    let mut reader =
+        KeywordReader { document, patterns, id, demands: Demands::default(), clauses: Vec::new() };
     let mut own_at = 0;
     match (meaning, value) {
         (Meaning::Schema, Value::Object(schema)) => own_at = reader.schema(schema, siblings),
@@ -149,14 +168,14 @@ pub(super) fn read<'a>(
         (Meaning::Schema, Value::Bool(false)) => reader.demands.kinds = Kinds::empty(),
         (Meaning::Schema, _) => {
             let problem = Problem::Malformed("a schema must be an object or a boolean");
-            reader.demands.faults.push(Fault { keyword: "", kinds: Kinds::all(), problem });
+            reader.demands.skipped.push(SkippedKeyword { keyword: "", kinds: Kinds::all(), problem });
         }
         (Meaning::Scalars, Value::Array(values)) => reader.scalars(values),
         (Meaning::Constant, Value::Array(items)) => reader.constant_array(items),
         (Meaning::Constant, Value::Object(members)) => reader.constant_object(members),
         (Meaning::Constant | Meaning::Scalars, _) => reader.scalars(std::slice::from_ref(value)),
     }
-    let Reader { demands, mut clauses, .. } = reader;
+    let KeywordReader { demands, mut clauses, .. } = reader;
     if demands != Demands::default() {
         clauses.insert(own_at, Clause::Own);
     }
@@ -185,44 +204,49 @@ fn concerns(keyword: &str) -> Kinds {
     }
 }
 
-struct Reader<'r, 'a> {
+/// Collects the demands and clauses of the part `id`.
+struct KeywordReader<'r, 'a> {
     document: &'r mut Document<'a>,
-    patterns: &'r mut Patterns,
+    patterns: &'r mut PatternCache,
     id: PartId,
     demands: Demands<'a>,
     clauses: Vec<Clause>,
 }
 
-impl<'a> Reader<'_, 'a> {
-    /// Returns how many clauses come before the schema's own properties.
-    fn schema(&mut self, schema: &'a Map<String, Value>, siblings: Siblings) -> usize {
+impl<'a> KeywordReader<'_, 'a> {
+    /// Reads every keyword of `schema`. Returns the index among the clauses at which [`Clause::Own`] belongs.
+    fn schema(&mut self, schema: &'a Map<String, Value>, siblings: RefSiblings) -> usize {
         let mut own_at = None;
-        let only_ref = siblings == Siblings::Ignored && self.document.part(self.id).has_doubtful_siblings();
+        let only_ref =
+            siblings == RefSiblings::Ignored && self.document.part(self.id).has_ignorable_ref_siblings();
         for (keyword, value) in schema.iter().filter(|(keyword, _)| !only_ref || *keyword == "$ref") {
             if matches!(keyword.as_str(), "properties" | "additionalProperties" | "items") {
                 own_at.get_or_insert(self.clauses.len());
             }
             let kinds = concerns(keyword);
             let outcome = match kinds {
-                Kinds::NUMBER => self.of_numbers(keyword, value, schema),
-                Kinds::STRING => self.of_strings(keyword, value, schema),
-                Kinds::ARRAY => self.of_arrays(keyword, value, schema),
-                Kinds::OBJECT => self.of_objects(keyword, value),
-                _ => self.of_anything(keyword, value),
+                Kinds::NUMBER => self.number_keyword(keyword, value, schema),
+                Kinds::STRING => self.string_keyword(keyword, value, schema),
+                Kinds::ARRAY => self.array_keyword(keyword, value, schema),
+                Kinds::OBJECT => self.object_keyword(keyword, value),
+                _ => self.general_keyword(keyword, value),
             };
-            self.demands.faults.extend(outcome.err().map(|problem| Fault { keyword, kinds, problem }));
+            if let Err(problem) = outcome {
+                self.demands.skipped.push(SkippedKeyword { keyword, kinds, problem });
+            }
         }
-        // OpenAPI's tag tells the options apart, but pydantic does not require one that has a default.
+        // OpenAPI's discriminator tells the options of a `oneOf` apart. It is noted so that it is always generated,
+        // since pydantic leaves it out of `required` when it has a default.
         let tag = schema.get("discriminator").and_then(|tag| tag.get("propertyName")?.as_str());
         self.demands.members.tag = tag.filter(|_| schema.contains_key("oneOf") && !only_ref);
-        if self.demands.faults.iter().any(|fault| fault.keyword == "patternProperties") {
-            // Which properties are additional is no longer known.
+        if self.demands.skipped.iter().any(|skipped| skipped.keyword == "patternProperties") {
+            // Without the patterns, there is no telling which properties `additionalProperties` applies to.
             self.demands.members.other = None;
         }
         own_at.unwrap_or(0)
     }
 
-    fn of_anything(&mut self, keyword: &str, value: &'a Value) -> Result<(), Problem> {
+    fn general_keyword(&mut self, keyword: &str, value: &'a Value) -> Result<(), Problem> {
         let clause = match keyword {
             "type" => return self.types(value),
             "const" => Clause::Also(self.document.child(self.id, value, Meaning::Constant)),
@@ -242,14 +266,13 @@ impl<'a> Reader<'_, 'a> {
             }
             "anyOf" => Clause::AnyOf(self.schemas(value)?),
             "oneOf" => Clause::OneOf(self.schemas(value)?),
-            "$ref" => {
-                Clause::Also(self.document.resolve(self.id, text(value)?).map_err(
-                    |missing| match missing {
-                        Missing::InThisDocument => Problem::Malformed("must name a part of the schema"),
-                        Missing::InAnother => Problem::Unenforceable,
-                    },
-                )?)
-            }
+            "$ref" => match self.document.resolve(self.id, text(value)?) {
+                Ok(target) => Clause::Also(target),
+                Err(Missing::InThisDocument) => {
+                    return Err(Problem::Malformed("must name a part of the schema"));
+                }
+                Err(Missing::InAnother) => return Err(Problem::Unenforceable),
+            },
             "not" if allows_anything(value) => Clause::AnyOf(Vec::new()),
             // `x-guidance` holds llguidance's options, some of which switch keywords off.
             "not" | "if" | "then" | "else" | "$dynamicRef" | "$recursiveRef" | "x-guidance" => {
@@ -277,31 +300,32 @@ impl<'a> Reader<'_, 'a> {
         Ok(())
     }
 
-    fn of_numbers(
+    fn number_keyword(
         &mut self,
         keyword: &str,
         value: &Value,
         schema: &Map<String, Value>,
     ) -> Result<(), Problem> {
         let numbers = &mut self.demands.numbers;
-        let is_least = matches!(keyword, "minimum" | "exclusiveMinimum");
+        let is_minimum = matches!(keyword, "minimum" | "exclusiveMinimum");
         let bound = match (keyword, value) {
             ("multipleOf", Value::Number(size)) => {
-                numbers.steps.push(Step::new(&size.into()).ok_or(Problem::Malformed("must not be zero"))?);
+                let divisor = Divisor::new(&size.into()).ok_or(Problem::Malformed("must not be zero"))?;
+                numbers.divisors.push(divisor);
                 return Ok(());
             }
             ("minimum" | "maximum", Value::Number(number)) => Bound::Inclusive(number),
             (_, Value::Number(number)) => Bound::Exclusive(number),
-            // Draft 4's way.
+            // In draft 4 these are flags, which make `minimum` or `maximum` exclusive.
             ("exclusiveMinimum" | "exclusiveMaximum", Value::Bool(exclusive)) => {
-                match schema.get(if is_least { "minimum" } else { "maximum" }) {
+                match schema.get(if is_minimum { "minimum" } else { "maximum" }) {
                     Some(Value::Number(number)) if *exclusive => Bound::Exclusive(number),
                     _ => return Ok(()),
                 }
             }
             _ => return Err(Problem::Malformed("must be a number")),
         };
-        if is_least {
+        if is_minimum {
             numbers.at_least(bound)
         } else {
             numbers.at_most(bound)
@@ -309,7 +333,7 @@ impl<'a> Reader<'_, 'a> {
         Ok(())
     }
 
-    fn of_strings(
+    fn string_keyword(
         &mut self,
         keyword: &str,
         value: &Value,
@@ -322,7 +346,7 @@ impl<'a> Reader<'_, 'a> {
                 strings.patterns.push(pattern.clone());
                 pattern.is_exact.then_some(()).ok_or(Problem::Unenforceable)
             }
-            // llguidance's name for any string.
+            // llguidance uses this format for any string.
             "format" if value == "unknown" => Ok(()),
             "format" => {
                 let patterns = Format::named(text(value)?)
@@ -334,11 +358,11 @@ impl<'a> Reader<'_, 'a> {
                     .collect::<Result<_, _>>()?;
                 Ok(())
             }
-            _ => bound(&mut strings.length, keyword, value),
+            _ => apply_count(&mut strings.length, keyword, value),
         }
     }
 
-    fn of_arrays(
+    fn array_keyword(
         &mut self,
         keyword: &str,
         value: &'a Value,
@@ -351,7 +375,7 @@ impl<'a> Reader<'_, 'a> {
             "prefixItems" if has_prefix_items => self.demands.items.first = self.schemas(value)?,
             "items" => self.demands.items.rest = Some(self.child(value)),
             "additionalItems" if items_are_listed => self.demands.items.rest = Some(self.child(value)),
-            "minItems" | "maxItems" => bound(&mut self.demands.items.count, keyword, value)?,
+            "minItems" | "maxItems" => apply_count(&mut self.demands.items.count, keyword, value)?,
             "prefixItems" | "additionalItems" => {}
             "uniqueItems" if value == false => {}
             "unevaluatedItems" if allows_anything(value) => {}
@@ -360,7 +384,7 @@ impl<'a> Reader<'_, 'a> {
         Ok(())
     }
 
-    fn of_objects(&mut self, keyword: &str, value: &'a Value) -> Result<(), Problem> {
+    fn object_keyword(&mut self, keyword: &str, value: &'a Value) -> Result<(), Problem> {
         let map = || value.as_object().ok_or(Problem::Malformed("must be an object"));
         match keyword {
             "properties" => self.properties(map()?, Meaning::Schema),
@@ -376,7 +400,9 @@ impl<'a> Reader<'_, 'a> {
                 self.demands.members.required =
                     names.ok_or(Problem::Malformed("must be an array of names"))?;
             }
-            "minProperties" | "maxProperties" => bound(&mut self.demands.members.count, keyword, value)?,
+            "minProperties" | "maxProperties" => {
+                apply_count(&mut self.demands.members.count, keyword, value)?
+            }
             "propertyNames" if *value == serde_json::json!({"type": "string"}) => {}
             "propertyNames" | "unevaluatedProperties" if allows_anything(value) => {}
             "propertyNames" => self.demands.members.names = Some(self.child(value)),
@@ -392,6 +418,7 @@ impl<'a> Reader<'_, 'a> {
         }
     }
 
+    /// Allows exactly the scalars among `values`.
     fn scalars(&mut self, values: &[Value]) {
         let (mut kinds, mut numbers, mut strings) = (Kinds::empty(), BTreeMap::new(), BTreeSet::new());
         for value in values {
@@ -418,7 +445,7 @@ impl<'a> Reader<'_, 'a> {
     fn constant_array(&mut self, items: &'a [Value]) {
         let first = items.iter().map(|item| self.document.child(self.id, item, Meaning::Constant)).collect();
         self.demands.kinds = Kinds::ARRAY;
-        self.demands.items = Items { first, rest: None, count: Count::exactly(items.len()) };
+        self.demands.items = ItemDemands { first, rest: None, count: Count::exactly(items.len()) };
     }
 
     fn constant_object(&mut self, members: &'a Map<String, Value>) {
@@ -450,7 +477,7 @@ fn text(value: &Value) -> Result<&str, Problem> {
 }
 
 /// Applies a keyword such as `minItems` or `maxLength`.
-fn bound(count: &mut Count, keyword: &str, value: &Value) -> Result<(), Problem> {
+fn apply_count(count: &mut Count, keyword: &str, value: &Value) -> Result<(), Problem> {
     let whole = value.as_f64().filter(|n| *n >= 0.0 && n.fract() == 0.0);
     let n = whole.ok_or(Problem::Malformed("must be a whole number, and not negative"))? as usize;
     match (keyword.starts_with("min"), n <= Count::LIMIT) {

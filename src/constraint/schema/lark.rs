@@ -7,6 +7,7 @@ use std::fmt::{self, Write};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Terminal(usize);
 
+/// A name for a context-free rule.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Rule(usize);
 
@@ -22,6 +23,7 @@ impl fmt::Display for Rule {
     }
 }
 
+/// The text of a grammar so far. Terminals and rules are looked up by their bodies, so that each is defined once.
 #[derive(Default)]
 pub(crate) struct Lark {
     text: String,
@@ -31,10 +33,11 @@ pub(crate) struct Lark {
 }
 
 impl Lark {
-    /// llguidance numbers its symbols in 16 bits, and makes some of its own.
+    /// llguidance numbers its symbols in 16 bits, and this limit leaves room for the symbols that it adds.
     const MAX_RULES: usize = 50_000;
     const MAX_BYTES: usize = 16 << 20;
 
+    /// The terminal with this body, which is defined if it is new.
     pub(crate) fn terminal(&mut self, body: String) -> Terminal {
         let next = Terminal(self.terminals.len());
         *self.terminals.entry(body).or_insert_with_key(|body| {
@@ -43,16 +46,17 @@ impl Lark {
         })
     }
 
-    /// Any of `options`, unless there are none.
+    /// A terminal that matches any of `options`, or `None` if there are no options.
     pub(crate) fn any_terminal(&mut self, options: &[String]) -> Option<Terminal> {
         (!options.is_empty()).then(|| self.terminal(options.join(" | ")))
     }
 
-    /// A regular expression, in which any `/` is escaped.
+    /// A terminal for a regular expression. The caller must have escaped any `/` in it.
     pub(crate) fn regex(&mut self, pattern: &str) -> Terminal {
         self.terminal(format!("/{pattern}/"))
     }
 
+    /// The rule with this body, which is defined if it is new.
     pub(crate) fn rule(&mut self, body: String) -> Rule {
         self.rules.get(&body).copied().unwrap_or_else(|| {
             let rule = self.declare();
@@ -62,17 +66,18 @@ impl Lark {
         })
     }
 
-    /// Any of `options`, unless there are none.
+    /// A rule that matches any of `options`, or `None` if there are no options.
     pub(crate) fn any_rule(&mut self, options: &[String]) -> Option<Rule> {
         (!options.is_empty()).then(|| self.rule(options.join(" | ")))
     }
 
-    /// A name for a rule that may refer to itself.
+    /// Reserves a name for a rule that is [defined](Self::define) later, so that the rule can refer to itself.
     pub(crate) fn declare(&mut self) -> Rule {
         self.n_rules += 1;
         Rule(self.n_rules)
     }
 
+    /// Writes the definition of a declared rule. `rule` is its name, with any attributes or parameter.
     pub(crate) fn define(&mut self, rule: impl fmt::Display, body: &str) {
         let _ = writeln!(self.text, "{rule}: {body}");
     }
@@ -85,7 +90,7 @@ impl Lark {
         self.n_rules > Self::MAX_RULES || self.text.len() > Self::MAX_BYTES
     }
 
-    /// The grammar of `start`, with `skipped` allowed once between any two lexemes.
+    /// Returns the whole grammar, which starts at `start` and allows `skipped` once between any two lexemes.
     pub(crate) fn finish(self, start: Rule, skipped: Option<Terminal>) -> String {
         let ignore = skipped.map(|skipped| format!("%ignore {skipped}\n")).unwrap_or_default();
         format!("%llguidance {{\"ignore_once\": true}}\n{ignore}start: {start}\n{}", self.text)

@@ -5,7 +5,7 @@ use super::notation::Unit;
 use crate::constraint::grammar::lark_literal;
 use crate::{TokenKind, Vocabulary};
 
-/// The text before the first token of `units`, and the rest.
+/// Splits `units` into the text before their first token, and the rest.
 pub(crate) fn leading_text(units: &[Unit]) -> (String, &[Unit]) {
     let bytes = units.iter().map_while(|unit| match unit {
         Unit::Byte(byte) => Some(*byte),
@@ -15,7 +15,8 @@ pub(crate) fn leading_text(units: &[Unit]) -> (String, &[Unit]) {
     (String::from_utf8_lossy(&bytes).into_owned(), &units[bytes.len()..])
 }
 
-/// `units` up to their first token, as a lexeme would see them. `None` if no lexeme can hold that token.
+/// The text of `units` up to and including their first token, as a lexeme would read it. `None` if that token is not a
+/// text token, so that no lexeme can match it.
 pub(crate) fn as_text(units: &[Unit], vocabulary: &Vocabulary) -> Option<String> {
     match leading_text(units) {
         (text, &[Unit::Token(token), ..]) => {
@@ -27,10 +28,10 @@ pub(crate) fn as_text(units: &[Unit], vocabulary: &Vocabulary) -> Option<String>
 }
 
 impl Lark {
-    /// Exactly `units`.
+    /// A rule that matches exactly `units`.
     ///
-    /// Each character is a lexeme of its own. The lexer takes the longest match and never backs up, so it would
-    /// lose `a` followed by `bd` if `abc` were one lexeme.
+    /// Each character is a lexeme of its own. The lexer takes the longest match and never backtracks, so if `abc` were
+    /// one lexeme, it would fail on `a` followed by `bd`.
     pub(crate) fn literal(&mut self, mut units: &[Unit]) -> Rule {
         let mut symbols = Vec::new();
         while !units.is_empty() {
@@ -52,10 +53,11 @@ impl Lark {
         self.regex("(?s:.*)")
     }
 
-    /// Any of `content` that does not hold `close`, and then `close`.
+    /// A rule for a text of `content` that does not contain `close`, followed by `close`.
     ///
-    /// The lexeme ends at the first `close` that follows valid content. So `close` must be ruled out only after the
-    /// beginnings of content that are `unfinished`, which is far cheaper than ruling it out everywhere.
+    /// The lexeme ends at the first `close` that follows valid content. So `close` only has to be ruled out after the
+    /// texts in `unfinished`, which start valid content but are not valid yet. That is far cheaper than ruling it out
+    /// everywhere.
     pub(super) fn closed_by(
         &mut self,
         content: Terminal,
@@ -66,7 +68,8 @@ impl Lark {
         let (text, rest) = leading_text(close);
         let mut lexeme = format!("{content} {}", self.text(&text));
         if let Some((unfinished, close)) = unfinished.zip(as_text(close, vocabulary)) {
-            // As any bytes and not any characters, this ends a dead state at once, with no search through the content.
+            // `~""` matches any bytes, not just valid characters. So the lexer sees at once that a state is dead,
+            // without a search through the content.
             let more = self.terminal(r#"~"""#.to_owned());
             let after = if rest.is_empty() { more } else { self.terminal(format!("{more}?")) };
             lexeme = format!("({lexeme}) & ~({unfinished} {} {after})", self.text(&close));

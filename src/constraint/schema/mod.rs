@@ -1,11 +1,18 @@
 //! Translates a JSON Schema into Lark.
 //!
-//! llguidance has a translation of its own, but it matches patterns against escaped text, allows few
-//! escapes, and can end in a comma that nothing may follow. Ours keeps two promises: a complete text
-//! validates, and every prefix can be completed.
+//! llguidance has a translation of its own, but it matches patterns against escaped text, allows few escapes, and can
+//! lead to a comma that nothing may follow. Ours keeps two promises: a complete text validates, and every prefix can be
+//! completed.
 //!
-//! `keywords` reads the parts of a `document`, `expand` turns them into `shapes`, `overlap` checks
-//! each `oneOf`, and `write` makes the grammar. For a tool's arguments it writes in the model's own `notation`.
+//! The translation has five stages:
+//!
+//! 1. `document` numbers the subschemas, which are called *parts*, and resolves `$ref`.
+//! 2. `keywords` reads what each part demands of a value.
+//! 3. `expand` multiplies out `allOf`, `anyOf`, `oneOf` and `$ref` into `shapes`.
+//! 4. `overlap` checks that the options of each `oneOf` exclude each other.
+//! 5. `write` makes the grammar, for JSON or for a tool's arguments in the model's own `notation`.
+//!
+//! A keyword that cannot be enforced goes to the `report`, which refuses the schema or lists the keyword.
 
 // Only `chat` writes the grammars of arguments.
 #![cfg_attr(not(feature = "chat"), allow(dead_code, unused_imports))]
@@ -36,7 +43,7 @@ use serde_json::Value;
 
 use self::document::{Document, Part};
 pub(crate) use self::keywords::Kinds;
-use self::keywords::Siblings;
+use self::keywords::RefSiblings;
 pub(crate) use self::lark::{Lark, Rule, Terminal};
 pub(crate) use self::literals::{as_text, leading_text};
 pub(crate) use self::notation::{
@@ -66,11 +73,11 @@ pub enum Whitespace {
     Flexible,
 }
 
-/// What comes between JSON's values, as regular expressions.
+/// The separators and whitespace of generated JSON, as regular expressions.
 pub(super) struct Spacing {
     item_separator: String,
     key_separator: String,
-    /// May come once between any two lexemes.
+    /// Whitespace that may come once between any two lexemes.
     skipped: Option<String>,
 }
 
@@ -87,8 +94,9 @@ impl From<Whitespace> for Spacing {
 }
 
 impl Spacing {
-    /// The spacing of a schema inside Lark, which may bring llguidance's options for it. Those are taken
-    /// out of the schema, unless there are others among them.
+    /// Reads the spacing of a `%json` schema from llguidance's `x-guidance` options, and removes them from the schema.
+    ///
+    /// If `x-guidance` has any other option, it stays in the schema, where it is later reported as unenforceable.
     pub(super) fn take_from(schema: &mut Value) -> Self {
         #[derive(Deserialize)]
         #[serde(deny_unknown_fields)]
@@ -111,16 +119,18 @@ impl Spacing {
     }
 }
 
-/// A demand on numbers or strings would make the grammar too large, or its masks too slow.
+/// The error for a demand on numbers or strings that would make the grammar too large, or its masks too slow.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 struct TooCostly;
 
+/// A schema's grammar in Lark, with the keywords that it does not enforce.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Translation {
     pub lark: String,
     pub relaxations: Vec<Relaxation>,
 }
 
+/// Translates `schema` into a whole grammar for JSON.
 pub(super) fn translate(
     schema: &Value,
     spacing: &Spacing,
@@ -139,6 +149,7 @@ pub(crate) struct Arguments {
     pub relaxations: Vec<Relaxation>,
 }
 
+/// Translates the schema of a tool's parameters into a rule, which is added to `lark`.
 pub(crate) fn translate_arguments(
     schema: &Value,
     dialect: Dialect<'_>,
@@ -151,7 +162,7 @@ pub(crate) fn translate_arguments(
     Ok(Arguments { rule, kinds, relaxations })
 }
 
-/// Checks a schema, and calls `write` on its shapes.
+/// Checks and expands a schema, and calls `write` on its shapes. Returns the result with all relaxed keywords.
 fn with_shapes<T>(
     schema: &Value,
     strictness: Strictness,
@@ -164,18 +175,19 @@ fn with_shapes<T>(
     if n_bytes > Grammar::MAX_BYTES {
         return Err(GrammarError::TooLong(n_bytes));
     }
-    if let Some(pointer) = wrapped(schema) {
+    if let Some(pointer) = wrapped_schema(schema) {
         return Err(GrammarError::Wrapper { pointer: pointer.to_owned() });
     }
     Document::open(schema, |mut document| {
         let mut report = Report::new(strictness);
-        let shapes = expand::expand(&mut document, &mut report, Siblings::Enforced)?;
+        let shapes = expand::expand(&mut document, &mut report, RefSiblings::Enforced)?;
         overlap::check(&document, &shapes, &mut report)?;
-        let has_one_of = shapes.slots.iter().any(|slot| !slot.exclusive.is_empty());
-        if has_one_of && document.parts().iter().any(Part::has_doubtful_siblings) {
-            // The options must be told apart by a validator that ignores them, too.
+        let has_one_of = shapes.slots.iter().any(|slot| !slot.one_ofs.is_empty());
+        if has_one_of && document.parts().iter().any(Part::has_ignorable_ref_siblings) {
+            // Older drafts ignore the keywords beside a `$ref`, so the options of a `oneOf` must differ without them
+            // too.
             let wider =
-                expand::expand(&mut document, &mut Report::new(Strictness::Lenient), Siblings::Ignored)?;
+                expand::expand(&mut document, &mut Report::new(Strictness::Lenient), RefSiblings::Ignored)?;
             overlap::check(&document, &wider, &mut report)?;
         }
         Ok((write(&document, &shapes, &mut report)?, report.relaxations))
@@ -190,8 +202,9 @@ fn deeper_than(value: &Value, levels: usize) -> bool {
     }
 }
 
-/// Where the schema is, if `root` is what an API wraps one in. Read as a schema, that would allow anything.
-fn wrapped(root: &Value) -> Option<&'static str> {
+/// If `root` is an API's wrapper around a schema, returns the JSON pointer of the schema inside. A wrapper that was
+/// read as a schema would allow any value.
+fn wrapped_schema(root: &Value) -> Option<&'static str> {
     const PLACES: [&str; 8] = [
         "/schema",
         "/json_schema/schema",

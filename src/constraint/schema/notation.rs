@@ -5,21 +5,21 @@ use std::collections::HashMap;
 use super::keywords::Kinds;
 use crate::Token;
 
-/// A byte of text, or a token that counts as itself and not as its bytes.
+/// A byte of text, or a token that is matched by its id and not by its bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Unit {
     Byte(u8),
     Token(Token),
 }
 
-/// Fixed output. Each run of bytes in it is whole UTF-8.
+/// A fixed piece of output. Each run of bytes in it is valid UTF-8.
 pub(crate) type Literal = Vec<Unit>;
 
 /// How an object of arguments is written.
 #[derive(Debug, Clone)]
 pub(crate) struct Syntax {
     pub notation: Notation,
-    /// Without these, the arguments are one object in that notation.
+    /// The tags around each argument. If there are none, the arguments are written as one object in `notation`.
     pub tags: Option<Tags>,
 }
 
@@ -29,7 +29,7 @@ pub(crate) struct Notation {
     pub quotes: Quotes,
     /// Whether the names in an object have no quotes.
     pub has_bare_names: bool,
-    /// Whether `True`, `False` and `None` may stand for JSON's words.
+    /// Whether `True`, `False` and `None` may stand for `true`, `false` and `null`.
     pub has_python_words: bool,
     /// Whether arrays and objects may span lines.
     pub is_indented: bool,
@@ -42,7 +42,7 @@ pub(crate) enum Quotes {
     Json,
     /// As in JSON, or the same in single quotes.
     Python,
-    /// Without escapes, between two of these.
+    /// Without escapes, with this literal before and after the string.
     Verbatim(Literal),
 }
 
@@ -51,19 +51,24 @@ pub(crate) enum Quotes {
 /// That covers `<arg name="a">1</arg>` as well as `(a=1, b=2)`.
 #[derive(Debug, Clone)]
 pub(crate) struct Tags {
+    /// The text before the first argument's name.
     pub first: Literal,
+    /// The text before each later argument's name.
     pub more: Literal,
+    /// The text after the last argument.
     pub last: Literal,
-    /// All that is written if there are no arguments.
+    /// The whole text of a call's arguments if there are none.
     pub none: Literal,
+    /// The frame around a value.
     pub value: Frame,
-    /// What may stand for the opening of that frame, where it names the value's type.
+    /// Alternatives to `value.open`, for formats in which that names the value's type.
     pub typed_opens: Vec<Literal>,
-    /// Around a string without quotes or escapes. Without this, a string is written as other values are.
+    /// The frame around a string that is written without quotes or escapes. If there is none, a string is written as
+    /// other values are.
     pub string: Option<Frame>,
 }
 
-/// What stands between a name and its value, and after the value.
+/// The text around a value: `open` stands between the name and the value, and `close` after the value.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Frame {
     pub open: Literal,
@@ -71,11 +76,12 @@ pub(crate) struct Frame {
 }
 
 impl Tags {
+    /// Every text that may open a value's frame.
     pub(crate) fn value_opens(&self) -> impl Iterator<Item = &Literal> {
         [&self.value.open].into_iter().chain(&self.typed_opens)
     }
 
-    /// Whether `12` may be a number or a string, so that only the schema can tell.
+    /// Whether strings open as other values do, so that only the schema can tell if `12` is a number or a string.
     pub(crate) fn is_ambiguous(&self) -> bool {
         self.string.as_ref().is_some_and(|string| string.open == self.value.open)
     }
@@ -100,6 +106,7 @@ pub(crate) const NAME_ENDS: &str = "\"'<>{},:=";
 #[derive(Debug, Clone, Default)]
 pub(crate) struct ArgumentKinds {
     pub(super) named: HashMap<String, Kinds>,
+    /// The kinds of every argument that is not in `named`.
     pub(super) other: Kinds,
 }
 

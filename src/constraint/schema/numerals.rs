@@ -1,23 +1,25 @@
-//! The numerals of the unsigned numbers in a range that are multiples of a step.
+//! Writes Lark for the numerals of the unsigned numbers that lie in a range and are multiples of a divisor.
 //!
-//! They are written digit by digit, as an automaton without cycles or dead ends. Its state is the place
-//! of the next digit, whether the digits so far are those of each end of the range, and a remainder.
+//! The numerals are written digit by digit, as an automaton without cycles or dead ends. Each [`DigitState`] becomes a
+//! piece of Lark for all that may follow it. See [`Decimal`] for what a *place* is.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use super::TooCostly;
 use super::count::Count;
-use super::decimal::{Decimal, Step};
+use super::decimal::{Decimal, Divisor};
 use super::lark::{Lark, Terminal};
 
-/// The most states for one range. A step has up to one for each remainder at each place.
+/// The most states for one range. With a divisor, each place can have a state for every remainder.
 const MAX_STATES: usize = 40_000;
 /// The exponent of the smallest double.
 const MIN_EXPONENT: i32 = -324;
-/// Python writes an exponent from here down, and `serde_json` a little later.
+/// The largest exponent that a multiple may be written with. Python uses an exponent from here down, and `serde_json`
+/// for slightly smaller numbers.
 const SMALL_EXPONENT: i32 = -5;
 
+/// Whether a numeral has a decimal point and digits after it.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Fraction {
     None,
@@ -25,31 +27,37 @@ pub(super) enum Fraction {
     Required,
 }
 
+/// What the digits so far mean for the digits that may follow.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct State {
+struct DigitState {
+    /// The place of the next digit.
     place: i32,
+    /// Whether the digits so far equal those of the range's lower end, which therefore limits the next digit.
     at_low: bool,
+    /// Whether the digits so far equal those of the range's upper end.
     at_high: bool,
+    /// The remainder of the digits so far, as [`Divisor::add`] counts it.
     remainder: u64,
 }
 
+/// Writes the numerals of one range, from `low` to `high`.
 pub(super) struct Numerals<'a> {
     lark: &'a mut Lark,
-    step: Option<Step>,
+    divisor: Option<Divisor>,
     low: Decimal,
     high: Decimal,
     fraction: Fraction,
-    /// What may follow each state, as Lark, if anything may.
-    rests: HashMap<State, Option<String>>,
+    /// For each state met so far, the Lark for what may follow it, or `None` if it is a dead end.
+    rests: HashMap<DigitState, Option<String>>,
 }
 
 impl<'a> Numerals<'a> {
-    pub(super) fn new(lark: &'a mut Lark, step: Option<Step>) -> Self {
+    pub(super) fn new(lark: &'a mut Lark, divisor: Option<Divisor>) -> Self {
         let (low, high, rests) = Default::default();
-        Self { lark, step, low, high, fraction: Fraction::None, rests }
+        Self { lark, divisor, low, high, fraction: Fraction::None, rests }
     }
 
-    /// Numerals without an exponent.
+    /// A terminal for the numerals in `range` that have no exponent, or `None` if there are none.
     pub(super) fn plain(
         mut self,
         range: RangeInclusive<Decimal>,
@@ -61,14 +69,16 @@ impl<'a> Numerals<'a> {
         ((self.low, self.high), self.fraction) = (range.into_inner(), fraction);
         let [shortest, longest] = [&self.low, &self.high].map(|end| end.top().unwrap_or(0).max(0));
         let mut options = Vec::new();
-        for place in (shortest..=longest)
-            .filter(|&place| self.step.is_some() || place == shortest || place == longest)
-            .collect::<Vec<_>>()
+        // Without a divisor, only the shortest and the longest numerals need states. Any digits will do in between.
+        let has_divisor = self.divisor.is_some();
+        for place in
+            (shortest..=longest).filter(|&place| has_divisor || place == shortest || place == longest)
         {
-            let state = State { place, at_low: place == shortest, at_high: place == longest, remainder: 0 };
+            let state =
+                DigitState { place, at_low: place == shortest, at_high: place == longest, remainder: 0 };
             options.extend(self.next_digit(state, u8::from(place > 0))?.map(|digits| digits.to_string()));
         }
-        if self.step.is_none() && longest - shortest > 1 {
+        if self.divisor.is_none() && longest - shortest > 1 {
             let more = Count { min: shortest as usize + 1, max: Some(longest as usize - 1) };
             let (first, digit) = (self.digits(1..=9), self.digits(0..=9));
             options.push(format!("{first} {digit}{more} {}", self.fraction_of(digit)));
@@ -76,26 +86,26 @@ impl<'a> Numerals<'a> {
         Ok(self.lark.any_terminal(&options))
     }
 
-    /// Numerals such as `1.5e-7`, with one digit before the point.
+    /// A terminal for the numerals in `range` that have an exponent and one digit before the point, such as `1.5e-7`.
     pub(super) fn scientific(self, range: RangeInclusive<Decimal>) -> Result<Option<Terminal>, TooCostly> {
         let Some(last) = range.end().top().filter(|_| !range.is_empty()) else { return Ok(None) };
         let first = range.start().top().unwrap_or(MIN_EXPONENT);
-        // Each group of exponents has the same mantissas.
-        let groups: Vec<_> = match self.step {
-            Some(step) => (first.max(step.place)..=last.min(SMALL_EXPONENT)).map(|e| e..=e).collect(),
+        // Exponents are grouped so that all in a group allow the same mantissas.
+        let groups: Vec<_> = match self.divisor {
+            Some(divisor) => (first.max(divisor.place)..=last.min(SMALL_EXPONENT)).map(|e| e..=e).collect(),
             None if first == last => vec![first..=last],
             None => vec![first..=first, first + 1..=last - 1, last..=last],
         };
         let mut options = Vec::new();
         for exponents in groups.into_iter().filter(|exponents| !exponents.is_empty()) {
             let shift = -*exponents.start();
-            let mut mantissas =
-                Numerals::new(self.lark, self.step.map(|step| Step { place: step.place + shift, ..step }));
+            let divisor = self.divisor.map(|divisor| Divisor { place: divisor.place + shift, ..divisor });
+            let mut mantissas = Numerals::new(self.lark, divisor);
             (mantissas.low, mantissas.high) = (range.start().shifted(shift), range.end().shifted(shift));
             mantissas.fraction = Fraction::Optional;
             let [at_low, at_high] = [&mantissas.low, &mantissas.high].map(|end| end.top() == Some(0));
             if let Some(mantissa) =
-                mantissas.next_digit(State { place: 0, at_low, at_high, remainder: 0 }, 1)?
+                mantissas.next_digit(DigitState { place: 0, at_low, at_high, remainder: 0 }, 1)?
             {
                 options.push(format!("{mantissa} {}", exponent(self.lark, exponents)?));
             }
@@ -103,12 +113,13 @@ impl<'a> Numerals<'a> {
         Ok(self.lark.any_terminal(&options))
     }
 
-    /// A digit of at least `least` at the state's place, and all that follows it.
-    fn next_digit(&mut self, state: State, least: u8) -> Result<Option<Terminal>, TooCostly> {
-        let State { place, at_low, at_high, remainder } = state;
+    /// A terminal for a digit of at least `least` at the state's place, and all that follows it. `None` if no digit
+    /// fits.
+    fn next_digit(&mut self, state: DigitState, least: u8) -> Result<Option<Terminal>, TooCostly> {
+        let DigitState { place, at_low, at_high, remainder } = state;
         let (low, high) = (self.low.digit(place), self.high.digit(place));
-        let below_step = self.step.is_some_and(|step| place < step.place);
-        let most = if below_step {
+        let below_divisor = self.divisor.is_some_and(|divisor| place < divisor.place);
+        let most = if below_divisor {
             0
         } else if at_high {
             high
@@ -117,11 +128,11 @@ impl<'a> Numerals<'a> {
         };
         let mut rests = Vec::new();
         for digit in least.max(if at_low { low } else { 0 })..=most {
-            let next = State {
+            let next = DigitState {
                 place: place - 1,
                 at_low: at_low && digit == low && !self.low.ends_above(place - 1),
                 at_high: at_high && digit == high,
-                remainder: self.step.map_or(0, |step| step.add(remainder, digit, place)),
+                remainder: self.divisor.map_or(0, |divisor| divisor.add(remainder, digit, place)),
             };
             rests.push((digit, self.rest(next)?));
         }
@@ -133,20 +144,21 @@ impl<'a> Numerals<'a> {
         Ok(self.lark.any_terminal(&options))
     }
 
-    /// All that may follow the digits before the state's place.
-    fn rest(&mut self, state: State) -> Result<Option<String>, TooCostly> {
-        let State { place, at_low, at_high, remainder } = state;
+    /// Lark for all that may follow in `state`, or `None` if the numeral cannot be completed.
+    fn rest(&mut self, state: DigitState) -> Result<Option<String>, TooCostly> {
+        let DigitState { place, at_low, at_high, remainder } = state;
         let may_end = !at_low && remainder == 0;
+        // In each of these cases, only zeros may follow.
         if at_high && self.high.ends_above(place)
-            || self.step.is_some_and(|step| place < step.place)
+            || self.divisor.is_some_and(|divisor| place < divisor.place)
             || place < 0 && self.fraction == Fraction::None
         {
-            return Ok(may_end.then(|| self.run(place, 0..=0)));
+            return Ok(may_end.then(|| self.any_digits_from(place, 0..=0)));
         }
-        if !at_low && !at_high && self.step.is_none() {
-            return Ok(Some(self.run(place, 0..=9)));
+        if !at_low && !at_high && self.divisor.is_none() {
+            return Ok(Some(self.any_digits_from(place, 0..=9)));
         }
-        if self.step.is_some_and(|step| !step.can_make_up(remainder, place)) {
+        if self.divisor.is_some_and(|divisor| !divisor.can_make_up(remainder, place)) {
             return Ok(None);
         }
         if let Some(rest) = self.rests.get(&state) {
@@ -166,8 +178,8 @@ impl<'a> Numerals<'a> {
         Ok(rest)
     }
 
-    /// Any of `digits` at every place from `place` down.
-    fn run(&mut self, place: i32, digits: RangeInclusive<u8>) -> String {
+    /// Lark for the rest of a numeral that has any of `digits` at every place from `place` down.
+    fn any_digits_from(&mut self, place: i32, digits: RangeInclusive<u8>) -> String {
         let digit = self.digits(digits);
         match place {
             ..-1 => format!("{digit}*"),
@@ -189,7 +201,7 @@ impl<'a> Numerals<'a> {
     }
 }
 
-/// An `e` and one of `exponents`, which may be padded to two digits.
+/// A terminal for `e` or `E` and one of `exponents`, which may be padded with a zero to two digits.
 fn exponent(lark: &mut Lark, exponents: RangeInclusive<i32>) -> Result<Terminal, TooCostly> {
     let (first, last) = exponents.into_inner();
     let mut options = Vec::new();

@@ -21,15 +21,17 @@ const MAX_CLASSES: usize = 1000;
 pub(super) struct Pattern {
     hir: Hir,
     source: String,
-    /// False if it allows more than the schema's does.
+    /// False if the pattern had to be loosened, so that it allows more strings than the schema does.
     pub is_exact: bool,
+    /// The automaton for [`matches`](Self::matches), which is built on first use.
     automaton: OnceCell<RefCell<Regex>>,
 }
 
 impl Pattern {
-    /// The strings in which `pattern` finds a match. `None` if it cannot be read. Adds its size to `n_bytes`.
+    /// Reads a schema's pattern as the set of strings that contain a match for it. Returns `None` if it cannot be read
+    /// or is too large. Its size is added to `n_bytes`.
     pub(super) fn search(pattern: &str, n_bytes: &mut usize) -> Option<Self> {
-        let ecma::Translation { pattern, is_exact } = ecma::translate(pattern);
+        let ecma::TranslatedPattern { pattern, is_exact } = ecma::translate(pattern);
         let n_classes = pattern.matches(r"\p").chain(pattern.matches(r"\P")).count();
         if pattern.len() > MAX_BYTES || n_classes > MAX_CLASSES {
             return None;
@@ -38,14 +40,15 @@ impl Pattern {
         let anything = repeat(Hir::dot(Dot::AnyChar), 0, None);
         let pad = |anchored| if anchored { Hir::empty() } else { anything.clone() };
         let mut budget = MAX_BYTES;
-        let readings = readings(&hir, &mut budget)?.into_iter();
-        let options =
-            readings.map(|Reading { start, body, end }| Hir::concat(vec![pad(start), body, pad(end)]));
+        let alternatives = split_by_anchors(&hir, &mut budget)?.into_iter();
+        let options = alternatives
+            .map(|Anchored { at_start, body, at_end }| Hir::concat(vec![pad(at_start), body, pad(at_end)]));
         let pattern = Self { is_exact, ..Self::new(Hir::alternation(options.collect())) };
         *n_bytes += pattern.n_bytes();
         let mut builder = RegexBuilder::new();
         let compiles = pattern.n_bytes() <= MAX_BYTES && builder.mk(&pattern.ast()).is_ok();
-        // The grammar holds a pattern several times over, as it is joined to its quotes.
+        // The limit is stricter than a whole grammar's, which holds a pattern several times over once it is joined to
+        // its quotes.
         (compiles && optionals::n_pairs(builder.exprset()) <= optionals::MAX_PAIRS / 8).then_some(pattern)
     }
 
@@ -53,7 +56,7 @@ impl Pattern {
         Self { source: hir.to_string(), hir, is_exact: true, automaton: OnceCell::new() }
     }
 
-    /// Its size, with its classes written out.
+    /// The size of the pattern's text, with its classes written out.
     pub(super) fn n_bytes(&self) -> usize {
         self.source.len()
     }
@@ -71,17 +74,19 @@ impl Pattern {
         self.automaton.get_or_init(compile).borrow_mut().is_match(text)
     }
 
-    /// Bounds on the characters in a match.
+    /// Bounds on the number of characters in a match.
     pub(super) fn length(&self) -> Count {
         length(&self.hir)
     }
 
-    /// The matches of an allowed length, if one repetition decides the length, as in `#[a-z]+`.
+    /// Restricts the pattern to the `allowed` lengths, by changing the counts of a repetition. That is possible only if
+    /// a single repetition decides the length, as in `#[a-z]+`.
     pub(super) fn fitted(&self, allowed: Count) -> Option<Self> {
         let mut parts = match self.hir.kind() {
             HirKind::Concat(parts) => parts.clone(),
             _ => vec![self.hir.clone()],
         };
+        // The number of characters that a part matches, if that is always the same.
         let width = |hir: &Hir| {
             Some(length(hir)).filter(|length| length.max == Some(length.min)).map(|length| length.min)
         };
@@ -92,7 +97,7 @@ impl Pattern {
         let fixed = parts.iter().try_fold(0usize, |sum, part| sum.checked_add(width(part)?))?;
         let (left, each) = (allowed.after(fixed)?, width(&sub).filter(|&each| each > 0)?);
         let times = Count { min: left.min.div_ceil(each), max: left.max.map(|max| max / each) };
-        let times = times.and(Count { min: min as usize, max: max.map(|max| max as usize) });
+        let times = times.and(Count::from_repetition(min, max));
         let fitted = if times.is_empty() {
             Hir::fail()
         } else {
@@ -117,7 +122,7 @@ impl Hash for Pattern {
     }
 }
 
-/// The characters of a class. One of bytes holds only ASCII, since the parser insists on UTF-8.
+/// The characters of a class. A class of bytes holds only ASCII, since the parser insists on UTF-8.
 pub(super) fn characters(class: &Class) -> ClassUnicode {
     match class {
         Class::Unicode(class) => class.clone(),
@@ -136,6 +141,7 @@ fn repeat(sub: Hir, min: u32, max: Option<u32>) -> Hir {
     Hir::repetition(Repetition { min, max, greedy: true, sub: Box::new(sub) })
 }
 
+/// Bounds on the number of characters that `hir` matches.
 fn length(hir: &Hir) -> Count {
     let lengths = || hir.kind().subs().iter().map(length);
     let both =
@@ -150,7 +156,7 @@ fn length(hir: &Hir) -> Count {
         }
         HirKind::Class(_) => Some(Count::exactly(1)),
         HirKind::Repetition(Repetition { min, max, sub, .. }) => {
-            let times = Count { min: *min as usize, max: max.map(|max| max as usize) };
+            let times = Count::from_repetition(*min, *max);
             Some(both(length(sub), times, usize::saturating_mul, usize::checked_mul))
         }
         HirKind::Capture(_) | HirKind::Concat(_) => {
@@ -161,62 +167,65 @@ fn length(hir: &Hir) -> Count {
     length.unwrap_or(Count::exactly(0))
 }
 
-/// One way for an expression to match: as `body`, and at the start or the end of the string if it must.
+/// An expression without anchors, and whether its match must lie at the start or at the end of the string.
 #[derive(Clone)]
-struct Reading {
-    start: bool,
+struct Anchored {
+    at_start: bool,
     body: Hir,
-    end: bool,
+    at_end: bool,
 }
 
-impl Reading {
-    fn free(body: Hir) -> Self {
-        Self { start: false, body, end: false }
+impl Anchored {
+    fn unanchored(body: Hir) -> Self {
+        Self { at_start: false, body, at_end: false }
     }
 
-    /// This and then `next`. Whatever comes before a `^` or after a `$` must match nothing.
+    /// This expression followed by `next`. Whatever comes before a `^` or after a `$` must match the empty string, and
+    /// the result is `None` if it cannot.
     fn then(&self, next: &Self) -> Option<Self> {
         let part = |body: &Hir, must_be_empty: bool| match must_be_empty {
             true => (body.properties().minimum_len() == Some(0)).then(Hir::empty),
             false => Some(body.clone()),
         };
-        let body = Hir::concat(vec![part(&self.body, next.start)?, part(&next.body, self.end)?]);
-        Some(Self { start: self.start || next.start, body, end: self.end || next.end })
+        let body = Hir::concat(vec![part(&self.body, next.at_start)?, part(&next.body, self.at_end)?]);
+        Some(Self { at_start: self.at_start || next.at_start, body, at_end: self.at_end || next.at_end })
     }
 }
 
-/// At most one reading for each pair of anchors. `None` for other assertions, anchors that repeat, counts
-/// that Lark cannot state, and anchors so many that the copies they make use up `budget`.
-fn readings(hir: &Hir, budget: &mut usize) -> Option<Vec<Reading>> {
-    let empty = Reading::free(Hir::empty());
+/// Moves the anchors out of `hir`, by splitting it into at most one alternative for each combination of `^` and `$`.
+///
+/// Returns `None` for any other assertion, an anchor inside a repetition, or a count that Lark cannot state. Each
+/// anchor makes copies of the expression, so it is also `None` once their nodes have used up `budget`.
+fn split_by_anchors(hir: &Hir, budget: &mut usize) -> Option<Vec<Anchored>> {
+    let empty = Anchored::unanchored(Hir::empty());
     let all = match hir.kind() {
-        HirKind::Empty | HirKind::Literal(_) | HirKind::Class(_) => vec![Reading::free(hir.clone())],
-        HirKind::Look(Look::Start) => vec![Reading { start: true, ..empty }],
-        HirKind::Look(Look::End) => vec![Reading { end: true, ..empty }],
+        HirKind::Empty | HirKind::Literal(_) | HirKind::Class(_) => vec![Anchored::unanchored(hir.clone())],
+        HirKind::Look(Look::Start) => vec![Anchored { at_start: true, ..empty }],
+        HirKind::Look(Look::End) => vec![Anchored { at_end: true, ..empty }],
         HirKind::Look(_) => return None,
-        HirKind::Capture(capture) => readings(&capture.sub, budget)?,
-        HirKind::Repetition(Repetition { min, max, sub, .. }) => match readings(sub, budget)?.as_slice() {
-            _ if max.unwrap_or(*min) as usize > Count::LIMIT => return None,
-            [Reading { start: false, body, end: false }] => {
-                vec![Reading::free(repeat(body.clone(), *min, *max))]
+        HirKind::Capture(capture) => split_by_anchors(&capture.sub, budget)?,
+        HirKind::Repetition(Repetition { min, max, sub, .. }) => {
+            match split_by_anchors(sub, budget)?.as_slice() {
+                _ if max.unwrap_or(*min) as usize > Count::LIMIT => return None,
+                [Anchored { at_start: false, body, at_end: false }] => {
+                    vec![Anchored::unanchored(repeat(body.clone(), *min, *max))]
+                }
+                anchored if *max == Some(1) => {
+                    anchored.iter().cloned().chain((*min == 0).then_some(empty)).collect()
+                }
+                _ => return None,
             }
-            anchored if *max == Some(1) => {
-                anchored.iter().cloned().chain((*min == 0).then_some(empty)).collect()
-            }
-            _ => return None,
-        },
-        HirKind::Alternation(options) => {
-            options.iter().map(|option| readings(option, budget)).collect::<Option<Vec<_>>>()?.concat()
         }
+        HirKind::Alternation(options) => split_each(options, budget)?,
         HirKind::Concat(parts) => {
-            let is_free = |part: &Hir| part.properties().look_set().is_empty();
+            let is_unanchored = |part: &Hir| part.properties().look_set().is_empty();
             let mut so_far = vec![empty];
-            for run in parts.chunk_by(|a, b| is_free(a) && is_free(b)) {
-                let mut nexts =
-                    run.iter().map(|part| readings(part, budget)).collect::<Option<Vec<_>>>()?.concat();
+            for run in parts.chunk_by(|a, b| is_unanchored(a) && is_unanchored(b)) {
+                let mut nexts = split_each(run, budget)?;
                 if run.len() > 1 {
-                    nexts =
-                        vec![Reading::free(Hir::concat(nexts.into_iter().map(|next| next.body).collect()))];
+                    // No part of a longer run has an anchor, so each gave exactly one alternative.
+                    let body = Hir::concat(nexts.into_iter().map(|next| next.body).collect());
+                    nexts = vec![Anchored::unanchored(body)];
                 }
                 so_far = merged(
                     so_far
@@ -224,8 +233,9 @@ fn readings(hir: &Hir, budget: &mut usize) -> Option<Vec<Reading>> {
                         .flat_map(|first| nexts.iter().filter_map(|next| first.then(next)))
                         .collect(),
                 );
-                if !is_free(&run[0]) {
-                    *budget = budget.checked_sub(so_far.iter().map(|reading| size(&reading.body)).sum())?;
+                if !is_unanchored(&run[0]) {
+                    *budget =
+                        budget.checked_sub(so_far.iter().map(|alternative| size(&alternative.body)).sum())?;
                 }
             }
             so_far
@@ -234,16 +244,24 @@ fn readings(hir: &Hir, budget: &mut usize) -> Option<Vec<Reading>> {
     Some(merged(all))
 }
 
-fn merged(mut readings: Vec<Reading>) -> Vec<Reading> {
-    readings.sort_by_key(|reading| (reading.start, reading.end));
-    let alike = readings.chunk_by(|a, b| (a.start, a.end) == (b.start, b.end));
-    let merge = |alike: &[Reading]| {
-        let body = Hir::alternation(alike.iter().map(|reading| reading.body.clone()).collect());
-        Reading { start: alike[0].start, body, end: alike[0].end }
+/// The alternatives of all `hirs`, in order.
+fn split_each(hirs: &[Hir], budget: &mut usize) -> Option<Vec<Anchored>> {
+    let alternatives = hirs.iter().map(|hir| split_by_anchors(hir, budget));
+    Some(alternatives.collect::<Option<Vec<_>>>()?.concat())
+}
+
+/// Joins the alternatives that have the same anchors.
+fn merged(mut alternatives: Vec<Anchored>) -> Vec<Anchored> {
+    alternatives.sort_by_key(|alternative| (alternative.at_start, alternative.at_end));
+    let alike = alternatives.chunk_by(|a, b| (a.at_start, a.at_end) == (b.at_start, b.at_end));
+    let merge = |alike: &[Anchored]| {
+        let body = Hir::alternation(alike.iter().map(|alternative| alternative.body.clone()).collect());
+        Anchored { at_start: alike[0].at_start, body, at_end: alike[0].at_end }
     };
     alike.map(merge).collect()
 }
 
+/// The number of nodes in `hir`.
 fn size(hir: &Hir) -> usize {
     1 + hir.kind().subs().iter().map(size).sum::<usize>()
 }

@@ -1,9 +1,9 @@
-//! What becomes of a keyword that cannot be enforced: an error, or an entry in a list.
+//! Handles the keywords that cannot be enforced, and limits the work that one schema may take.
 
 use std::collections::HashSet;
 use std::fmt;
 
-use super::document::{Document, Meaning, Part, PartId};
+use super::document::{Document, PartId};
 use super::formats::Format;
 use crate::constraint::GrammarError;
 
@@ -24,7 +24,8 @@ impl fmt::Display for Relaxation {
     }
 }
 
-/// Why a keyword that is enforced elsewhere may not be, in parentheses.
+/// For a keyword that can usually be enforced, the likely reason why it was not, in parentheses for a message. For any
+/// other keyword this is empty.
 pub(in crate::constraint) fn cause(keyword: &str) -> String {
     let cause = match keyword {
         "oneOf" => "a value may match several of its options",
@@ -41,15 +42,19 @@ pub(in crate::constraint) fn cause(keyword: &str) -> String {
     format!(" ({cause})")
 }
 
+/// What happens to a keyword that cannot be enforced.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Strictness {
+    /// The schema is refused.
     Strict,
+    /// The keyword is left out, and listed as a [`Relaxation`].
     Lenient,
 }
 
-/// The effort that one schema may take, in units of about one subschema.
+/// The most work that one schema may take. A unit is about the work of visiting one subschema.
 const MAX_WORK: usize = 4_000_000;
 
+/// The relaxed keywords of one schema, and the work that it has taken so far.
 pub(super) struct Report {
     strictness: Strictness,
     pub relaxations: Vec<Relaxation>,
@@ -62,7 +67,7 @@ impl Report {
         Self { strictness, relaxations: Vec::new(), seen: HashSet::new(), work: 0 }
     }
 
-    /// Asks for leave to relax a keyword of `part`.
+    /// Records that `keyword` of `part` is not enforced. In strict mode that is an error.
     pub(super) fn relax(
         &mut self,
         document: &Document<'_>,
@@ -88,12 +93,12 @@ impl Report {
         parts: &[PartId],
         keyword: &str,
     ) -> Result<(), GrammarError> {
-        let has_it = |part: &Part<'_>| part.meaning == Meaning::Schema && part.value.get(keyword).is_some();
-        let mut holders = parts.iter().filter(|&&part| has_it(document.part(part)));
+        let mut holders = parts.iter().filter(|&&part| document.part(part).has_keyword(keyword));
         holders.try_for_each(|&part| self.relax(document, part, keyword))
     }
 
-    /// Counts effort, since a short schema can combine its options in countless ways.
+    /// Counts `work`, and refuses the schema at `part` once the total is over the limit. A short schema can combine its
+    /// options in exponentially many ways.
     pub(super) fn spend(
         &mut self,
         document: &Document<'_>,
@@ -108,6 +113,7 @@ impl Report {
     }
 }
 
+/// An error that points to `part`.
 pub(super) fn refusal(document: &Document<'_>, part: PartId, message: impl Into<String>) -> GrammarError {
     GrammarError::Schema { pointer: document.pointer(part), message: message.into() }
 }

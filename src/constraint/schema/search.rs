@@ -1,33 +1,38 @@
-//! Whether some string meets several demands at once, and whether masks can afford to ask.
+//! Finds out whether some string meets several demands at once, and whether masks for such strings are affordable.
 //!
-//! Under an intersection, the lexer searches for a completion from every new state. That search is blind,
-//! and can wander for as long as a `maxLength` allows. So its cost is tried out here, on a few random
-//! strings, while the schema can still be refused.
+//! Under an intersection of regular expressions, the lexer searches for a completion from every new state. That search
+//! is blind, and can go on for as long as a `maxLength` allows. So its cost is measured here on a few pseudo-random
+//! strings, while the schema can still be refused. The work is done by derivre, llguidance's regex engine, which counts
+//! it as *fuel*.
 
 use llguidance::derivre::raw::{DerivCache, ExprSet, RelevanceCache};
 use llguidance::derivre::{AlphabetInfo, ExprRef, RegexAst, RegexBuilder};
 
 use super::TooCostly;
 
-/// derivre's fuel for one search: a quarter of what a mask has by default, since escapes add to it there.
+/// The fuel for one search. It is a quarter of a mask's default, since the real lexer must also handle escapes.
 const SEARCH_FUEL: u64 = 500_000;
+/// The fuel for all searches of [`StringSearch::check_mask_cost`] together.
 const TRIAL_FUEL: u64 = 6_000_000;
 /// The fuel that counts as one unit of a schema's work.
 const FUEL_PER_WORK: u64 = 10;
 
+/// How many strings are tried.
 const N_STRINGS: usize = 4;
+/// The most characters in each string.
 const N_CHARACTERS: usize = 48;
-/// How many ways on are searched at each character.
-const N_BRANCHES: usize = 6;
+/// How many different next states are looked for at each character.
+const N_SUCCESSORS: usize = 6;
 
-pub(super) struct Search {
+/// An intersection of regular expressions, with derivre's caches for searching it.
+pub(super) struct StringSearch {
     exprs: ExprSet,
     derivatives: DerivCache,
     relevance: RelevanceCache,
     start: ExprRef,
 }
 
-impl Search {
+impl StringSearch {
     /// Asks `question` about the strings that meet all `demands`, and adds what that took to `work`.
     pub(super) fn run<T>(
         demands: Vec<RegexAst>,
@@ -36,7 +41,7 @@ impl Search {
     ) -> Result<T, TooCostly> {
         let mut builder = RegexBuilder::new();
         let start = builder.mk(&RegexAst::And(demands)).map_err(|_| TooCostly)?;
-        // This readies the expressions as the lexer does.
+        // This prepares the expressions in the same way as the lexer does.
         let (_, exprs, starts) = AlphabetInfo::from_exprset(builder.into_exprset(), &[start]);
         let mut search = Self {
             exprs,
@@ -57,14 +62,15 @@ impl Search {
         self.relevance.is_non_empty_limited(&mut self.exprs, state, SEARCH_FUEL).map_err(|_| TooCostly)
     }
 
-    /// Spells a few strings, the same ones each time.
-    pub(super) fn try_out(&mut self) -> Result<(), TooCostly> {
+    /// Generates a few strings as a model might, and fails if the searches along the way cost too much.
+    pub(super) fn check_mask_cost(&mut self) -> Result<(), TooCostly> {
         let mut random = 0u32;
         for _ in 0..N_STRINGS {
             let mut state = self.start;
             for _ in 0..N_CHARACTERS {
+                // A linear congruential generator with a fixed seed, so that a schema always gets the same verdict.
                 random = random.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-                let nexts = self.ways_on(state, random)?;
+                let nexts = self.successors(state, random)?;
                 let Some(&next) = nexts.get((random >> 8) as usize % nexts.len().max(1)) else { break };
                 state = next;
             }
@@ -73,15 +79,15 @@ impl Search {
     }
 
     /// Some of the states that one more character leads to, and that can be completed.
-    fn ways_on(&mut self, state: ExprRef, random: u32) -> Result<Vec<ExprRef>, TooCostly> {
+    fn successors(&mut self, state: ExprRef, random: u32) -> Result<Vec<ExprRef>, TooCostly> {
         let mut nexts = Vec::new();
-        // With an odd stride, this is each ASCII character once.
+        // A random start and an odd stride visit each ASCII character once.
         for character in (0..128).map(|i| ((random >> 25) + i * (random >> 18 | 1)) as u8 % 128) {
             let next = self.derivatives.derivative(&mut self.exprs, state, character);
             if !nexts.contains(&next) && self.can_complete(next)? {
                 nexts.push(next);
             }
-            if nexts.len() == N_BRANCHES {
+            if nexts.len() == N_SUCCESSORS {
                 break;
             }
         }

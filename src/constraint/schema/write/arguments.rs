@@ -3,56 +3,42 @@
 //! Members come in any order, since models do not keep to the schema's, and an object that lists its properties
 //! has no others unless it says so.
 
-use std::collections::BTreeSet;
-use std::rc::Rc;
-
 use serde_json::Value;
 
-use super::{Result, Writer};
+use super::{GrammarWriter, MemberRules, NamedMember, Result};
 use crate::Vocabulary;
-use crate::constraint::schema::document::{Document, Meaning};
+use crate::constraint::schema::document::{Document, first_or_root};
 use crate::constraint::schema::keywords::Kinds;
 use crate::constraint::schema::lark::{Rule, Terminal};
 use crate::constraint::schema::literals::as_text;
 use crate::constraint::schema::notation::{ArgumentKinds, NAME_ENDS, Quotes, Syntax, Tags, Unit};
 use crate::constraint::schema::report::refusal;
-use crate::constraint::schema::shapes::{BranchId, Object, Shapes, SlotId};
+use crate::constraint::schema::shapes::{BranchId, NameClass, Object, Shapes, SlotId};
 use crate::constraint::schema::strings::Strings;
 
-/// llguidance gives a rule a parameter of this many bits, in which we note the members so far.
+/// The most members that may come in any order. Each needs one bit of a rule's parameter, of which llguidance has 64.
 const MAX_UNORDERED: usize = 64;
 
 const JSON_NUMBER: &str = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?";
 
-/// What arguments are written in.
+/// The syntax in which a model writes arguments, with the vocabulary that its marker tokens belong to.
 #[derive(Clone, Copy)]
 pub(crate) struct Dialect<'d> {
     pub syntax: &'d Syntax,
     pub vocabulary: &'d Vocabulary,
 }
 
-/// An object's members, each with its name, and what stands around them.
-pub(super) struct Members {
-    /// Each with whether it is required.
-    pub named: Vec<(String, bool)>,
-    pub other: Option<Rule>,
-    pub comma: Rule,
-    pub close: Rule,
-}
-
-impl<'w> Writer<'w, '_> {
-    /// The root, which must be an object.
+impl<'w> GrammarWriter<'w, '_> {
+    /// Writes the rule for the root of the schema, which must allow an object.
     pub(super) fn arguments(&mut self, dialect: Dialect<'w>) -> Result<(Rule, ArgumentKinds)> {
         let shapes = self.shapes;
         let objects = shapes[Shapes::ROOT].branches.iter().filter_map(|&id| Some((id, shapes.object(id)?)));
         let objects: Vec<_> = objects.collect();
         let root = self.document.part(Document::ROOT).value.as_object();
         let allows_anything = shapes[Shapes::ROOT].branches.iter().all(|&id| shapes[id].parts.is_empty());
-        if allows_anything
-            && root.is_some_and(|root| {
-                root.values().any(|value| value.get("type").is_some_and(Value::is_string))
-            })
-        {
+        // A common mistake is to list the parameters at the top level, where they are read as unknown keywords.
+        let has_type = |value: &Value| value.get("type").is_some_and(Value::is_string);
+        if allows_anything && root.is_some_and(|root| root.values().any(has_type)) {
             return Err(refusal(
                 self.document,
                 Document::ROOT,
@@ -69,6 +55,7 @@ impl<'w> Writer<'w, '_> {
         Ok((self.lark.any_rule(&options).ok_or_else(no_object)?, kinds))
     }
 
+    /// The kinds of value that each argument may have in any of `objects`, which are the root's branches.
     fn argument_kinds(&self, objects: &[(BranchId, &Object<'_>)]) -> ArgumentKinds {
         let mut kinds = ArgumentKinds { other: Kinds::empty(), ..ArgumentKinds::default() };
         for &(id, object) in objects {
@@ -76,42 +63,47 @@ impl<'w> Writer<'w, '_> {
                 let named = kinds.named.entry(property.name.to_owned()).or_insert(Kinds::empty());
                 *named |= self.shapes.kinds(property.slot);
             }
-            kinds.other |= self.others(id, object).iter().map(|other| self.shapes.kinds(other.1)).collect();
+            kinds.other |=
+                self.other_names(id, object).iter().map(|other| self.shapes.kinds(other.slot)).collect();
         }
-        // A name that one option lists may be among the other names of the next.
+        // A name that one branch lists may be an unlisted name in another, so all names then share one set of kinds.
         if objects.len() > 1 && !kinds.other.is_empty() {
             kinds.other |= kinds.named.drain().map(|(_, kinds)| kinds).collect();
         }
         kinds
     }
 
-    /// The names that an object may have besides those that it lists.
-    pub(super) fn others<'o>(&self, id: BranchId, object: &'o Object<'_>) -> &'o [(Strings, SlotId)] {
-        const OPENERS: [&str; 4] =
+    /// The names that an object may have besides those that it lists. In a tool's arguments, an object with
+    /// `properties` has no others unless one of its keywords speaks of them.
+    pub(super) fn other_names<'o>(&self, id: BranchId, object: &'o Object<'_>) -> &'o [NameClass] {
+        const OPENING_KEYWORDS: [&str; 4] =
             ["additionalProperties", "patternProperties", "propertyNames", "minProperties"];
         let parts = || self.shapes[id].parts.iter().map(|&part| self.document.part(part));
-        let has = |keyword| {
-            parts().any(|part| part.meaning == Meaning::Schema && part.value.get(keyword).is_some())
-        };
-        let is_closed = self.dialect.is_some() && has("properties") && !OPENERS.into_iter().any(has);
+        let has = |keyword| parts().any(|part| part.has_keyword(keyword));
+        let is_closed = self.dialect.is_some() && has("properties") && !OPENING_KEYWORDS.into_iter().any(has);
         if is_closed { &[] } else { &object.others }
     }
 
-    /// One or more members in any order and the closing, unless they are too many or must be counted.
-    pub(super) fn unordered(&mut self, object: &Object<'_>, members: &Members) -> Option<String> {
-        let Members { named, other, comma, close } = members;
+    /// Lark for one or more members in any order, and the closing text. Returns `None` for plain JSON, and if the
+    /// object lists no members or too many, or its members must be counted.
+    ///
+    /// The rules carry a parameter with one bit for each listed member, which is set once that member is written.
+    pub(super) fn unordered_members(&mut self, object: &Object<'_>, members: &MemberRules) -> Option<String> {
+        let MemberRules { named, other, comma, close } = members;
         let n_required = object.required().count();
         let is_counted = object.count.max.is_some() || object.count.min > n_required.max(1);
         if self.dialect.is_none() || is_counted || !(1..=MAX_UNORDERED).contains(&named.len()) {
             return None;
         }
         let mut named: Vec<_> = named.iter().collect();
-        named.sort_by_key(|(_, is_required)| !is_required);
+        // Required members get the lowest bits, so that one range of bits tests for all of them.
+        named.sort_by_key(|member| !member.is_required);
 
         let (member, after) = (self.lark.declare(), self.lark.declare());
         let options = named.iter().enumerate();
-        let options =
-            options.map(|(bit, (text, _))| format!("{text} {after}::set_bit({bit}) %if bit_clear({bit})"));
+        let options = options.map(|(bit, NamedMember { lark, .. })| {
+            format!("{lark} {after}::set_bit({bit}) %if bit_clear({bit})")
+        });
         let options: Vec<_> = options.chain(other.map(|other| format!("{other} {after}::_"))).collect();
         self.lark.define(format_args!("{member}::_ "), &options.join(" | "));
 
@@ -125,7 +117,7 @@ impl<'w> Writer<'w, '_> {
         Some(format!("{member}::0x0"))
     }
 
-    /// Any of `strings` as a value, or as a name that has quotes.
+    /// A rule for any of `strings` in the notation's quotes, as a value or as a name.
     pub(super) fn quoted(&mut self, id: BranchId, strings: &Strings) -> Result<Rule> {
         let Some(dialect) = self.dialect else { return Ok(self.json_string(strings)) };
         let options = match &dialect.syntax.notation.quotes {
@@ -144,7 +136,8 @@ impl<'w> Writer<'w, '_> {
         Ok(self.lark.rule(options))
     }
 
-    /// Any of `strings` without escapes, where `close` will end it.
+    /// A terminal for any of `strings` without escapes. `close` will end the string, so the schema is refused if it
+    /// needs a string that contains `close`.
     fn verbatim(
         &mut self,
         id: BranchId,
@@ -153,12 +146,13 @@ impl<'w> Writer<'w, '_> {
         dialect: Dialect<'_>,
     ) -> Result<Terminal> {
         if let Some(close) = as_text(close, dialect.vocabulary) {
-            self.refuse_if_lost(id, "string", strings, &regex_syntax::escape(&close))?;
+            self.refuse_if_unwritable(id, "string", strings, &regex_syntax::escape(&close))?;
         }
         Ok(self.verbatim.content(self.lark, strings))
     }
 
-    /// At least the texts that start one of `strings` but are none themselves, unless there are no such texts.
+    /// A terminal that covers every text that starts one of `strings` but is not one itself, or `None` if there is no
+    /// such text. It is exact only if `strings` has no demand but a length.
     fn unfinished(&mut self, strings: &Strings) -> Option<Terminal> {
         if *strings != (Strings { length: strings.length, ..Strings::default() }) {
             return Some(self.lark.any_text());
@@ -166,8 +160,9 @@ impl<'w> Writer<'w, '_> {
         strings.length.min.checked_sub(1).map(|most| self.lark.regex(&format!("(?s:.{{0,{most}}})")))
     }
 
-    /// Refuses `strings` if one that they list, or all of them, hold a match for `unwritable`.
-    fn refuse_if_lost(
+    /// Refuses the schema if a listed string of `strings`, or every one of them, contains a match for the pattern
+    /// `unwritable`. `what` names the string in the message.
+    fn refuse_if_unwritable(
         &mut self,
         id: BranchId,
         what: &str,
@@ -184,26 +179,28 @@ impl<'w> Writer<'w, '_> {
         Err(self.refusal(id, format!("the model's calls have no way to write {lost}")))
     }
 
-    /// Those of `strings` that hold no match for `pattern`.
+    /// The subset of `strings` that contain no match for `pattern`.
     fn without(&mut self, strings: &Strings, pattern: &str) -> Strings {
-        strings
-            .clone()
-            .and(&Strings { unlike: Vec::from_iter(self.patterns.get(pattern)), ..Strings::default() })
+        strings.clone().and(&Strings {
+            excluded_patterns: Vec::from_iter(self.patterns.get(pattern)),
+            ..Strings::default()
+        })
     }
 
+    /// Whether `strings` is known to be empty. Only a set with a list, a pattern or a format is searched.
     fn is_empty(&mut self, id: BranchId, strings: &Strings) -> Result<bool> {
         let mut work = 0;
         let is_narrow =
             strings.listed.is_some() || !strings.patterns.is_empty() || !strings.formats.is_empty();
         let is_empty = is_narrow && strings.is_empty(&mut work) == Ok(true);
-        let part = self.shapes[id].parts.first().copied().unwrap_or(Document::ROOT);
+        let part = first_or_root(&self.shapes[id].parts);
         self.report.spend(self.document, part, work).map(|()| is_empty)
     }
 
-    /// Any of `names`, without quotes.
+    /// A rule for any of `names` without quotes.
     pub(super) fn bare_name(&mut self, id: BranchId, names: &Strings) -> Result<Rule> {
         let ends: String = NAME_ENDS.chars().map(|c| format!(r"\x{:02x}", u32::from(c))).collect();
-        self.refuse_if_lost(id, "name", names, &format!(r"[\p{{Cc}}{ends}]|^$|^[ ()\[\]]| $"))?;
+        self.refuse_if_unwritable(id, "name", names, &format!(r"[\p{{Cc}}{ends}]|^$|^[ ()\[\]]| $"))?;
         let bare =
             self.lark.regex(&format!(r"[^\p{{Cc}}{ends} ()\[\]][^\p{{Cc}}{ends} ]*( +[^\p{{Cc}}{ends} ]+)*"));
         let content = self.verbatim.content(self.lark, names);
@@ -212,6 +209,7 @@ impl<'w> Writer<'w, '_> {
         Ok(self.lexeme(name))
     }
 
+    /// Lark for the root object in a syntax that puts each argument between `tags`.
     fn tagged_object(
         &mut self,
         id: BranchId,
@@ -220,29 +218,33 @@ impl<'w> Writer<'w, '_> {
         kinds: &ArgumentKinds,
         dialect: Dialect<'_>,
     ) -> Result<String> {
-        let (shapes, others) = (self.shapes, self.others(id, object));
+        let (shapes, others) = (self.shapes, self.other_names(id, object));
         let mut member = |names: &Strings, slot, kinds| {
             let (name, value) = (self.bare_name(id, names)?, self.tagged_value(slot, tags, kinds, dialect)?);
             Ok(format!("{name} {value}"))
         };
         let named = object.named.iter().filter(|property| shapes.can_fill(property.slot)).map(|property| {
-            Ok((member(&only(property.name), property.slot, kinds.of(property.name))?, property.is_required))
+            let lark = member(&Strings::only(property.name), property.slot, kinds.of(property.name))?;
+            Ok(NamedMember { lark, is_required: property.is_required })
         });
         let named = named.collect::<Result<_>>()?;
-        let others = others.iter().filter(|other| shapes.can_fill(other.1));
+        let others = others.iter().filter(|other| shapes.can_fill(other.slot));
         let others =
-            others.map(|(names, slot)| member(names, *slot, kinds.other)).collect::<Result<Vec<_>>>()?;
+            others.map(|other| member(&other.names, other.slot, kinds.other)).collect::<Result<Vec<_>>>()?;
 
         let [first, comma, close, none] =
             [&tags.first, &tags.more, &tags.last, &tags.none].map(|literal| self.lark.literal(literal));
         let other = self.lark.any_rule(&others);
-        let (may_be_empty, members) = self.members(id, object, &Members { named, other, comma, close })?;
-        let options = may_be_empty.then(|| none.to_string()).into_iter();
+        let members = self.members(id, object, &MemberRules { named, other, comma, close })?;
+        let options = object.may_be_empty().then(|| none.to_string()).into_iter();
         let options: Vec<_> = options.chain(members.map(|members| format!("{first} {members}"))).collect();
         Ok(self.lark.any_rule(&options).expect("some object has this shape").to_string())
     }
 
-    /// A value of `slot` in its frame. The reader will take it for any of `kinds` that it looks like.
+    /// A rule for a value of `slot` in its frame.
+    ///
+    /// Where the tags are ambiguous, the reader of calls takes a text for a value of any of `kinds` that it looks like.
+    /// So no string is allowed that looks like one.
     fn tagged_value(
         &mut self,
         slot: SlotId,
@@ -263,7 +265,7 @@ impl<'w> Writer<'w, '_> {
         for &id in shapes[slot].branches.iter().filter(|&&id| shapes.allows_any(id)) {
             if let Some(allowed) = &shapes[id].strings {
                 if let Some(others) = lookalikes.as_ref().filter(|_| shapes.kinds(slot) == Kinds::STRING) {
-                    self.refuse_if_lost(id, "string", allowed, &format!("^({others})$"))?;
+                    self.refuse_if_unwritable(id, "string", allowed, &format!("^({others})$"))?;
                 }
                 strings.push(self.verbatim(id, allowed, &frame.close, dialect)?);
                 unfinished.extend(self.unfinished(allowed).map(|texts| texts.to_string()));
@@ -276,7 +278,8 @@ impl<'w> Writer<'w, '_> {
             _ => self.lark.any_terminal(&strings.iter().map(Terminal::to_string).collect::<Vec<_>>()),
         };
         if let (Some(strings), Some(others)) = (text, lookalikes) {
-            // Numbers and words share the strings' lexeme, which would otherwise swallow what follows them.
+            // Numbers and words join the lexeme of the strings. If they had their own, the strings' lexeme would stay
+            // live beside it and swallow the closing text.
             let others = self.lark.regex(&others);
             unfinished.push(others.to_string());
             scalars.push(format!("({strings} & ~{others})"));
@@ -303,9 +306,4 @@ fn lookalikes(kinds: Kinds, dialect: Dialect<'_>) -> String {
         [(JSON_NUMBER, Kinds::NUMBER), (r"\[[\s\S]*", Kinds::ARRAY), (r"\{[\s\S]*", Kinds::OBJECT)];
     let patterns = patterns.into_iter().chain(dialect.syntax.notation.words());
     patterns.filter(|(_, kind)| kinds.contains(*kind)).map(|(text, _)| text).collect::<Vec<_>>().join("|")
-}
-
-/// The set of one string.
-pub(super) fn only(text: &str) -> Strings {
-    Strings { listed: Some(Rc::new(BTreeSet::from([text.to_owned()]))), ..Strings::default() }
 }
