@@ -1,4 +1,4 @@
-//! JSON as Python's `json.dumps` writes it, which is what models have learned and what templates expect.
+//! Writes JSON as Python's `json.dumps` does, since that is the form that models have learned and templates expect.
 
 use std::io::{self, Write};
 
@@ -21,17 +21,18 @@ impl Default for Dumps<'_> {
 }
 
 impl Dumps<'_> {
+    /// Returns `value` as JSON text, or the error of its `Serialize` implementation.
     pub(crate) fn write(self, value: &impl Serialize) -> serde_json::Result<String> {
         let mut json = Vec::new();
-        let style = Style { options: self, depth: 0, has_items: false };
-        value.serialize(&mut Serializer::with_formatter(&mut json, style))?;
+        let formatter = PythonFormatter { options: self, depth: 0, has_items: false };
+        value.serialize(&mut Serializer::with_formatter(&mut json, formatter))?;
         Ok(String::from_utf8(json).expect("JSON is UTF-8"))
     }
 }
 
 /// Python's `repr` of a finite float.
 pub(crate) fn float(value: f64) -> String {
-    // Rust chooses between the two notations where Python does, but writes the exponent bare.
+    // `Debug` switches to an exponent at the same sizes as Python. Python also signs it and pads it to two digits.
     let text = format!("{value:?}");
     match text.split_once('e').map(|(mantissa, exponent)| (mantissa, exponent.parse::<i32>())) {
         Some((mantissa, Ok(exponent))) => format!("{mantissa}e{exponent:+03}"),
@@ -39,13 +40,15 @@ pub(crate) fn float(value: f64) -> String {
     }
 }
 
-struct Style<'a> {
+/// Makes `serde_json` lay out its output as [`Dumps`] says.
+struct PythonFormatter<'a> {
     options: Dumps<'a>,
     depth: usize,
+    /// Whether the innermost open array or object has an item yet. An empty one is closed on the same line.
     has_items: bool,
 }
 
-impl Style<'_> {
+impl PythonFormatter<'_> {
     fn new_line<W: Write + ?Sized>(&self, out: &mut W) -> io::Result<()> {
         self.options.indent.map_or(Ok(()), |indent| write!(out, "\n{}", indent.repeat(self.depth)))
     }
@@ -57,7 +60,7 @@ impl Style<'_> {
 
     fn close<W: Write + ?Sized>(&mut self, out: &mut W, bracket: &[u8]) -> io::Result<()> {
         self.depth -= 1;
-        // Whatever holds this array or object has an item: this one.
+        // The flag is left set for the enclosing array or object, of which the closed value is an item.
         if std::mem::replace(&mut self.has_items, true) {
             self.new_line(out)?;
         }
@@ -65,7 +68,7 @@ impl Style<'_> {
     }
 }
 
-impl Formatter for Style<'_> {
+impl Formatter for PythonFormatter<'_> {
     fn write_f64<W: Write + ?Sized>(&mut self, out: &mut W, value: f64) -> io::Result<()> {
         out.write_all(float(value).as_bytes())
     }

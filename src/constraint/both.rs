@@ -1,4 +1,4 @@
-//! Two constraints at once.
+//! The intersection of two constraints.
 
 use std::fmt;
 
@@ -7,8 +7,8 @@ use crate::Token;
 
 /// Allows a token only if two constraints do. Nest it for more.
 ///
-/// Each looks one token ahead by itself. So the output can reach a text that both could continue but not
-/// in the same way, and its row then fails with [`RowError::NoCandidates`](crate::RowError::NoCandidates).
+/// Neither constraint knows of the other. So the output can reach a point where each allows some tokens but no token
+/// is allowed by both, and its row then fails with [`RowError::NoCandidates`](crate::RowError::NoCandidates).
 ///
 /// ```
 /// use ggml_sampler::constraint::{Both, Constraint, Reasoning};
@@ -28,11 +28,12 @@ use crate::Token;
 pub struct Both {
     first: Box<dyn Constraint>,
     second: Box<dyn Constraint>,
+    /// Scratch space for the mask of `second`.
     second_mask: Vec<u32>,
 }
 
 impl Both {
-    /// What `first` and `second` both allow.
+    /// A constraint that allows the tokens that `first` and `second` both allow.
     pub fn new(first: impl Constraint + 'static, second: impl Constraint + 'static) -> Self {
         Self { first: Box::new(first), second: Box::new(second), second_mask: Vec::new() }
     }
@@ -40,6 +41,7 @@ impl Both {
 
 impl Constraint for Both {
     fn begin(&mut self, prompt: &[Token]) -> Result<(), ConstraintError> {
+        // Working on a copy leaves both constraints unchanged if either fails.
         let mut second = self.second.fork();
         second.begin(prompt)?;
         self.first.begin(prompt)?;

@@ -7,12 +7,23 @@ use std::{fmt, panic, thread};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use parking_lot::Mutex;
 
-use super::gbnf::Lexemes;
-use super::matcher::{Compiled, Matcher};
-use super::parser::{Fault, Parser};
-use super::walk::{Budget, Tries};
+use super::gbnf::LexemeSize;
+use super::matcher::{CompiledGrammar, Matcher};
+use super::parser::{Parser, ParserFailure};
+use super::walk::{Tries, WorkBudget};
 use super::{ConstraintError, Grammar, GrammarError};
 use crate::{Error, Result, Token, TokenKind, Vocabulary};
+
+/// The default budget of a mask is this much work for each token of the vocabulary, and at least the minimum.
+const DEFAULT_WORK_PER_TOKEN: u64 = 400;
+const MIN_DEFAULT_WORK: u64 = 20_000_000;
+
+/// The stack of the thread that compiles a grammar: a base, and more for each byte of the source.
+const BASE_STACK_BYTES: usize = 8 << 20;
+const STACK_BYTES_PER_SOURCE_BYTE: usize = 1024;
+
+/// The most characters that are kept of each line of llguidance's error messages.
+const MAX_LINE_CHARS: usize = 200;
 
 /// Compiles grammars for one vocabulary, and keeps the most recently used.
 ///
@@ -38,7 +49,7 @@ pub struct GrammarCache {
     mask_budget: u64,
     capacity: usize,
     /// The least recently used comes first.
-    entries: Mutex<Vec<(Grammar, Arc<Compiled>)>>,
+    entries: Mutex<Vec<(Grammar, Arc<CompiledGrammar>)>>,
 }
 
 impl GrammarCache {
@@ -60,7 +71,7 @@ impl GrammarCache {
         Ok(Self {
             vocabulary: vocabulary.clone(),
             tries: Arc::new(tries),
-            mask_budget: 400 * vocabulary.n_tokens().max(50_000) as u64,
+            mask_budget: (DEFAULT_WORK_PER_TOKEN * vocabulary.n_tokens() as u64).max(MIN_DEFAULT_WORK),
             capacity,
             entries: Mutex::default(),
         })
@@ -77,8 +88,8 @@ impl GrammarCache {
 
     /// A constraint at the start of `grammar`, which is compiled unless it is cached.
     ///
-    /// Dropping the matcher checks it in again, with the automaton that it has built so far. One
-    /// that failed is discarded, so nothing a request does can harm the next.
+    /// Dropping the matcher returns its lexer to the cache, so the next checkout reuses the automaton that was built so
+    /// far. A lexer that has failed is discarded, so nothing a request does can harm the next.
     ///
     /// # Errors
     /// [`Error::Grammar`] if the grammar does not compile, or its first mask is over the budget.
@@ -86,7 +97,7 @@ impl GrammarCache {
         let cached = touch(&mut self.entries.lock(), grammar);
         let compiled = match cached {
             Some(compiled) => compiled,
-            None => self.insert(grammar, Compiled::new(&self.vocabulary, self.compile(grammar)?)),
+            None => self.insert(grammar, CompiledGrammar::new(&self.vocabulary, self.compile(grammar)?)),
         };
         Ok(Matcher::new(compiled))
     }
@@ -101,7 +112,7 @@ impl GrammarCache {
         &self.vocabulary
     }
 
-    fn insert(&self, grammar: &Grammar, compiled: Compiled) -> Arc<Compiled> {
+    fn insert(&self, grammar: &Grammar, compiled: CompiledGrammar) -> Arc<CompiledGrammar> {
         let mut entries = self.entries.lock();
         // Another thread may have compiled the same grammar meanwhile.
         touch(&mut entries, grammar).unwrap_or_else(|| {
@@ -114,28 +125,32 @@ impl GrammarCache {
         })
     }
 
+    /// Compiles `grammar` on a thread with a large enough stack, and checks that its first mask is within the budget.
     fn compile(&self, grammar: &Grammar) -> Result<Parser, GrammarError> {
         let failed = |error: &dyn fmt::Display| GrammarError::Compile(abridge(&error.to_string()));
-        let budget = Budget { work: self.mask_budget, may_be_ambiguous: grammar.may_be_ambiguous() };
+        let budget = WorkBudget { work: self.mask_budget, may_be_ambiguous: grammar.may_be_ambiguous() };
         let compile = || {
-            let create =
-                |lexemes| Ok(Parser::compile(grammar.lower(&self.vocabulary, lexemes)?, &self.tries, budget));
-            let parser = match create(Lexemes::Largest)? {
-                // Its regular expressions panic on some choices that spell one string twice.
-                Err(error) if error.starts_with("panic") => create(Lexemes::Characters)?,
+            let create = |lexeme_size| {
+                Ok(Parser::compile(grammar.lower(&self.vocabulary, lexeme_size)?, &self.tries, budget))
+            };
+            let parser = match create(LexemeSize::Largest)? {
+                // llguidance's regex engine panics on some choices that match one string in two ways. Lexemes of one
+                // character have no such choices.
+                Err(error) if error.starts_with("panic") => create(LexemeSize::Characters)?,
                 parser => parser,
             };
             let mut parser = parser.map_err(|error| failed(&error))?;
             match parser.guarded(Parser::mask) {
                 Ok(_) => Ok(parser),
-                Err(Fault::OverBudget | Fault::Dry) => {
+                Err(ParserFailure::OverBudget | ParserFailure::OutOfFuel) => {
                     Err(failed(&ConstraintError::OverBudget(self.mask_budget)))
                 }
-                Err(Fault::Other(reason)) => Err(failed(&reason)),
+                Err(ParserFailure::Other(reason)) => Err(failed(&reason)),
             }
         };
         // llguidance recurses along rule references, so the stack it needs grows with the source.
-        let stack = (8 << 20) + 1024 * grammar.n_bytes().min(Grammar::MAX_BYTES);
+        let stack =
+            BASE_STACK_BYTES + STACK_BYTES_PER_SOURCE_BYTE * grammar.n_bytes().min(Grammar::MAX_BYTES);
         thread::scope(|scope| {
             let builder = thread::Builder::new().name("grammar".into()).stack_size(stack);
             let compiler = builder.spawn_scoped(scope, compile).map_err(|error| failed(&error))?;
@@ -151,10 +166,11 @@ impl fmt::Debug for GrammarCache {
     }
 }
 
-/// llguidance quotes the whole of a faulty line, however long, between the parts that matter.
+/// Shortens an error message of llguidance, which may end in a backtrace and quotes a faulty line in full, however
+/// long.
 fn abridge(message: &str) -> String {
     let message = message.split("<backtrace>").next().unwrap_or(message);
-    let lines = message.trim_end().lines().map(|line| match line.char_indices().nth(200) {
+    let lines = message.trim_end().lines().map(|line| match line.char_indices().nth(MAX_LINE_CHARS) {
         Some((end, _)) => format!("{}…", line[..end].trim_end()),
         None => line.to_owned(),
     });
@@ -162,17 +178,17 @@ fn abridge(message: &str) -> String {
 }
 
 /// Finds a grammar, and marks it as the most recently used.
-fn touch(entries: &mut [(Grammar, Arc<Compiled>)], grammar: &Grammar) -> Option<Arc<Compiled>> {
+fn touch(entries: &mut [(Grammar, Arc<CompiledGrammar>)], grammar: &Grammar) -> Option<Arc<CompiledGrammar>> {
     let at = entries.iter().rposition(|(cached, _)| cached == grammar)?;
     entries[at..].rotate_left(1);
     entries.last().map(|(_, compiled)| compiled.clone())
 }
 
-/// The vocabulary as llguidance sees it.
+/// Converts the vocabulary to llguidance's form.
 ///
-/// Its end token is an extra one that no model has, so the real ones are ordinary control tokens that
-/// a grammar can name, and the matcher decides when they are allowed. It has no canonical tokenizer,
-/// so a mask allows every spelling of forced text.
+/// llguidance is given an extra end token that no model has. The real end tokens are then ordinary control tokens that
+/// a grammar can name, and the matcher decides when they are allowed. llguidance gets no canonical tokenizer, so a mask
+/// allows every way to split forced text into tokens.
 fn token_env(vocabulary: &Vocabulary) -> TokEnv {
     let control = |name: &[u8]| [&[TokTrie::SPECIAL_TOKEN_MARKER], name].concat();
     let mut words: Vec<_> = vocabulary

@@ -1,4 +1,4 @@
-//! The source of a grammar.
+//! [`Grammar`], which holds the source of a grammar in any of the supported notations, and its errors.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::Value;
 
 use super::gbnf;
-use super::lark::Lark;
+use super::lark::LarkSource;
 use super::schema::{self, Relaxation, Strictness, Translation, Whitespace};
 use crate::{Result, Vocabulary};
 
@@ -54,7 +54,7 @@ pub enum GrammarError {
         /// What is wrong there.
         message: String,
     },
-    /// What was given is the object that an API wraps a schema in. As a schema, it would allow any JSON.
+    /// The value is not a schema, but the object that an API wraps one in. Read as a schema, it would allow any JSON.
     #[error("this is OpenAI's wrapper for a schema, or one like it; give the schema itself, at #{pointer}")]
     #[non_exhaustive]
     Wrapper {
@@ -66,16 +66,16 @@ pub enum GrammarError {
 /// A language that the output must belong to. Cheap to clone.
 ///
 /// It is independent of any model, and a [`GrammarCache`](super::GrammarCache) compiles it for one.
-/// Every text may start with a byte-order mark, and its lines may end in CRLF or CR.
+/// The source of a grammar may start with a byte-order mark, and its lines may end in CRLF or CR.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Grammar(Source);
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 enum Source {
     Schema(Arc<Translation>),
-    Lark(Arc<Lark>),
+    Lark(Arc<LarkSource>),
     Gbnf(Arc<str>),
-    /// The grammar of a chat turn, which may name another as [`Grammar::ANSWER`].
+    /// The grammar of a chat turn. Its Lark may refer to the grammar `answer` by the name [`Grammar::ANSWER`].
     #[cfg_attr(not(feature = "chat"), expect(dead_code))]
     Turn {
         lark: Arc<str>,
@@ -89,6 +89,7 @@ impl Grammar {
     /// The deepest nesting of a schema's JSON, and of GBNF's groups and repetitions.
     pub const MAX_DEPTH: usize = 100;
 
+    /// The name by which a turn's Lark refers to the grammar of the answer.
     pub(crate) const ANSWER: &str = "answer";
 
     /// JSON that is valid under `schema`, on one line, as in `{"a": 1, "b": [2, 3]}`.
@@ -115,7 +116,7 @@ impl Grammar {
     /// # Errors
     /// As [`json_schema`](Self::json_schema), and if `text` is not JSON.
     pub fn json_schema_text(text: &str, whitespace: Whitespace) -> Result<Self> {
-        Self::json_schema_with(&json(text)?, whitespace)
+        Self::json_schema_with(&parse_json(text)?, whitespace)
     }
 
     /// As [`json_schema_with`](Self::json_schema_with), but what cannot be enforced is left out, and listed in
@@ -142,7 +143,7 @@ impl Grammar {
     /// # Errors
     /// As [`json_schema_lenient`](Self::json_schema_lenient), and if `text` is not JSON.
     pub fn json_schema_text_lenient(text: &str, whitespace: Whitespace) -> Result<Self> {
-        Self::json_schema_lenient(&json(text)?, whitespace)
+        Self::json_schema_lenient(&parse_json(text)?, whitespace)
     }
 
     fn of_schema(schema: &Value, whitespace: Whitespace, strictness: Strictness) -> Result<Self> {
@@ -163,9 +164,10 @@ impl Grammar {
     /// # Errors
     /// If the pattern is too long. Its syntax is checked when it is compiled.
     pub fn regex(pattern: &str) -> Result<Self> {
+        // Lark writes a pattern between slashes and on one line, so slashes and line breaks must be escaped.
         let mut literal = String::new();
         let mut escaped = false;
-        for c in source(pattern)?.chars() {
+        for c in checked_source(pattern)?.chars() {
             if !escaped && matches!(c, '/' | '\n' | '\r') {
                 literal.push('\\');
             }
@@ -203,7 +205,7 @@ impl Grammar {
     /// # Errors
     /// If the text is too long, or a schema in it is refused. Its syntax is checked when it is compiled.
     pub fn lark(text: &str) -> Result<Self> {
-        Self::of_lark(source(text)?, Strictness::Strict)
+        Self::of_lark(checked_source(text)?, Strictness::Strict)
     }
 
     /// As [`lark`](Self::lark), with its schemas treated as by [`json_schema_lenient`](Self::json_schema_lenient).
@@ -211,11 +213,11 @@ impl Grammar {
     /// # Errors
     /// As [`lark`](Self::lark).
     pub fn lark_lenient(text: &str) -> Result<Self> {
-        Self::of_lark(source(text)?, Strictness::Lenient)
+        Self::of_lark(checked_source(text)?, Strictness::Lenient)
     }
 
     fn of_lark(text: &str, strictness: Strictness) -> Result<Self> {
-        Ok(Self(Source::Lark(Arc::new(Lark::read(text, strictness)?))))
+        Ok(Self(Source::Lark(Arc::new(LarkSource::read(text, strictness)?))))
     }
 
     /// A grammar in llama.cpp's GBNF, from its rule `root`.
@@ -223,7 +225,7 @@ impl Grammar {
     /// # Errors
     /// If the text is over a limit or has a mistake. Token names are looked up when it is compiled.
     pub fn gbnf(text: &str) -> Result<Self> {
-        let text = source(text)?;
+        let text = checked_source(text)?;
         gbnf::parse(text)?;
         Ok(Self(Source::Gbnf(text.into())))
     }
@@ -233,7 +235,7 @@ impl Grammar {
         Self(Source::Turn { lark: lark.into(), answer: answer.map(Box::new) })
     }
 
-    /// Whether a user wrote its rules, so that one text may be parsed in many ways.
+    /// Whether one text may be parsed in many ways. That is assumed of any rules that a user wrote.
     pub(super) fn may_be_ambiguous(&self) -> bool {
         match &self.0 {
             Source::Schema(_) => false,
@@ -242,6 +244,7 @@ impl Grammar {
         }
     }
 
+    /// The size of the source, with its schemas translated.
     pub(super) fn n_bytes(&self) -> usize {
         match &self.0 {
             Source::Schema(schema) => schema.lark.len(),
@@ -251,10 +254,11 @@ impl Grammar {
         }
     }
 
+    /// Converts the grammar to llguidance's input, which is one or more grammars in Lark.
     pub(super) fn lower(
         &self,
         vocabulary: &Vocabulary,
-        lexemes: gbnf::Lexemes,
+        lexeme_size: gbnf::LexemeSize,
     ) -> Result<TopLevelGrammar, GrammarError> {
         Ok(match &self.0 {
             Source::Schema(schema) => TopLevelGrammar::from_lark(schema.lark.clone()),
@@ -262,17 +266,17 @@ impl Grammar {
                 let mut grammar = TopLevelGrammar::from_lark(lark.main.clone());
                 grammar.grammars.extend(lark.schemas.iter().enumerate().map(|(i, schema)| {
                     GrammarWithLexer {
-                        name: Some(Lark::name(i)),
+                        name: Some(LarkSource::name(i)),
                         ..GrammarWithLexer::from_lark(schema.clone())
                     }
                 }));
                 grammar
             }
-            Source::Gbnf(text) => TopLevelGrammar::from_lark(gbnf::to_lark(text, vocabulary, lexemes)?),
+            Source::Gbnf(text) => TopLevelGrammar::from_lark(gbnf::to_lark(text, vocabulary, lexeme_size)?),
             Source::Turn { lark, answer } => {
                 let mut grammar = TopLevelGrammar::from_lark(lark.to_string());
                 if let Some(answer) = answer {
-                    grammar.grammars.extend(answer.lower(vocabulary, lexemes)?.grammars);
+                    grammar.grammars.extend(answer.lower(vocabulary, lexeme_size)?.grammars);
                     grammar.grammars[1].name = Some(Self::ANSWER.to_owned());
                 }
                 grammar
@@ -281,17 +285,19 @@ impl Grammar {
     }
 }
 
-fn source(text: &str) -> Result<&str, GrammarError> {
+/// Checks the length of `text`, and strips its byte-order mark.
+fn checked_source(text: &str) -> Result<&str, GrammarError> {
     if text.len() > Grammar::MAX_BYTES {
         return Err(GrammarError::TooLong(text.len()));
     }
     Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
 }
 
-fn json(text: &str) -> Result<Value, GrammarError> {
-    serde_json::from_str(source(text)?).map_err(syntax_error)
+fn parse_json(text: &str) -> Result<Value, GrammarError> {
+    serde_json::from_str(checked_source(text)?).map_err(syntax_error)
 }
 
+/// Converts an error of `serde_json`, and moves the position out of its message into fields.
 pub(super) fn syntax_error(error: serde_json::Error) -> GrammarError {
     let (line, column) = (error.line(), error.column());
     let message = error.to_string().replace(&format!(" at line {line} column {column}"), "");
@@ -299,13 +305,13 @@ pub(super) fn syntax_error(error: serde_json::Error) -> GrammarError {
 }
 
 /// The line and the column of the byte at `offset`, both from 1.
-pub(super) fn place(source: &str, offset: usize) -> (usize, usize) {
+pub(super) fn line_and_column(source: &str, offset: usize) -> (usize, usize) {
     let before = source[..offset].replace("\r\n", "\n");
     let lines = || before.rsplit(['\n', '\r']);
     (lines().count(), lines().next().map_or(0, |line| line.chars().count()) + 1)
 }
 
-/// Lark quotes strings as JSON does, but wants DEL escaped too.
+/// Quotes `text` as a Lark string. That is a JSON string, except that DEL must be escaped too.
 pub(super) fn lark_literal(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', "\\u007f")
 }

@@ -1,14 +1,15 @@
-//! Bits of a packed token mask.
+//! Helpers for token masks, which hold one bit for each token in 32-bit words.
 
 use super::ConstraintError;
 pub(super) use crate::program::inputs::allows as has;
 use crate::{Token, Vocabulary};
 
+/// The number of words in a mask for `vocabulary`.
 pub(super) fn words(vocabulary: &Vocabulary) -> usize {
     vocabulary.n_tokens().div_ceil(32)
 }
 
-/// Refuses a mask that has no bit for some token.
+/// Returns an error if `mask` is too short to have a bit for every token.
 pub(super) fn check(mask: &[u32], vocabulary: &Vocabulary) -> Result<(), ConstraintError> {
     if mask.len() >= words(vocabulary) {
         return Ok(());

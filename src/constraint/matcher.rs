@@ -6,24 +6,26 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-use super::parser::{Fault, Parser};
+use super::parser::{Parser, ParserFailure};
 use super::{Constraint, ConstraintError, MaskState, mask, remaining};
 use crate::{Token, Vocabulary};
 
-/// Warm parsers kept per grammar.
+/// The most idle parsers that are kept for one grammar.
 const MAX_IDLE: usize = 8;
 
-/// A compiled grammar.
+/// A compiled grammar, with a pool of parsers for it.
 ///
-/// A parser builds its lexer's automaton lazily, and shares it with its clones. So each checkout gets
-/// a lexer of its own, which no other request can lock or exhaust, and hands it on when it is done.
-pub(super) struct Compiled {
+/// A parser builds its lexer's automaton lazily, and shares it with its clones. So each checkout gets a lexer of its
+/// own, which no other request can lock or exhaust, and returns it to the pool when it is done.
+pub(super) struct CompiledGrammar {
     vocabulary: Vocabulary,
+    /// The parser as it was compiled. It is only ever copied.
     pristine: Mutex<Parser>,
+    /// Parsers at the start of the grammar, whose lexers earlier checkouts have warmed up.
     idle: Mutex<Vec<Parser>>,
 }
 
-impl Compiled {
+impl CompiledGrammar {
     pub(super) fn new(vocabulary: &Vocabulary, parser: Parser) -> Self {
         Self { vocabulary: vocabulary.clone(), pristine: Mutex::new(parser), idle: Mutex::default() }
     }
@@ -33,15 +35,17 @@ impl Compiled {
     }
 }
 
-/// One lexer, on loan to a matcher and its forks.
-struct Lease {
-    compiled: Arc<Compiled>,
+/// One lexer, on loan to a matcher and its forks. It returns to the pool when the last of them is dropped, unless it
+/// has failed.
+struct LexerLease {
+    compiled: Arc<CompiledGrammar>,
+    /// A parser at the start of the grammar. Its clones share the lexer.
     start: Mutex<Parser>,
     failed: AtomicBool,
 }
 
-impl Lease {
-    fn new(compiled: Arc<Compiled>, start: Parser) -> Arc<Self> {
+impl LexerLease {
+    fn new(compiled: Arc<CompiledGrammar>, start: Parser) -> Arc<Self> {
         Arc::new(Self { compiled, start: Mutex::new(start), failed: AtomicBool::new(false) })
     }
 
@@ -50,7 +54,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for LexerLease {
     fn drop(&mut self) {
         let mut idle = self.compiled.idle.lock();
         if !self.failed.load(Ordering::Relaxed) && idle.len() < MAX_IDLE {
@@ -64,51 +68,60 @@ impl Drop for Lease {
 /// The end tokens are allowed wherever the text so far is complete.
 #[derive(Clone)]
 pub struct Matcher {
-    lease: Arc<Lease>,
+    lease: Arc<LexerLease>,
     /// The parser after `tokens`, or `None` if it must be rebuilt from them.
     parser: Option<Parser>,
-    /// What was taken, without the end token.
+    /// The tokens taken so far, without the end token.
     tokens: Vec<Token>,
     ended: bool,
 }
 
 impl Matcher {
-    pub(super) fn new(compiled: Arc<Compiled>) -> Self {
+    pub(super) fn new(compiled: Arc<CompiledGrammar>) -> Self {
         let warm = compiled.idle.lock().pop();
         let start = warm.unwrap_or_else(|| compiled.cold_parser());
-        Self { lease: Lease::new(compiled, start), parser: None, tokens: Vec::new(), ended: false }
+        Self { lease: LexerLease::new(compiled, start), parser: None, tokens: Vec::new(), ended: false }
     }
 
     fn vocabulary(&self) -> Vocabulary {
         self.lease.compiled.vocabulary.clone()
     }
 
-    /// Runs `step`. A failure ruins the parser and its lexer, so both are replaced. Unless the step itself
-    /// asked too much, it gets one more try: the lexer may only have been used up by earlier ones.
+    /// Runs `step` on the parser, and tries once more with a new lexer if it fails.
+    ///
+    /// The retry is there because earlier steps may have used up the first lexer. A step that is over the budget by
+    /// itself is not retried.
     fn run<T>(
         &mut self,
-        mut step: impl FnMut(&mut Parser) -> Result<T, Fault>,
+        mut step: impl FnMut(&mut Parser) -> Result<T, ParserFailure>,
     ) -> Result<T, ConstraintError> {
         let outcome = match self.attempt(&mut step) {
-            Err(Fault::Dry | Fault::Other(_)) => self.attempt(|parser| {
+            Err(ParserFailure::OutOfFuel | ParserFailure::Other(_)) => self.attempt(|parser| {
                 parser.refuel();
                 step(parser)
             }),
             outcome => outcome,
         };
         outcome.map_err(|fault| match fault {
-            Fault::OverBudget | Fault::Dry => ConstraintError::OverBudget(self.lease.start.lock().budget()),
-            Fault::Other(reason) => ConstraintError::Engine(reason),
+            ParserFailure::OverBudget | ParserFailure::OutOfFuel => {
+                ConstraintError::OverBudget(self.lease.start.lock().budget())
+            }
+            ParserFailure::Other(reason) => ConstraintError::Engine(reason),
         })
     }
 
-    fn attempt<T>(&mut self, step: impl FnOnce(&mut Parser) -> Result<T, Fault>) -> Result<T, Fault> {
-        let (mut parser, behind) = match self.parser.take() {
+    /// Runs `step` once, after rebuilding the parser from `tokens` if need be. A failure ruins the parser and its
+    /// lexer, so both are then replaced.
+    fn attempt<T>(
+        &mut self,
+        step: impl FnOnce(&mut Parser) -> Result<T, ParserFailure>,
+    ) -> Result<T, ParserFailure> {
+        let (mut parser, to_replay) = match self.parser.take() {
             Some(parser) => (parser, &[][..]),
             None => (self.lease.start(), &self.tokens[..]),
         };
         let outcome = parser.guarded(|parser| {
-            for &token in behind {
+            for &token in to_replay {
                 parser.refuel();
                 parser.take(token)?.then_some(()).ok_or("it refuses a token that it took before")?;
             }
@@ -118,7 +131,7 @@ impl Matcher {
             self.parser = Some(parser);
         } else {
             self.lease.failed.store(true, Ordering::Relaxed);
-            self.lease = Lease::new(self.lease.compiled.clone(), self.lease.compiled.cold_parser());
+            self.lease = LexerLease::new(self.lease.compiled.clone(), self.lease.compiled.cold_parser());
         }
         outcome
     }
@@ -179,7 +192,7 @@ impl Constraint for Matcher {
         let kept = remaining(self.tokens.len() + usize::from(self.ended), n_tokens)?;
         self.ended &= n_tokens == 0;
         if kept < self.tokens.len() {
-            // A parser that cannot go back is rebuilt.
+            // A parser that cannot undo the tokens is dropped, and the next step rebuilds it.
             self.parser.take_if(|parser| !parser.undo(&self.tokens[kept..]));
             self.tokens.truncate(kept);
         }

@@ -67,22 +67,39 @@ pub trait Constraint: Send {
     ///
     /// The prompt is not part of the constrained text, but may tell where that text starts: it may
     /// have opened or closed a reasoning block. It may hold [placeholders](crate::Prompt), which are in no vocabulary.
+    ///
+    /// # Errors
+    /// If the constraint cannot start after this prompt.
     fn begin(&mut self, prompt: &[Token]) -> Result<(), ConstraintError>;
 
     /// Overwrites `mask` with the tokens allowed next: bit `id % 32` of word `id / 32`, where 1 is
     /// allowed. The mask may be longer than the vocabulary, and the rest must be 0.
+    ///
+    /// # Errors
+    /// [`ConstraintError::OverBudget`] if the mask takes too much work, and [`ConstraintError::Engine`] if `mask` is
+    /// too short or the engine behind the constraint fails.
     fn fill_mask(&mut self, mask: &mut [u32]) -> Result<MaskState, ConstraintError>;
 
-    /// Takes one token.
+    /// Moves past `token`.
+    ///
+    /// # Errors
+    /// [`ConstraintError::Rejected`] if the token is not allowed here, [`ConstraintError::Terminated`] after an end
+    /// token, and otherwise as [`fill_mask`](Self::fill_mask).
     fn advance(&mut self, token: Token) -> Result<(), ConstraintError>;
 
     /// Undoes the last `n_tokens` calls of [`advance`](Self::advance).
+    ///
+    /// # Errors
+    /// [`ConstraintError::Rollback`] if fewer than `n_tokens` were taken.
     fn rollback(&mut self, n_tokens: usize) -> Result<(), ConstraintError>;
 
     /// An independent copy in the same state.
     fn fork(&self) -> Box<dyn Constraint>;
 
     /// The bytes that every allowed continuation starts with. The state does not change.
+    ///
+    /// # Errors
+    /// If the search for them takes too much work, or the engine behind the constraint fails.
     fn forced_bytes(&mut self) -> Result<Vec<u8>, ConstraintError> {
         Ok(Vec::new())
     }
@@ -125,8 +142,9 @@ fn remaining(taken: usize, asked: usize) -> Result<usize, ConstraintError> {
     taken.checked_sub(asked).ok_or(ConstraintError::Rollback { asked, taken })
 }
 
-/// Checks a token that marks a place in the middle of the output.
-fn marker(vocabulary: &Vocabulary, name: &str, token: Token) -> Result<Token, Error> {
+/// Checks that `token` can mark a place in the middle of the output: it must be in the vocabulary, and not be an end
+/// token. `name` is the parameter's name in the error.
+fn check_marker(vocabulary: &Vocabulary, name: &str, token: Token) -> Result<Token, Error> {
     if vocabulary.kind(token).is_none() {
         return Err(Error::invalid(
             name,

@@ -1,22 +1,24 @@
-//! Finds the regular expressions that the lexer's fuel does not protect against.
+//! Detects regular expressions that would stall the lexer in spite of its limit on work.
 //!
-//! Fuel is checked between bytes. In a run of optional parts, such as `a?b*c?`, one byte may belong to any of
-//! them, and trying it takes time in the square of their number.
+//! llguidance's lexer checks that limit, its *fuel*, only between bytes. In a run of optional parts, such as `a?b*c?`,
+//! one byte may belong to any of the parts, so a single byte takes time in the square of their number.
 
 use llguidance::derivre::ExprRef;
 use llguidance::derivre::raw::ExprSet;
 
-/// The first parts of a run are not counted, so that any number of short runs pass.
+/// This many parts of each run are not counted, so that an expression may have any number of short runs.
 const N_FREE: usize = 16;
-/// Pairs of parts that share a run: some 1,400 in one, which takes about half a mask's default budget.
+/// The limit on [`n_pairs`]. A single run of some 1,400 parts reaches it, and takes about half of a mask's default
+/// budget.
 pub(super) const MAX_PAIRS: usize = 1_000_000;
 
 pub(super) const TOO_MANY: &str =
     "a regular expression has too many optional parts in a row; use a count, as in `a{0,5000}`";
 
-/// The pairs of optional parts that share a long run.
+/// Counts the pairs of optional parts that lie in the same long run, as a measure of the time for one byte.
 pub(super) fn n_pairs(exprs: &ExprSet) -> usize {
-    // For each expression, the longest run that it starts with. Its parts are numbered before it, from 1.
+    // For each expression, the length of the longest run that it starts with. Expressions are numbered from 1, and
+    // after their parts, so one pass is enough.
     let mut runs = vec![0usize];
     for expr in (1..exprs.len() as u32).map(ExprRef::new) {
         let parts = exprs.get_args(expr);
@@ -26,10 +28,11 @@ pub(super) fn n_pairs(exprs: &ExprSet) -> usize {
             _ if !is_sequence => longest(parts),
             [head, _] if exprs.is_nullable(head) => 1 + longest(parts),
             [head, _] => longest(&[head]),
-            // It starts with fixed bytes.
+            // The sequence starts with fixed bytes.
             _ => 0,
         };
         runs.push(run);
     }
+    // Every tail of a run is an expression of its own, so this sum grows with the square of the run's length.
     runs.iter().map(|run| run.saturating_sub(N_FREE)).sum()
 }

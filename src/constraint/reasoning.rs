@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Constraint, ConstraintError, MaskState, marker, mask, remaining};
+use super::{Constraint, ConstraintError, MaskState, check_marker, mask, remaining};
 use crate::{Error, Result, Token, Vocabulary};
 
 /// Follows a reasoning block such as `<think>…</think>`, to cap its length or to constrain the answer
@@ -15,7 +15,7 @@ use crate::{Error, Result, Token, Vocabulary};
 /// |---|---|
 /// | opens reasoning | inside it |
 /// | closes reasoning | in the answer |
-/// | is missing | with either, as the model likes; inside it if there is no opening marker |
+/// | is missing | with reasoning or the answer, as the model likes; inside reasoning if there is no opening marker |
 ///
 /// ```
 /// use ggml_sampler::constraint::{Constraint, Reasoning};
@@ -36,21 +36,23 @@ pub struct Reasoning {
     vocabulary: Vocabulary,
     open: Vec<Token>,
     close: Vec<Token>,
-    spelling: Arc<Spelling>,
+    close_text: Arc<CloseText>,
     budget: usize,
     answer: Option<Box<dyn Constraint>>,
-    start: State,
+    /// The state before the first token, which depends on the prompt.
+    start: ReasoningState,
     /// The state after each token.
-    states: Vec<State>,
+    states: Vec<ReasoningState>,
 }
 
+/// Where the output stands after some tokens.
 #[derive(Debug, Clone, Copy)]
-struct State {
-    phase: Phase,
-    /// How much of the next marker the output ends in.
+struct ReasoningState {
+    phase: ReasoningPhase,
+    /// How many tokens of the next marker, opening or closing, the output ends with.
     matched: usize,
-    /// The same in bytes, for the closing marker's [`Spelling`].
-    spelt: usize,
+    /// How many bytes of the [`CloseText`] the output ends with.
+    matched_bytes: usize,
     /// Tokens of reasoning so far.
     spent: usize,
     /// Tokens that the answer's constraint has taken.
@@ -58,56 +60,65 @@ struct State {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    /// Reasoning may open.
+enum ReasoningPhase {
+    /// Outside a reasoning block, where one may open.
     Outside,
+    /// Inside a reasoning block.
     Inside,
     /// Under the answer's constraint.
     Answer,
+    /// After an end token.
     Ended,
 }
 
-impl State {
-    fn at(phase: Phase) -> Self {
-        Self { phase, matched: 0, spelt: 0, spent: 0, answered: 0 }
+impl ReasoningState {
+    fn at(phase: ReasoningPhase) -> Self {
+        Self { phase, matched: 0, matched_bytes: 0, spent: 0, answered: 0 }
     }
 }
 
-/// A closing marker of several tokens as text, since the model may split it in another way.
+/// The text of a closing marker that has several tokens, since the model may split that text into other tokens. It is
+/// empty for a marker of one token, which is only matched as that token.
 #[derive(Default)]
-struct Spelling {
+struct CloseText {
     bytes: Vec<u8>,
-    /// The tokens that hold its last byte with more after it.
+    /// The tokens that contain the text's last byte before their own end. Only these can run past the marker.
     straddlers: Vec<Token>,
 }
 
-impl Spelling {
+impl CloseText {
     fn new(vocabulary: &Vocabulary, close: &[Token]) -> Self {
         let bytes: Vec<_> =
             close.iter().flat_map(|&token| vocabulary.bytes(token)).flatten().copied().collect();
         let Some(last) = bytes.last().filter(|_| close.len() > 1) else { return Self::default() };
         let straddles = |piece: &[u8]| piece.split_last().is_some_and(|(_, rest)| rest.contains(last));
-        let straddlers = vocabulary.iter().filter(|token| straddles(token.1)).map(|token| token.0).collect();
-        Self { bytes, straddlers }
+        let straddlers = vocabulary.iter().filter(|(_, piece, _)| straddles(piece)).map(|(token, ..)| token);
+        Self { straddlers: straddlers.collect(), bytes }
     }
 
-    /// Reads a token's bytes after `spelt` of the marker's.
-    fn read(&self, mut spelt: usize, piece: &[u8]) -> Progress {
-        for (i, &byte) in piece.iter().enumerate().filter(|_| !self.bytes.is_empty()) {
-            spelt = extend_match(&self.bytes, spelt, byte);
-            if spelt == self.bytes.len() {
-                return if i + 1 == piece.len() { Progress::Closed } else { Progress::Overrun };
+    /// Reads the bytes of one token, when the output before it ends with `matched_bytes` of the text.
+    fn read(&self, mut matched_bytes: usize, piece: &[u8]) -> CloseProgress {
+        if self.bytes.is_empty() {
+            return CloseProgress::Open(matched_bytes);
+        }
+        for (i, &byte) in piece.iter().enumerate() {
+            matched_bytes = extend_match(&self.bytes, matched_bytes, byte);
+            if matched_bytes == self.bytes.len() {
+                return if i + 1 == piece.len() { CloseProgress::Closed } else { CloseProgress::Overrun };
             }
         }
-        Progress::Open(spelt)
+        CloseProgress::Open(matched_bytes)
     }
 }
 
+/// What one token does towards the [`CloseText`].
 #[derive(PartialEq)]
-enum Progress {
+enum CloseProgress {
+    /// The block is still open, and the output ends with this many bytes of the text.
     Open(usize),
+    /// The text ends exactly where the token does.
     Closed,
-    /// Closed in the middle of the token, whose rest would escape the answer's constraint.
+    /// The text ends in the middle of the token, so the rest of the token would escape the answer's constraint.
     Overrun,
 }
 
@@ -122,16 +133,17 @@ impl Reasoning {
             return Err(Error::invalid("closing marker", "[]", "it needs at least one token"));
         }
         for &token in open.iter().chain(close) {
-            marker(vocabulary, "reasoning marker", token)?;
+            check_marker(vocabulary, "reasoning marker", token)?;
         }
+        let phase = if open.is_empty() { ReasoningPhase::Inside } else { ReasoningPhase::Outside };
         Ok(Self {
             vocabulary: vocabulary.clone(),
             open: open.to_vec(),
             close: close.to_vec(),
-            spelling: Arc::new(Spelling::new(vocabulary, close)),
+            close_text: Arc::new(CloseText::new(vocabulary, close)),
             budget: usize::MAX,
             answer: None,
-            start: State::at(if open.is_empty() { Phase::Inside } else { Phase::Outside }),
+            start: ReasoningState::at(phase),
             states: Vec::new(),
         })
     }
@@ -143,70 +155,81 @@ impl Reasoning {
         self
     }
 
-    /// Constrains the answer. The output then cannot end before it has one.
+    /// Constrains the answer that follows the reasoning. The output then cannot end before it has an answer.
     #[must_use]
     pub fn then(mut self, answer: impl Constraint + 'static) -> Self {
         self.answer = Some(Box::new(answer));
         self
     }
 
-    fn state(&self) -> State {
+    fn state(&self) -> ReasoningState {
         self.states.last().copied().unwrap_or(self.start)
     }
 
-    fn after_reasoning(&self) -> Phase {
-        if self.answer.is_some() { Phase::Answer } else { Phase::Outside }
+    fn after_reasoning(&self) -> ReasoningPhase {
+        if self.answer.is_some() { ReasoningPhase::Answer } else { ReasoningPhase::Outside }
     }
 
-    fn progress(&self, state: State, token: Token) -> Progress {
-        self.spelling.read(state.spelt, self.vocabulary.bytes(token).unwrap_or_default())
+    fn progress(&self, state: ReasoningState, token: Token) -> CloseProgress {
+        self.close_text.read(state.matched_bytes, self.vocabulary.bytes(token).unwrap_or_default())
     }
 
-    /// The one token that may come next, if a marker is being forced.
-    fn forced(&self, state: State) -> Option<Token> {
+    /// The only token that may come next, if a marker is being forced. The closing marker is forced once the budget is
+    /// spent. An opening marker that has begun must be finished, since the answer's constraint has not seen its tokens.
+    fn forced(&self, state: ReasoningState) -> Option<Token> {
         match state.phase {
-            Phase::Inside if state.spent >= self.budget => Some(self.close[state.matched]),
-            Phase::Outside if state.matched > 0 && self.answer.is_some() => Some(self.open[state.matched]),
+            ReasoningPhase::Inside if state.spent >= self.budget => Some(self.close[state.matched]),
+            ReasoningPhase::Outside if state.matched > 0 && self.answer.is_some() => {
+                Some(self.open[state.matched])
+            }
             _ => None,
         }
     }
 
-    fn next(&mut self, mut state: State, token: Token) -> Result<State, ConstraintError> {
+    /// The state after `token`. If the token is part of the answer, this also advances the answer's constraint.
+    fn state_after(
+        &mut self,
+        mut state: ReasoningState,
+        token: Token,
+    ) -> Result<ReasoningState, ConstraintError> {
         let is_end = self.vocabulary.is_end(token);
-        let opens = state.phase == Phase::Outside && self.open.get(state.matched) == Some(&token);
-        if state.phase == Phase::Ended {
+        let opens = state.phase == ReasoningPhase::Outside && self.open.get(state.matched) == Some(&token);
+        if state.phase == ReasoningPhase::Ended {
             return Err(ConstraintError::Terminated);
         }
         let is_forced = self.forced(state).is_some();
         if self.forced(state).is_some_and(|forced| forced != token)
-            || state.phase == Phase::Inside && is_end && self.answer.is_some()
+            || state.phase == ReasoningPhase::Inside && is_end && self.answer.is_some()
         {
             return Err(ConstraintError::Rejected(token));
         }
-        if state.phase == Phase::Inside {
+        if state.phase == ReasoningPhase::Inside {
             state.spent += 1;
             state.matched = extend_match(&self.close, state.matched, token);
             match self.progress(state, token) {
-                Progress::Overrun if self.answer.is_some() && !is_forced => {
+                CloseProgress::Overrun if self.answer.is_some() && !is_forced => {
                     return Err(ConstraintError::Rejected(token));
                 }
-                Progress::Open(spelt) if state.matched < self.close.len() => state.spelt = spelt,
-                _ => (state.phase, state.matched, state.spelt) = (self.after_reasoning(), 0, 0),
+                CloseProgress::Open(matched_bytes) if state.matched < self.close.len() => {
+                    state.matched_bytes = matched_bytes
+                }
+                _ => (state.phase, state.matched, state.matched_bytes) = (self.after_reasoning(), 0, 0),
             }
         } else if !opens && let Some(answer) = &mut self.answer {
             answer.advance(token)?;
-            (state.phase, state.answered) = (Phase::Answer, state.answered + 1);
+            (state.phase, state.answered) = (ReasoningPhase::Answer, state.answered + 1);
         } else if !self.open.is_empty() {
             state.matched = extend_match(&self.open, state.matched, token);
             if state.matched == self.open.len() {
-                (state.phase, state.matched) = (Phase::Inside, 0);
+                (state.phase, state.matched) = (ReasoningPhase::Inside, 0);
             }
         }
-        Ok(if is_end { State { phase: Phase::Ended, ..state } } else { state })
+        Ok(if is_end { ReasoningState { phase: ReasoningPhase::Ended, ..state } } else { state })
     }
 }
 
-/// The longest beginning of `marker` that ends its first `matched` items followed by `next`.
+/// Given a text that ends with the first `matched` items of `marker`, returns how many items of `marker` it ends with
+/// once `next` is appended.
 fn extend_match<T: PartialEq>(marker: &[T], matched: usize, next: T) -> usize {
     let fits = |&len: &usize| marker[len] == next && marker[..matched].ends_with(&marker[..len]);
     (0..=matched).rev().find(fits).map_or(0, |len| len + 1)
@@ -222,10 +245,10 @@ impl Constraint for Reasoning {
             0 => None,
             len => turn.windows(len).rposition(|window| window == marker),
         };
-        self.start = State::at(match (last(&self.open), last(&self.close)) {
-            (None, None) if self.open.is_empty() => Phase::Inside,
-            (None, None) => Phase::Outside,
-            (open, close) if open > close => Phase::Inside,
+        self.start = ReasoningState::at(match (last(&self.open), last(&self.close)) {
+            (None, None) if self.open.is_empty() => ReasoningPhase::Inside,
+            (None, None) => ReasoningPhase::Outside,
+            (open, close) if open > close => ReasoningPhase::Inside,
             _ => self.after_reasoning(),
         });
         self.states.clear();
@@ -241,18 +264,18 @@ impl Constraint for Reasoning {
             return Ok(MaskState::Constrained);
         }
         match (state.phase, &mut self.answer) {
-            (Phase::Ended, _) => Ok(MaskState::Terminated),
+            (ReasoningPhase::Ended, _) => Ok(MaskState::Terminated),
             (_, None) => Ok(MaskState::Unconstrained),
-            (Phase::Answer, Some(answer)) => answer.fill_mask(mask),
-            (Phase::Outside, Some(answer)) => {
+            (ReasoningPhase::Answer, Some(answer)) => answer.fill_mask(mask),
+            (ReasoningPhase::Outside, Some(answer)) => {
                 let state = answer.fill_mask(mask)?;
                 mask::set(mask, self.open[0], true);
                 Ok(state)
             }
-            (Phase::Inside, Some(_)) => {
+            (ReasoningPhase::Inside, Some(_)) => {
                 mask::allow_all_but(mask, &self.vocabulary, self.vocabulary.end_tokens());
-                for &token in &self.spelling.straddlers {
-                    if self.progress(state, token) == Progress::Overrun {
+                for &token in &self.close_text.straddlers {
+                    if self.progress(state, token) == CloseProgress::Overrun {
                         mask::set(mask, token, false);
                     }
                 }
@@ -262,7 +285,7 @@ impl Constraint for Reasoning {
     }
 
     fn advance(&mut self, token: Token) -> Result<(), ConstraintError> {
-        let state = self.next(self.state(), token)?;
+        let state = self.state_after(self.state(), token)?;
         self.states.push(state);
         Ok(())
     }
@@ -283,7 +306,7 @@ impl Constraint for Reasoning {
 
     fn forced_bytes(&mut self) -> Result<Vec<u8>, ConstraintError> {
         match (self.state().phase, &mut self.answer) {
-            (Phase::Answer, Some(answer)) => answer.forced_bytes(),
+            (ReasoningPhase::Answer, Some(answer)) => answer.forced_bytes(),
             _ => Ok(Vec::new()),
         }
     }

@@ -1,7 +1,7 @@
-//! Rewrites the usual way to say "at most so many words" into one that is cheap to match.
+//! Rewrites the usual regular expression for "at most so many words" into one that is cheap to match.
 //!
-//! In `(\w+\s?){1,500}`, every letter may start a new repetition, so after `n` letters a matcher
-//! follows `n` counts at once. `\w+(\s\w+){0,499}\s?` matches the same strings and has one count.
+//! In `(\w+\s?){1,500}`, every letter may start a new repetition, so after `n` letters a matcher follows `n` counts at
+//! once. `\w+(\s\w+){0,499}\s?` matches the same strings and has one count.
 
 use std::borrow::Cow;
 use std::convert::Infallible;
@@ -9,14 +9,15 @@ use std::ops::Range;
 
 use regex_syntax::ast::{self, Ast, RepetitionKind, RepetitionRange, Span, Visitor};
 
-/// `pattern` with the same meaning. One that does not parse is left for its compiler to refuse.
+/// Rewrites such repetitions in `pattern`, which keeps its meaning. A pattern that does not parse is returned as it is,
+/// for its compiler to refuse.
 pub(super) fn disambiguate(pattern: &str) -> Cow<'_, str> {
     let parsed = pattern.contains('{').then(|| ast::parse::Parser::new().parse(pattern).ok()).flatten();
     let Some(parsed) = parsed else { return pattern.into() };
-    let Ok(rewrites) = ast::visit(&parsed, Finder { pattern, rewrites: Vec::new() });
+    let Ok(rewrites) = ast::visit(&parsed, RewriteFinder { pattern, rewrites: Vec::new() });
     let (mut rewritten, mut done) = (String::new(), 0);
     for (range, replacement) in rewrites {
-        // One rewrite may lie inside another.
+        // A rewrite that lies inside an earlier one is skipped.
         if range.start >= done {
             rewritten.extend([&pattern[done..range.start], &replacement]);
             done = range.end;
@@ -25,12 +26,13 @@ pub(super) fn disambiguate(pattern: &str) -> Cow<'_, str> {
     (rewritten + &pattern[done..]).into()
 }
 
-struct Finder<'a> {
+/// Collects the byte ranges to replace in `pattern`, each with its replacement. Outer ones come first.
+struct RewriteFinder<'a> {
     pattern: &'a str,
     rewrites: Vec<(Range<usize>, String)>,
 }
 
-impl Visitor for Finder<'_> {
+impl Visitor for RewriteFinder<'_> {
     type Output = Vec<(Range<usize>, String)>;
     type Err = Infallible;
 
@@ -44,7 +46,8 @@ impl Visitor for Finder<'_> {
     }
 }
 
-impl Finder<'_> {
+impl RewriteFinder<'_> {
+    /// The replacement for `ast`, if it is a counted repetition of a word and an optional gap, in either order.
     fn rewrite(&self, ast: &Ast) -> Option<String> {
         let (Ast::Group(group), min, Some(max @ 2..)) = repetition(ast)? else { return None };
         let Ast::Concat(body) = &*group.ast else { return None };
@@ -56,6 +59,7 @@ impl Finder<'_> {
             return None;
         }
         let is_word = |ast| matches!(repetition(ast), Some((_, 0 | 1, None)));
+        // For an optional gap, this gives the same gap made mandatory.
         let gap = |ast| match repetition(ast)? {
             (gap, 0, None) => Some(format!("{}+", text(gap))),
             (gap, 0, Some(most @ 1..)) => Some(format!("{}{{1,{most}}}", text(gap))),
@@ -66,6 +70,7 @@ impl Finder<'_> {
             (Some(gap), _) if is_word(second) => (text(first), text(second), gap, ""),
             _ => return None,
         };
+        // All but one of the required repetitions stay as they are.
         let n_fixed = min.saturating_sub(1);
         let fixed =
             if n_fixed > 0 { format!("(?:{}){{{n_fixed}}}", text(&group.ast)) } else { String::new() };
@@ -78,7 +83,7 @@ fn range(span: &Span) -> Range<usize> {
     span.start.offset..span.end.offset
 }
 
-/// What is repeated, at least and at most how often.
+/// If `ast` is a repetition, returns what is repeated, with the least and the greatest count.
 fn repetition(ast: &Ast) -> Option<(&Ast, u32, Option<u32>)> {
     let Ast::Repetition(repetition) = ast else { return None };
     let (min, max) = match repetition.op.kind {

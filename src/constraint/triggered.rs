@@ -31,35 +31,37 @@ impl From<&str> for Trigger {
 pub struct Triggered {
     triggers: Arc<Triggers>,
     repeat: bool,
-    /// The constraint at its start.
+    /// The inner constraint at its start. It is only ever forked.
     template: Box<dyn Constraint>,
-    /// One copy of it for each trigger met so far.
+    /// A *run* is a fork of `template` that follows the text after one trigger. Finished runs are kept for rollback.
     runs: Vec<Box<dyn Constraint>>,
     /// The phase after each token.
-    phases: Vec<Phase>,
-    /// For each partial trigger, the tokens that finish it and then break the constraint.
+    phases: Vec<TriggerPhase>,
+    /// For each partial trigger met so far, the tokens that finish it and go on with text that the constraint refuses.
     banned: HashMap<Vec<u8>, Arc<[Token]>>,
 }
 
 #[derive(Debug, Clone)]
-enum Phase {
-    /// In free text, which ends in this beginning of a trigger.
+enum TriggerPhase {
+    /// In free text. The bytes are the *partial trigger*: the longest end of the text that a trigger starts with.
     Waiting(Vec<u8>),
-    /// Inside the last run.
+    /// Under the constraint, whose state is the last of `runs`.
     Active,
+    /// After an end token.
     Ended,
 }
 
+/// The triggers, which all forks share.
 struct Triggers {
     vocabulary: Vocabulary,
     texts: Vec<Vec<u8>>,
     tokens: Vec<Token>,
-    /// Tokens that hold a trigger's last byte with more after it.
+    /// The tokens that contain a trigger's last byte before their own end. Only these can run past a trigger.
     straddlers: Vec<Token>,
 }
 
 impl Triggers {
-    /// Reads `token` after `partial`: what follows the first trigger that it finishes, if any.
+    /// If `token` finishes a trigger after the partial trigger `partial`, returns the token's bytes after that trigger.
     fn remainder(&self, partial: &[u8], token: Token) -> Option<&[u8]> {
         if self.tokens.contains(&token) {
             return Some(&[]);
@@ -70,7 +72,7 @@ impl Triggers {
         (1..=bytes.len()).find(finishes).map(|len| &bytes[len..])
     }
 
-    /// The longest end of `partial` and `token` that begins a trigger.
+    /// The partial trigger after `token`, given the one before it.
     fn partial(&self, partial: &[u8], token: Token) -> Vec<u8> {
         let text = [partial, self.vocabulary.bytes(token).unwrap_or_default()].concat();
         let mut ends = (0..text.len()).map(|start| &text[start..]);
@@ -95,7 +97,7 @@ impl Triggered {
                     return Err(Error::invalid("trigger", "\"\"", "it must not be empty"));
                 }
                 Trigger::Text(text) => texts.push(text.into_bytes()),
-                Trigger::Token(token) => tokens.push(super::marker(vocabulary, "trigger", token)?),
+                Trigger::Token(token) => tokens.push(super::check_marker(vocabulary, "trigger", token)?),
             }
         }
         if texts.is_empty() && tokens.is_empty() {
@@ -119,25 +121,24 @@ impl Triggered {
         })
     }
 
-    /// Frees the text again once the constraint allows nothing but an end token, and waits for the
-    /// next trigger.
+    /// Returns to free text once the constraint allows nothing but an end token, and waits for the next trigger.
     #[must_use]
     pub fn repeating(mut self) -> Self {
         self.repeat = true;
         self
     }
 
-    /// The beginning of a trigger that the text ends in, if the text is free.
-    fn waiting(phases: &[Phase]) -> Option<&[u8]> {
+    /// The partial trigger after `phases`, or `None` if they do not end in free text.
+    fn waiting(phases: &[TriggerPhase]) -> Option<&[u8]> {
         match phases.last() {
-            Some(Phase::Waiting(partial)) => Some(partial),
+            Some(TriggerPhase::Waiting(partial)) => Some(partial),
             None => Some(&[]),
-            Some(Phase::Active | Phase::Ended) => None,
+            Some(TriggerPhase::Active | TriggerPhase::Ended) => None,
         }
     }
 
-    /// A run that has taken `remainder`, or `None` if it cannot.
-    fn open(&self, remainder: &[u8]) -> Result<Option<Box<dyn Constraint>>, ConstraintError> {
+    /// Starts a run and feeds it `remainder`. Returns `None` if the constraint refuses those bytes.
+    fn start_run(&self, remainder: &[u8]) -> Result<Option<Box<dyn Constraint>>, ConstraintError> {
         let Ok(tokens) = self.triggers.vocabulary.tokenize(remainder) else { return Ok(None) };
         let mut run = self.template.fork();
         match tokens.into_iter().try_for_each(|token| run.advance(token)) {
@@ -147,6 +148,7 @@ impl Triggered {
         }
     }
 
+    /// The tokens that may not follow the partial trigger `partial`.
     fn banned(&mut self, partial: Vec<u8>) -> Result<Arc<[Token]>, ConstraintError> {
         if let Some(banned) = self.banned.get(&partial) {
             return Ok(banned.clone());
@@ -154,7 +156,7 @@ impl Triggered {
         let mut banned = Vec::new();
         for &token in &self.triggers.straddlers {
             if let Some(remainder) = self.triggers.remainder(&partial, token)
-                && self.open(remainder)?.is_none()
+                && self.start_run(remainder)?.is_none()
             {
                 banned.push(token);
             }
@@ -162,7 +164,8 @@ impl Triggered {
         Ok(self.banned.entry(partial).or_insert(banned.into()).clone())
     }
 
-    fn frees_the_text(&self, run: &mut dyn Constraint) -> Result<bool, ConstraintError> {
+    /// Whether `run` is over and another may follow: triggers repeat, and the run allows nothing but end tokens.
+    fn returns_to_free_text(&self, run: &mut dyn Constraint) -> Result<bool, ConstraintError> {
         if !self.repeat {
             return Ok(false);
         }
@@ -177,34 +180,35 @@ impl Triggered {
         Ok(allowed.iter().all(|&word| word == 0))
     }
 
-    fn advance_free(&mut self, partial: &[u8], token: Token) -> Result<Phase, ConstraintError> {
+    fn advance_free(&mut self, partial: &[u8], token: Token) -> Result<TriggerPhase, ConstraintError> {
         if self.triggers.vocabulary.is_end(token) {
-            return Ok(Phase::Ended);
+            return Ok(TriggerPhase::Ended);
         }
         let Some(remainder) = self.triggers.remainder(partial, token) else {
-            return Ok(Phase::Waiting(self.triggers.partial(partial, token)));
+            return Ok(TriggerPhase::Waiting(self.triggers.partial(partial, token)));
         };
-        let mut run = self.open(remainder)?.ok_or(ConstraintError::Rejected(token))?;
-        if self.frees_the_text(&mut *run)? {
-            return Ok(Phase::Waiting(Vec::new()));
+        let mut run = self.start_run(remainder)?.ok_or(ConstraintError::Rejected(token))?;
+        if self.returns_to_free_text(&mut *run)? {
+            return Ok(TriggerPhase::Waiting(Vec::new()));
         }
         self.runs.push(run);
-        Ok(Phase::Active)
+        Ok(TriggerPhase::Active)
     }
 
-    fn advance_run(&self, run: &mut dyn Constraint, token: Token) -> Result<Phase, ConstraintError> {
+    fn advance_run(&self, run: &mut dyn Constraint, token: Token) -> Result<TriggerPhase, ConstraintError> {
         run.advance(token)?;
         if self.triggers.vocabulary.is_end(token) {
-            return Ok(Phase::Ended);
+            return Ok(TriggerPhase::Ended);
         }
-        match self.frees_the_text(run) {
-            Ok(free) => Ok(if free { Phase::Waiting(Vec::new()) } else { Phase::Active }),
+        match self.returns_to_free_text(run) {
+            Ok(free) => Ok(if free { TriggerPhase::Waiting(Vec::new()) } else { TriggerPhase::Active }),
             Err(error) => run.rollback(1).and(Err(error)),
         }
     }
 
+    /// The run that constrains the next token, if there is one.
     fn active(&mut self) -> Option<&mut Box<dyn Constraint>> {
-        self.runs.last_mut().filter(|_| matches!(self.phases.last(), Some(Phase::Active)))
+        self.runs.last_mut().filter(|_| matches!(self.phases.last(), Some(TriggerPhase::Active)))
     }
 }
 
@@ -249,10 +253,11 @@ impl Constraint for Triggered {
     fn rollback(&mut self, n_tokens: usize) -> Result<(), ConstraintError> {
         let kept = remaining(self.phases.len(), n_tokens)?;
         for last in (kept..self.phases.len()).rev() {
+            // A token that a run took is rolled back in that run. A token that started a run removes it.
             let was_free = Self::waiting(&self.phases[..last]).is_some();
             if !was_free && let Some(run) = self.runs.last_mut() {
                 run.rollback(1)?;
-            } else if matches!(self.phases[last], Phase::Active) {
+            } else if matches!(self.phases[last], TriggerPhase::Active) {
                 self.runs.pop();
             }
             self.phases.pop();

@@ -1,7 +1,8 @@
 //! Finds the allowed tokens by walking the vocabulary's trie, within a budget of work.
 //!
-//! llguidance's own walk counts the parser's items, but the time for a row of them grows with the
-//! square of their number, or its cube. An ambiguous grammar can so take seconds without reaching its limit.
+//! The Earley parser adds a *row* of *items* for each lexeme. llguidance's own walk limits the number of items, but the
+//! time for a row grows with the square or the cube of its items. So an ambiguous grammar can take seconds without
+//! reaching that limit. This walk estimates the time instead.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,28 +11,32 @@ use llguidance::toktrie::{Recognizer, SimpleVob, TokEnv, TokTrie};
 
 use crate::{Token, Vocabulary};
 
-/// Work is counted in bytes that the lexer tries, and other steps as what they take in time.
+// One unit of work is one byte that the lexer tries. These rates convert other operations by the time that they take.
 pub(super) const WORK_PER_LEXER_FUEL: u64 = 10;
 const WORK_PER_ROW: u64 = 40;
 const WORK_PER_ITEM: u64 = 2;
 const ITEM_PAIRS_PER_WORK: u64 = 8;
 const ITEM_TRIPLES_PER_WORK: u64 = 48;
+/// A row of up to this many items is not charged for its triples.
+const SMALL_ROW_ITEMS: u64 = 16;
 
-/// The most characters in the tokens of each [`Slice`], widest first.
+/// For each [`TokenSlice`], the most characters that its tokens have. The largest slice comes first.
 const SLICES: [Option<usize>; 3] = [None, Some(30), Some(10)];
-/// The lexer's fuel for deciding whether it takes a whole slice.
+/// The lexer's fuel for deciding whether it accepts every token of a slice.
 const SLICE_FUEL: u64 = 1000;
 
-/// Tokens that need no escape in JSON. Inside a string, all are allowed at once without a walk.
-struct Slice {
+/// A set of tokens that need no escape in JSON. Where the lexer accepts any such text, as it does inside a string, they
+/// are all allowed at once and only the other tokens are walked.
+struct TokenSlice {
     tokens: SimpleVob,
+    /// The trie of the tokens that are not in the slice.
     others: TokTrie,
 }
 
-/// A vocabulary, ready to be walked.
+/// The trie of a whole vocabulary, and those of its slices.
 pub(super) struct Tries {
     pub env: TokEnv,
-    slices: Vec<Slice>,
+    slices: Vec<TokenSlice>,
 }
 
 impl Tries {
@@ -47,13 +52,13 @@ impl Tries {
             let fits =
                 |&token: &Token| plain_length(token).is_some_and(|n| (1..=most.unwrap_or(n)).contains(&n));
             (0..vocabulary.n_tokens() as Token).filter(fits).for_each(|token| tokens.allow_token(token));
-            Slice { others: trie.filter(&tokens.negated()), tokens }
+            TokenSlice { others: trie.filter(&tokens.negated()), tokens }
         };
         Self { slices: SLICES.map(slice).into(), env }
     }
 
-    /// The slices as the lexer must know them.
-    pub(super) fn lexemes() -> Vec<String> {
+    /// A regular expression for each slice. The lexer is compiled with these, and knows a slice by its index.
+    pub(super) fn slice_patterns() -> Vec<String> {
         let most = |most: Option<usize>| most.map(|most| most.to_string()).unwrap_or_default();
         SLICES.map(|limit| format!(r#"[^"\\\x00-\x1F\x7F]{{1,{}}}"#, most(limit))).into()
     }
@@ -61,42 +66,42 @@ impl Tries {
 
 /// How much work a step may take.
 #[derive(Clone, Copy)]
-pub(super) struct Budget {
+pub(super) struct WorkBudget {
     pub work: u64,
     /// Whether one stretch of text may be split into the same parts in several ways. JSON's cannot.
     pub may_be_ambiguous: bool,
 }
 
-/// One mask's walk.
-pub(super) struct Walk<'a> {
+/// The walk for one mask, which llguidance calls in place of its own.
+pub(super) struct TrieWalk<'a> {
     tries: &'a Tries,
-    budget: Budget,
+    budget: WorkBudget,
     exhausted: AtomicBool,
 }
 
-impl<'a> Walk<'a> {
-    pub(super) fn new(tries: &'a Tries, budget: Budget) -> Self {
+impl<'a> TrieWalk<'a> {
+    pub(super) fn new(tries: &'a Tries, budget: WorkBudget) -> Self {
         Self { tries, budget, exhausted: AtomicBool::new(false) }
     }
 
-    /// Whether it stopped early, so that its tokens are too few.
+    /// Whether the walk ran out of budget, so that the mask lacks tokens that should be allowed.
     pub(super) fn is_exhausted(&self) -> bool {
         self.exhausted.load(Ordering::Relaxed)
     }
 }
 
-impl BiasComputer for Walk<'_> {
+impl BiasComputer for TrieWalk<'_> {
     fn compute_bias(&self, parser: &mut ParserRecognizer<'_>, start: &[u8]) -> SimpleVob {
         let state = parser.lexer_state();
-        let takes = |&(i, _): &(usize, &Slice)| {
+        let is_accepted_whole = |&(i, _): &(usize, &TokenSlice)| {
             let lexer = parser.lexer_mut();
             lexer.subsume_possible(state) && lexer.check_subsume(state, i, SLICE_FUEL, None).unwrap_or(false)
         };
-        let (mut allowed, trie) = match self.tries.slices.iter().enumerate().find(takes) {
+        let (mut allowed, trie) = match self.tries.slices.iter().enumerate().find(is_accepted_whole) {
             Some((_, slice)) => (slice.tokens.clone(), &slice.others),
             None => (self.trie().alloc_token_set(), self.trie()),
         };
-        let mut metered = Metered::new(parser, self.budget);
+        let mut metered = MeteredParser::new(parser, self.budget);
         trie.add_bias(&mut metered, &mut allowed, start);
         self.exhausted.store(metered.is_exhausted(), Ordering::Relaxed);
         allowed
@@ -107,15 +112,16 @@ impl BiasComputer for Walk<'_> {
     }
 }
 
-/// A parser that takes no more bytes once it has done its budget of work.
-pub(super) struct Metered<'a, 'p> {
+/// A parser that refuses every byte once it has used up its budget of work.
+pub(super) struct MeteredParser<'a, 'p> {
     parser: &'a mut ParserRecognizer<'p>,
-    pub left: Budget,
+    pub left: WorkBudget,
+    /// How many items the parser had made in all, after the previous byte.
     n_items: usize,
 }
 
-impl<'a, 'p> Metered<'a, 'p> {
-    pub(super) fn new(parser: &'a mut ParserRecognizer<'p>, budget: Budget) -> Self {
+impl<'a, 'p> MeteredParser<'a, 'p> {
+    pub(super) fn new(parser: &'a mut ParserRecognizer<'p>, budget: WorkBudget) -> Self {
         Self { n_items: parser.stats_mut().all_items, parser, left: budget }
     }
 
@@ -127,9 +133,10 @@ impl<'a, 'p> Metered<'a, 'p> {
     fn work_for_row(&self, n_items: u64) -> u64 {
         let pairs = n_items.saturating_pow(2);
         let mut work = WORK_PER_ROW + n_items * WORK_PER_ITEM + pairs / ITEM_PAIRS_PER_WORK;
-        if self.left.may_be_ambiguous && n_items > 16 {
-            // Items that wait for the same lexeme mostly differ in where they began. Each such place
-            // completes items of every other, and each of those is looked for in the whole row.
+        if self.left.may_be_ambiguous && n_items > SMALL_ROW_ITEMS {
+            // Items that wait for the same lexeme mostly differ in where they began, so items per lexeme estimates the
+            // number of starting positions. Each position completes items of every other, and each completed item is
+            // looked for in the whole row.
             let n_lexemes = self.parser.lexer().possible_lexemes(self.parser.lexer_state()).iter().count();
             work += pairs.saturating_mul(n_items / (n_lexemes as u64).max(1)) / ITEM_TRIPLES_PER_WORK;
         }
@@ -137,7 +144,7 @@ impl<'a, 'p> Metered<'a, 'p> {
     }
 }
 
-impl Recognizer for Metered<'_, '_> {
+impl Recognizer for MeteredParser<'_, '_> {
     #[inline(always)]
     fn try_push_byte(&mut self, byte: u8) -> bool {
         if self.is_exhausted() {

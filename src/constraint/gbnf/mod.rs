@@ -1,16 +1,18 @@
 //! Translates llama.cpp's GBNF into llguidance's Lark.
 //!
-//! GBNF has no lexer, while llguidance is fast because of its own, which is greedy and never goes
-//! back. `lexemes` decides what can be left to that lexer without changing the language.
+//! GBNF has no lexer: its rules go down to single characters. llguidance owes its speed to a lexer, but that lexer is
+//! greedy and never backtracks. So after `parser` has read the grammar and `repeats` has simplified it, `lexemes`
+//! decides which parts can be left to the lexer without changing the language.
 
 mod lexemes;
 mod parser;
 mod repeats;
 
+use std::collections::HashSet;
 use std::fmt::Write;
 use std::ops::RangeInclusive;
 
-use lexemes::Plan;
+use lexemes::LexemePlan;
 pub(super) use parser::parse;
 
 use super::GrammarError;
@@ -18,31 +20,32 @@ use super::grammar::lark_literal;
 use crate::{Token, Vocabulary};
 
 /// An index into [`Tree::nodes`].
-type Id = usize;
+type NodeId = usize;
 
+/// One expression of a grammar.
 #[derive(Debug)]
 enum Node {
     /// One character from these ranges, which are sorted and not empty.
     Class(Vec<RangeInclusive<char>>),
-    /// `<name>` or `<[id]>` as written at this offset, or any other token.
+    /// One token, written as `<name>` or `<[id]>` at the byte `offset` of the source. If `negated`, any other token.
     Token {
         text: String,
         negated: bool,
         offset: usize,
     },
-    /// A use of the rule with this body.
-    Rule(Id),
-    Sequence(Vec<Id>),
-    Choice(Vec<Id>),
+    /// A reference to a rule, by the node of that rule's body.
+    Rule(NodeId),
+    Sequence(Vec<NodeId>),
+    Choice(Vec<NodeId>),
     Repeat {
-        item: Id,
+        item: NodeId,
         min: u32,
         max: Option<u32>,
     },
 }
 
 impl Node {
-    fn children(&self) -> &[Id] {
+    fn children(&self) -> &[NodeId] {
         match self {
             Self::Class(_) | Self::Token { .. } => &[],
             Self::Rule(child) | Self::Repeat { item: child, .. } => std::slice::from_ref(child),
@@ -50,6 +53,7 @@ impl Node {
         }
     }
 
+    /// The character that this node matches, if it is a class of exactly one.
     fn as_char(&self) -> Option<char> {
         match self {
             Self::Class(ranges) if ranges.len() == 1 && ranges[0].start() == ranges[0].end() => {
@@ -64,28 +68,31 @@ impl Node {
 #[derive(Debug)]
 pub(super) struct Tree {
     nodes: Vec<Node>,
-    root: Id,
+    root: NodeId,
 }
 
-/// How much is left to the lexer.
+/// How much of a GBNF grammar is left to the lexer.
 #[derive(Clone, Copy)]
-pub(super) enum Lexemes {
+pub(super) enum LexemeSize {
+    /// Lexemes are as large as they can be without changing the language.
     Largest,
+    /// Each character is a lexeme. That is slow, but always correct.
     Characters,
 }
 
+/// Translates `source`. This fails on a syntax error, and on a token that `vocabulary` does not have.
 pub(super) fn to_lark(
     source: &str,
     vocabulary: &Vocabulary,
-    lexemes: Lexemes,
+    lexeme_size: LexemeSize,
 ) -> Result<String, GrammarError> {
     let mut tree = parse(source)?;
-    let plan = match lexemes {
-        Lexemes::Largest => Plan::new(&mut tree),
-        Lexemes::Characters => Plan::characters(&tree),
+    let plan = match lexeme_size {
+        LexemeSize::Largest => LexemePlan::new(&mut tree),
+        LexemeSize::Characters => LexemePlan::characters(&tree),
     };
     let mut writer =
-        Writer { source, vocabulary, tree: &tree, plan, named: Default::default(), todo: Vec::new() };
+        LarkWriter { source, vocabulary, tree: &tree, plan, named: HashSet::new(), todo: Vec::new() };
     let mut lark = format!("start: {}\n", writer.name(tree.root, false));
     while let Some((id, in_lexeme)) = writer.todo.pop() {
         let (name, body) = (writer.name(id, in_lexeme), writer.body(id, in_lexeme)?);
@@ -95,18 +102,21 @@ pub(super) fn to_lark(
 }
 
 /// Writes one Lark definition per node, so that nothing nests.
-struct Writer<'a> {
+struct LarkWriter<'a> {
     source: &'a str,
     vocabulary: &'a Vocabulary,
     tree: &'a Tree,
-    plan: Plan,
-    named: std::collections::HashSet<(Id, bool)>,
-    todo: Vec<(Id, bool)>,
+    plan: LexemePlan,
+    /// The nodes that have a name, each with whether it names a terminal. A node may be both a terminal and a rule.
+    named: HashSet<(NodeId, bool)>,
+    /// The entries of `named` whose definitions are not written yet.
+    todo: Vec<(NodeId, bool)>,
 }
 
-impl Writer<'_> {
-    /// Lark tells terminals from rules by their case.
-    fn name(&mut self, id: Id, in_lexeme: bool) -> String {
+impl LarkWriter<'_> {
+    /// Returns the name of a node, and queues its definition on first use. A lexeme and everything inside it is a
+    /// terminal, which Lark tells from a rule by its upper case.
+    fn name(&mut self, id: NodeId, in_lexeme: bool) -> String {
         let terminal = in_lexeme || self.plan.is_lexeme(id);
         if self.named.insert((id, terminal)) {
             self.todo.push((id, terminal));
@@ -114,9 +124,10 @@ impl Writer<'_> {
         format!("{}{id}", if terminal { 'T' } else { 'r' })
     }
 
-    fn body(&mut self, id: Id, in_lexeme: bool) -> Result<String, GrammarError> {
+    /// The right-hand side of a node's definition.
+    fn body(&mut self, id: NodeId, in_lexeme: bool) -> Result<String, GrammarError> {
         let nodes = &self.tree.nodes;
-        let mut join = |ids: &[Id], separator| {
+        let mut join = |ids: &[NodeId], separator| {
             ids.iter().map(|&id| self.name(id, in_lexeme)).collect::<Vec<_>>().join(separator)
         };
         Ok(match &nodes[id] {

@@ -1,10 +1,10 @@
-//! Reads GBNF.
+//! A recursive-descent parser from GBNF text to a [`Tree`].
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
-use super::{Id, Node, Tree};
-use crate::constraint::grammar::place;
+use super::{Node, NodeId, Tree};
+use crate::constraint::grammar::line_and_column;
 use crate::constraint::{Grammar, GrammarError};
 
 type Result<T> = std::result::Result<T, GrammarError>;
@@ -12,10 +12,11 @@ type Result<T> = std::result::Result<T, GrammarError>;
 /// The largest count in `{m,n}`.
 const MAX_COUNT: u32 = 100_000;
 
+/// Parses a whole grammar, and resolves the references between its rules.
 pub(in crate::constraint) fn parse(source: &str) -> Result<Tree> {
-    let mut parser = Parser { source, at: 0, nodes: Vec::new(), uses: Vec::new() };
+    let mut parser = GbnfParser { source, at: 0, nodes: Vec::new(), uses: Vec::new() };
     let mut rules = HashMap::new();
-    parser.skip_space(true);
+    parser.skip_space(LineBreaks::Skip);
     while parser.peek().is_some() {
         let start = parser.at;
         let (name, body) = parser.rule()?;
@@ -32,20 +33,29 @@ pub(in crate::constraint) fn parse(source: &str) -> Result<Tree> {
     Ok(Tree { nodes: parser.nodes, root: body("root", 0)? })
 }
 
+/// A syntax error at the byte `offset` of `source`.
 pub(super) fn error_at(source: &str, offset: usize, message: impl Into<String>) -> GrammarError {
-    let (line, column) = place(source, offset);
+    let (line, column) = line_and_column(source, offset);
     GrammarError::Syntax { line, column, message: message.into() }
 }
 
-struct Parser<'s> {
-    source: &'s str,
-    at: usize,
-    nodes: Vec<Node>,
-    /// Each use of a rule, with its name and offset. It is resolved once all rules are known.
-    uses: Vec<(Id, &'s str, usize)>,
+/// Whether a line break counts as space.
+#[derive(Clone, Copy, PartialEq)]
+enum LineBreaks {
+    Skip,
+    Stop,
 }
 
-impl<'s> Parser<'s> {
+struct GbnfParser<'s> {
+    source: &'s str,
+    /// The byte offset of the next character.
+    at: usize,
+    nodes: Vec<Node>,
+    /// Each reference to a rule: its node, the rule's name, and its offset. They are resolved once all rules are known.
+    uses: Vec<(NodeId, &'s str, usize)>,
+}
+
+impl<'s> GbnfParser<'s> {
     fn rest(&self) -> &'s str {
         &self.source[self.at..]
     }
@@ -54,6 +64,7 @@ impl<'s> Parser<'s> {
         self.rest().chars().next()
     }
 
+    /// Consumes `text` if it comes next, and says whether it did.
     fn eat(&mut self, text: &str) -> bool {
         let found = self.rest().starts_with(text);
         self.at += if found { text.len() } else { 0 };
@@ -80,10 +91,12 @@ impl<'s> Parser<'s> {
         if self.eat(text) { Ok(()) } else { Err(self.expected(&format!("`{text}`"))) }
     }
 
-    /// Skips blanks and comments, and line breaks too if `lines`.
-    fn skip_space(&mut self, lines: bool) {
+    /// Skips blanks and comments.
+    fn skip_space(&mut self, line_breaks: LineBreaks) {
         loop {
-            self.take_while(|c| matches!(c, ' ' | '\t') || lines && matches!(c, '\n' | '\r'));
+            self.take_while(|c| {
+                matches!(c, ' ' | '\t') || line_breaks == LineBreaks::Skip && matches!(c, '\n' | '\r')
+            });
             if !self.eat("#") {
                 return;
             }
@@ -91,13 +104,13 @@ impl<'s> Parser<'s> {
         }
     }
 
-    fn add(&mut self, node: Node) -> Id {
+    fn add(&mut self, node: Node) -> NodeId {
         self.nodes.push(node);
         self.nodes.len() - 1
     }
 
     /// A node of several `items`, or the only item itself.
-    fn join(&mut self, items: Vec<Id>, node: fn(Vec<Id>) -> Node) -> Id {
+    fn join(&mut self, items: Vec<NodeId>, node: fn(Vec<NodeId>) -> Node) -> NodeId {
         if let [only] = items[..] { only } else { self.add(node(items)) }
     }
 
@@ -105,47 +118,50 @@ impl<'s> Parser<'s> {
         self.take_while(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_'))
     }
 
-    fn rule(&mut self) -> Result<(&'s str, Id)> {
+    /// Reads one rule, and returns its name and its body.
+    fn rule(&mut self) -> Result<(&'s str, NodeId)> {
         let name = self.name();
         if name.is_empty() {
             return Err(self.expected("the name of a rule"));
         }
-        self.skip_space(false);
+        self.skip_space(LineBreaks::Stop);
         self.expect("::=")?;
-        self.skip_space(true);
+        self.skip_space(LineBreaks::Skip);
         let body = self.choice(0)?;
         if !matches!(self.peek(), None | Some('\n' | '\r')) {
             return Err(self.expected("an item or the end of the rule"));
         }
-        self.skip_space(true);
+        self.skip_space(LineBreaks::Skip);
         Ok((name, body))
     }
 
-    fn choice(&mut self, depth: usize) -> Result<Id> {
+    fn choice(&mut self, depth: usize) -> Result<NodeId> {
         let mut options = vec![self.sequence(depth)?];
         while self.eat("|") {
-            self.skip_space(true);
+            self.skip_space(LineBreaks::Skip);
             options.push(self.sequence(depth)?);
         }
         Ok(self.join(options, Node::Choice))
     }
 
-    /// A line break ends a sequence, except between parentheses.
-    fn sequence(&mut self, depth: usize) -> Result<Id> {
+    /// Reads items up to the end of an option. A line break ends it too, except between parentheses.
+    fn sequence(&mut self, depth: usize) -> Result<NodeId> {
+        let line_breaks = if depth > 0 { LineBreaks::Skip } else { LineBreaks::Stop };
         let mut items = Vec::new();
         while let Some(mut item) = self.item(depth)? {
-            self.skip_space(depth > 0);
+            self.skip_space(line_breaks);
             let mut nesting = depth;
-            while let Some((min, max)) = self.repetition(depth > 0)? {
+            while let Some((min, max)) = self.repetition(line_breaks)? {
                 nesting = self.deeper(nesting)?;
                 item = self.add(Node::Repeat { item, min, max });
-                self.skip_space(depth > 0);
+                self.skip_space(line_breaks);
             }
             items.push(item);
         }
         Ok(self.join(items, Node::Sequence))
     }
 
+    /// Returns `depth + 1`, or an error if that is over the limit.
     fn deeper(&self, depth: usize) -> Result<usize> {
         if depth < Grammar::MAX_DEPTH {
             return Ok(depth + 1);
@@ -153,7 +169,7 @@ impl<'s> Parser<'s> {
         Err(error_at(self.source, self.at, format!("this nests deeper than the limit of {depth} levels")))
     }
 
-    fn item(&mut self, depth: usize) -> Result<Option<Id>> {
+    fn item(&mut self, depth: usize) -> Result<Option<NodeId>> {
         let start = self.at;
         let item = if self.eat("\"") {
             self.literal(start)?
@@ -164,7 +180,7 @@ impl<'s> Parser<'s> {
         } else if matches!(self.peek(), Some('<' | '!')) {
             self.token()?
         } else if self.eat("(") {
-            self.skip_space(true);
+            self.skip_space(LineBreaks::Skip);
             let group = self.choice(self.deeper(depth)?)?;
             if self.peek().is_none() {
                 return Err(error_at(self.source, start, "this `(` is never closed"));
@@ -176,6 +192,7 @@ impl<'s> Parser<'s> {
             if name.is_empty() {
                 return Ok(None);
             }
+            // The 0 is a placeholder, which `parse` replaces.
             let id = self.add(Node::Rule(0));
             self.uses.push((id, name, start));
             id
@@ -183,7 +200,7 @@ impl<'s> Parser<'s> {
         Ok(Some(item))
     }
 
-    fn literal(&mut self, start: usize) -> Result<Id> {
+    fn literal(&mut self, start: usize) -> Result<NodeId> {
         let mut chars = Vec::new();
         while !self.eat("\"") {
             let at = self.at;
@@ -194,7 +211,7 @@ impl<'s> Parser<'s> {
         Ok(self.join(chars, Node::Sequence))
     }
 
-    fn class(&mut self, start: usize) -> Result<Id> {
+    fn class(&mut self, start: usize) -> Result<NodeId> {
         let negated = self.eat("^");
         let mut ranges = Vec::new();
         while !self.eat("]") {
@@ -246,7 +263,7 @@ impl<'s> Parser<'s> {
         Ok(value)
     }
 
-    fn token(&mut self) -> Result<Id> {
+    fn token(&mut self) -> Result<NodeId> {
         let negated = self.eat("!");
         let offset = self.at;
         self.expect("<")?;
@@ -255,7 +272,8 @@ impl<'s> Parser<'s> {
         Ok(self.add(Node::Token { text: self.source[offset..self.at].to_owned(), negated, offset }))
     }
 
-    fn repetition(&mut self, lines: bool) -> Result<Option<(u32, Option<u32>)>> {
+    /// Reads `*`, `+`, `?` or `{m,n}` if one comes next, and returns its least and greatest count.
+    fn repetition(&mut self, line_breaks: LineBreaks) -> Result<Option<(u32, Option<u32>)>> {
         let start = self.at;
         for (operator, bounds) in [("*", (0, None)), ("+", (1, None)), ("?", (0, Some(1)))] {
             if self.eat(operator) {
@@ -265,8 +283,8 @@ impl<'s> Parser<'s> {
         if !self.eat("{") {
             return Ok(None);
         }
-        let min = self.count(lines)?.ok_or_else(|| self.expected("a count"))?;
-        let max = if self.eat(",") { self.count(lines)? } else { Some(min) };
+        let min = self.count(line_breaks)?.ok_or_else(|| self.expected("a count"))?;
+        let max = if self.eat(",") { self.count(line_breaks)? } else { Some(min) };
         self.expect("}")?;
         if max.is_some_and(|max| max < min) {
             return Err(error_at(self.source, start, "the first count is larger than the second"));
@@ -274,11 +292,11 @@ impl<'s> Parser<'s> {
         Ok(Some((min, max)))
     }
 
-    fn count(&mut self, lines: bool) -> Result<Option<u32>> {
-        self.skip_space(lines);
+    fn count(&mut self, line_breaks: LineBreaks) -> Result<Option<u32>> {
+        self.skip_space(line_breaks);
         let start = self.at;
         let digits = self.take_while(|c| c.is_ascii_digit());
-        self.skip_space(lines);
+        self.skip_space(line_breaks);
         match digits.parse() {
             Ok(count) if count <= MAX_COUNT => Ok(Some(count)),
             _ if digits.is_empty() => Ok(None),
@@ -301,7 +319,7 @@ fn complement(sorted: &[(u32, u32)]) -> Vec<(u32, u32)> {
     gaps
 }
 
-/// The same ranges without surrogates.
+/// Converts ranges of code points to ranges of characters, which leaves out the surrogates.
 fn characters(ranges: Vec<(u32, u32)>) -> Vec<RangeInclusive<char>> {
     let clip =
         |(low, high)| char::from_u32(low).unwrap_or('\u{e000}')..=char::from_u32(high).unwrap_or('\u{d7ff}');

@@ -1,40 +1,47 @@
-//! The places where the token that holds the first byte after a prompt may start.
+//! Finds the places where a prompt can be cut for healing.
+//!
+//! A *cut* is a place where the token that holds the output's first byte may start, together with a way to spell the
+//! prompt up to that place as tokens.
 
 use crate::{Prompt, Token, TokenKind, Vocabulary};
 
 /// The most cuts of one prompt. Each costs a forward pass.
 const MAX_CUTS: usize = 8;
-/// How many tokens are tried after a place, to see if the tokenizer ever cuts there, and how it then spells the text.
-/// They are those with the lowest ids: under BPE, the earliest merges are what holds a boundary open.
+/// How many tokens are tried after a place, to see whether the tokenizer ever starts a token there, and how it then
+/// spells the text before it. These *witnesses* are the tokens with the lowest ids. Under BPE they are the earliest
+/// merges, so they are the most likely to form before a merge across the place can.
 const N_WITNESSES: usize = 32;
 
-/// A prompt in two parts.
+/// The end of a prompt, split into tokens that the model is given and bytes that it must generate again.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Cut {
-    /// The tokens between those that all cuts keep and this one.
+    /// The tokens from the end of [`Cuts::kept`] up to the cut.
     pub tokens: Vec<Token>,
-    /// The bytes from here to the prompt's end, which the next token must start with and go beyond.
+    /// The bytes from the cut to the prompt's end, which the next token must start with and go beyond.
     pub rest: Vec<u8>,
 }
 
 /// The ways to spell a prompt whose last token may be unfinished.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Cuts {
-    /// The tokens that all of them start with. There is at least one.
+    /// The tokens that come before every cut's own. There is at least one.
     pub kept: Vec<Token>,
-    /// At least two. The first is the prompt as it is.
+    /// There are at least two cuts. The first leaves the prompt as it is.
     pub cuts: Vec<Cut>,
 }
 
 impl Cuts {
-    /// `None` if the only cut is the prompt as it is. Its first token stays, and so do the one after an image and any that is not text.
+    /// Finds the cuts of `prompt`, or `None` if it can only stay as it is.
+    ///
+    /// The prompt's first token, the token after an image, and tokens that are not text are never cut off.
     pub(crate) fn new(vocabulary: &Vocabulary, prompt: &[Token]) -> Option<Self> {
-        // The middle goes on from the prefix, so the prefix's end moves behind the last marker.
+        // In an infill prompt the output continues the prefix. So the prefix is what is cut, and its end moves behind
+        // the suffix and the markers.
         let (text, markers) = prompt.split_at(vocabulary.end_of_prefix(prompt).unwrap_or(prompt.len()));
         let is_text = |&token: &Token| {
             vocabulary.kind(token) == Some(TokenKind::Text) && !vocabulary.marks_infill(token)
         };
-        // A row needs a token of text to follow.
+        // One token stays at the start or after the last image, since an output row needs a text token to follow.
         let first = text.iter().rposition(|&token| Prompt::is_placeholder(token)).map_or(0, |last| last + 1);
         let n_text = text.get(first + 1..)?.iter().rev().take_while(|token| is_text(token)).count();
         let (before, tail) = text.split_at(text.len() - n_text.min(vocabulary.max_token_len() + 1));
@@ -45,12 +52,15 @@ impl Cuts {
         }
         let is_kept = |&i: &usize| cuts.iter().all(|cut| cut.tokens.get(i) == Some(&tail[i]));
         let n_kept = (0..tail.len()).take_while(is_kept).count();
-        cuts.iter_mut().for_each(|cut| drop(cut.tokens.drain(..n_kept)));
+        for cut in &mut cuts {
+            cut.tokens.drain(..n_kept);
+        }
         Some(Self { kept: [before, &tail[..n_kept], markers].concat(), cuts })
     }
 }
 
-/// The cuts of `tail`, with all of their tokens. Those at its own boundaries come first, from the last.
+/// The cuts of `tail`, each with its tokens from the start of `tail`. The cuts between `tail`'s own tokens come first,
+/// from last to first.
 fn find(vocabulary: &Vocabulary, tail: &[Token]) -> Vec<Cut> {
     let (mut bytes, mut starts) = (Vec::new(), Vec::new());
     for &token in tail {
@@ -61,7 +71,7 @@ fn find(vocabulary: &Vocabulary, tail: &[Token]) -> Vec<Cut> {
     let can_start = |&at: &usize| !vocabulary.extending(&bytes[at..]).is_empty();
     let nearest = bytes.len().saturating_sub(vocabulary.max_token_len());
     let places: Vec<_> = (nearest..bytes.len()).filter(can_start).chain([bytes.len()]).collect();
-    // A cut may change the token before the one that it falls in.
+    // Tokens are spelled anew from this one on, since a cut may also change the token before the one that it falls in.
     let first = starts.partition_point(|&start| start <= places[0]).min(tail.len()).saturating_sub(2);
 
     let cut = |at: usize, tokens| Cut { tokens, rest: bytes[at..].to_vec() };
@@ -82,7 +92,8 @@ fn find(vocabulary: &Vocabulary, tail: &[Token]) -> Vec<Cut> {
     cuts
 }
 
-/// The tokens of `text` in longer texts that go on with `rest`, wherever the tokenizer cuts between the two.
+/// The ways in which the tokenizer spells `text` when a token that extends `rest` follows. A spelling counts only if
+/// one of its tokens ends exactly at the end of `text`.
 fn respell<'a>(
     vocabulary: &'a Vocabulary,
     text: &'a [u8],
@@ -111,7 +122,7 @@ mod tests {
     use super::*;
     use crate::TokenKind::{Control, Text};
 
-    /// The cuts of a prompt whose tokens are set apart by `|`, each as `tokens/rest`, after the tokens that all keep.
+    /// Takes a prompt with `|` between its tokens. Returns the kept tokens, and then each cut as `tokens/rest`.
     fn cuts(prompt: &str) -> Vec<String> {
         let pieces = ["<s>", "a", "b", "c", "d", "ab", "bcd", "abd", "cd", "dab"];
         let vocabulary =

@@ -1,4 +1,8 @@
-//! Token healing: an output whose first token starts with the last bytes of the prompt.
+//! Token healing, which lets the output's first token start inside the prompt.
+//!
+//! A prompt may end in the middle of what would be one token. [`Cuts`] lists the places where that token could start.
+//! The model is given the prompt up to a cut, and [`Healing`] makes the first token begin with the bytes that were cut
+//! off.
 
 mod cuts;
 
@@ -9,24 +13,27 @@ pub(crate) use cuts::Cuts;
 use super::{Constraint, ConstraintError, MaskState, mask, remaining};
 use crate::{Token, Vocabulary};
 
-/// The constraint after one cut of a prompt. Another constraint applies to the text that follows the prompt, and
-/// reads the first token's share of that as the tokens that spell it.
+/// The constraint on the output after one cut of a prompt.
+///
+/// The first token must start with the bytes that were cut off, and add at least one more. The request's own constraint
+/// applies only to the text after the whole prompt, so it is fed the added bytes, spelled as tokens.
 #[derive(Clone)]
 pub(crate) struct Healing {
-    shared: Arc<Rest>,
+    rest: Arc<Rest>,
+    /// The request's own constraint.
     inner: Option<Box<dyn Constraint>>,
     n_taken: usize,
-    /// The tokens that `inner` took for the first.
+    /// How many tokens `inner` was fed in place of the first token.
     n_inner_first: usize,
 }
 
-/// The end of a prompt that the first token must start with. All of a request's samples share it.
+/// The end of a prompt that was cut off, which the first token must start with. All of a request's samples share it.
 pub(crate) struct Rest {
     vocabulary: Vocabulary,
-    /// The whole prompt, which is what the other constraint begins after.
+    /// The whole prompt, after which the request's own constraint begins.
     prompt: Arc<[Token]>,
     pub bytes: Vec<u8>,
-    /// The first tokens that the other constraint allows.
+    /// The first tokens that the request's own constraint allows. They are costly to find, so that is done once.
     allowed: OnceLock<Vec<Token>>,
 }
 
@@ -37,14 +44,14 @@ impl Rest {
 }
 
 impl Healing {
-    /// All that share `rest` must have the same `inner`.
+    /// Every `Healing` that shares `rest` must be given the same `inner`, since `rest` caches what that allows.
     pub(crate) fn new(rest: Arc<Rest>, inner: Option<Box<dyn Constraint>>) -> Self {
-        Self { shared: rest, inner, n_taken: 0, n_inner_first: 0 }
+        Self { rest, inner, n_taken: 0, n_inner_first: 0 }
     }
 
     /// The tokens that may come first. `scratch` is as long as a mask.
     fn first_tokens(&mut self, scratch: &mut [u32]) -> Result<&[Token], ConstraintError> {
-        let Rest { vocabulary, bytes: rest, allowed, .. } = &*self.shared;
+        let Rest { vocabulary, bytes: rest, allowed, .. } = &*self.rest;
         let candidates = vocabulary.extending(rest);
         let Some(inner) = &mut self.inner else { return Ok(candidates) };
         if let Some(allowed) = allowed.get() {
@@ -53,14 +60,12 @@ impl Healing {
         if inner.fill_mask(scratch)? != MaskState::Constrained {
             scratch.fill(u32::MAX);
         }
-        // Most grammars start in few ways, so this rules out nearly every token at a glance.
+        // Most grammars can start with few bytes, so a check of the first added byte rules out nearly every token.
         let mut can_start = [false; 256];
         for token in mask::allowed(scratch) {
-            vocabulary
-                .text_bytes(token)
-                .first()
-                .into_iter()
-                .for_each(|&byte| can_start[usize::from(byte)] = true);
+            if let Some(&byte) = vocabulary.text_bytes(token).first() {
+                can_start[usize::from(byte)] = true;
+            }
         }
         let mut found = Vec::new();
         for &token in candidates {
@@ -72,7 +77,13 @@ impl Healing {
                 None | Some([]) => false,
                 Some(&[first, ..]) if !mask::has(scratch, first) => false,
                 Some([_]) => true,
-                Some(tokens) => take_all(inner, tokens)? && inner.rollback(tokens.len()).map(|()| true)?,
+                Some(tokens) => {
+                    let is_taken = take_all(inner, tokens)?;
+                    if is_taken {
+                        inner.rollback(tokens.len())?;
+                    }
+                    is_taken
+                }
             };
             found.extend(is_allowed.then_some(token));
         }
@@ -80,8 +91,8 @@ impl Healing {
     }
 
     fn advance_first(&mut self, token: Token) -> Result<(), ConstraintError> {
-        let (Rest { vocabulary, bytes: rest, .. }, rejected) =
-            (&*self.shared, ConstraintError::Rejected(token));
+        let Rest { vocabulary, bytes: rest, .. } = &*self.rest;
+        let rejected = ConstraintError::Rejected(token);
         let Some(added @ [_, ..]) = vocabulary.text_bytes(token).strip_prefix(&rest[..]) else {
             return Err(rejected);
         };
@@ -94,7 +105,7 @@ impl Healing {
     }
 }
 
-/// Whether `constraint` takes all of `tokens`. If not, it is as it was.
+/// Advances `constraint` over all of `tokens`. If it rejects one, this undoes the others and returns false.
 fn take_all(constraint: &mut dyn Constraint, tokens: &[Token]) -> Result<bool, ConstraintError> {
     for (n_taken, &token) in tokens.iter().enumerate() {
         if let Err(error) = constraint.advance(token) {
@@ -107,7 +118,7 @@ fn take_all(constraint: &mut dyn Constraint, tokens: &[Token]) -> Result<bool, C
 
 impl Constraint for Healing {
     fn begin(&mut self, _: &[Token]) -> Result<(), ConstraintError> {
-        self.inner.iter_mut().try_for_each(|inner| inner.begin(&self.shared.prompt))?;
+        self.inner.iter_mut().try_for_each(|inner| inner.begin(&self.rest.prompt))?;
         self.n_taken = 0;
         Ok(())
     }
@@ -116,7 +127,7 @@ impl Constraint for Healing {
         if self.n_taken > 0 {
             return self.inner.as_mut().map_or(Ok(MaskState::Unconstrained), |inner| inner.fill_mask(mask));
         }
-        mask::check(mask, &self.shared.vocabulary)?;
+        mask::check(mask, &self.rest.vocabulary)?;
         let tokens = self.first_tokens(mask)?;
         mask.fill(0);
         tokens.iter().for_each(|&token| mask::set(mask, token, true));
