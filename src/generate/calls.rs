@@ -9,9 +9,9 @@ use crate::Token;
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ToolCall {
-    /// What the message with the result names it by.
+    /// The id by which the message with the tool's result refers to this call.
     pub id: String,
-    /// The tool.
+    /// The tool's name.
     pub name: String,
     /// A JSON object, as text.
     pub arguments: String,
@@ -49,7 +49,7 @@ impl Serialize for ToolCall {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ToolCallDelta {
-    /// Which of the turn's calls, from 0.
+    /// The index of the call within the turn, from 0.
     pub index: usize,
     /// The whole id, in the call's first piece.
     pub id: Option<String>,
@@ -75,16 +75,18 @@ pub struct TurnDelta {
 
 /// Splits one sample's tokens into the parts of a turn.
 pub(crate) trait Splitter: Send {
+    /// Reads the next token, and returns what it adds to the turn.
     fn push(&mut self, token: Token) -> TurnDelta;
 
-    /// Gives up what was held back.
+    /// Ends the turn, and returns what was held back.
     fn finish(&mut self, reason: FinishReason) -> TurnDelta;
 
-    /// A copy at the start of the turn, whose calls' ids depend on `salt` too.
+    /// A new splitter at the start of the same turn. `salt` is the sample's seed and stream, which go into the ids of
+    /// its calls.
     fn fork(&self, salt: (u64, u32)) -> Box<dyn Splitter>;
 }
 
-/// Only a request is cloned, and its splitter has read nothing.
+/// A clone starts afresh. That loses nothing, since only a request's splitter is cloned, and it has read no tokens.
 impl Clone for Box<dyn Splitter> {
     fn clone(&self) -> Self {
         self.fork(Default::default())

@@ -1,4 +1,4 @@
-//! What a generator reports.
+//! What a generator reports: events as a sample grows, and how and at what cost it ended.
 
 use std::time::Duration;
 
@@ -29,8 +29,9 @@ pub struct Event {
     /// For each token, the draw that gave it, with whatever the chain reads back. A token that a
     /// constraint forced has none, unless the chain reads back log-probabilities.
     pub samples: Vec<Option<Sample>>,
-    /// In the first event of a sample that was [healed](super::Request::heal), the prompt that its tokens follow. The
-    /// first of them starts with any bytes that this lacks. `None` if no token of the prompt could be taken back.
+    /// In the first event of a sample that was [healed](super::Request::heal), the prompt that the sample's tokens
+    /// follow. Its first token starts with any bytes of the request's prompt that this one lacks. `None` if no token of
+    /// the prompt could be taken back.
     pub healed_prompt: Option<Vec<Token>>,
     /// The draft that this step verified, parents first.
     pub draft: Vec<DraftNode>,
@@ -93,15 +94,15 @@ pub struct Completion {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Finish {
-    /// Why.
+    /// Why the sample ended.
     pub reason: FinishReason,
-    /// What ended it, unless that was its length.
+    /// The token or string that ended the sample. `None` if it ended for its length.
     pub stop: Option<Stop>,
     /// The seed of its noise.
     pub seed: u64,
     /// The stream of its noise.
     pub stream: u32,
-    /// What it took.
+    /// The work and the time that the sample took.
     pub stats: RequestStats,
 }
 
@@ -131,7 +132,7 @@ pub enum Stop {
     Token(Token),
 }
 
-/// What one sample took.
+/// The work and the time that one sample took.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct RequestStats {
@@ -153,9 +154,9 @@ pub struct RequestStats {
     pub forward_passes: usize,
     /// Nodes that sampling adds to the target's graph.
     pub sampling_nodes: usize,
-    /// Bytes read from the device in those passes, for all the rows of their batches.
+    /// Bytes read from the device in the sample's passes, including those for other samples in the same batches.
     pub bytes_read: usize,
-    /// Its own outputs in those passes for which a shortlist or a [screen](crate::Screen) was not enough.
+    /// The sample's output rows for which a shortlist or a [screen](crate::Screen) was not enough.
     pub whole_rows: usize,
     /// Rows of the target's output layer that were computed for its outputs, in all.
     pub head_rows: usize,
@@ -182,6 +183,6 @@ impl RequestStats {
 pub struct DepthStats {
     /// Drafts that reached this depth.
     pub drafts: usize,
-    /// Those that were accepted as far as this depth.
+    /// Drafts that were accepted as far as this depth.
     pub accepted: usize,
 }

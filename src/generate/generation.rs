@@ -6,7 +6,8 @@ use std::iter::FusedIterator;
 use super::{Completion, Event, Generator, RequestId, ToolCall};
 use crate::Result;
 
-/// The events of one request, from [`Generator::generate`] or [`Generator::stream_scores`]. Dropping it cancels the request.
+/// The events of one request, from [`Generator::generate`] or [`Generator::stream_scores`]. Dropping it cancels the
+/// request.
 ///
 /// Other requests go on meanwhile, and the next [`Generator::step`] returns their events.
 #[derive(Debug)]
@@ -24,6 +25,7 @@ impl<'a> Generation<'a> {
         Self { generator, request, n_samples, n_unfinished: n_samples, ready: VecDeque::new() }
     }
 
+    /// Runs the request to its end, and joins each sample's events.
     pub(super) fn complete(self) -> Result<Vec<Completion>> {
         let mut joined: Vec<_> = (0..self.n_samples).map(|index| Event::new(self.request, index)).collect();
         for event in self {

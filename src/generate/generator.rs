@@ -5,16 +5,18 @@ use std::path::Path;
 use std::{fmt, mem};
 
 use super::job::Job;
-use super::pass::Pass;
+use super::pass::TargetPass;
 use super::plan::plan;
 use super::queue::Queue;
 use super::slots::{self, Slots, common_prefix};
 use super::speculation::Speculator;
-use super::turns::Turns;
+use super::turns::AdapterTurns;
 use super::{
     Completion, Drafter, Event, Failure, Generation, Request, RequestId, Scores, Scoring, Speculation,
 };
 use crate::{Adapters, Batch, Context, Error, Layout, Result, Token};
+
+const DEFAULT_PROMPT_CHUNK: usize = 128;
 
 /// Serves many requests from one context, by continuous batching.
 ///
@@ -24,13 +26,14 @@ pub struct Generator {
     ctx: Context,
     slots: Slots,
     queue: Queue,
-    turns: Turns,
-    /// For requests that name none.
+    turns: AdapterTurns,
+    /// The adapters for requests that name none.
     adapters: Adapters,
     speculator: Option<Speculator>,
     prompt_chunk: usize,
     next_id: u64,
     batch: Batch,
+    /// The events and failures that have not been handed to the caller yet.
     reports: Vec<Result<Event, Failure>>,
 }
 
@@ -64,31 +67,32 @@ impl Generator {
         Self {
             slots: Slots::new(&ctx, branches),
             adapters: ctx.adapters().clone(),
-            turns: Turns::default(),
+            turns: AdapterTurns::default(),
             ctx,
             queue: Queue::default(),
             speculator,
-            prompt_chunk: 128,
+            prompt_chunk: DEFAULT_PROMPT_CHUNK,
             next_id: 0,
             batch: Batch::new(),
             reports: Vec::new(),
         }
     }
 
-    /// The most tokens of prompts, of forced text and of resumed samples in a step while other samples are
-    /// generating (128). Fewer keep their streams smoother. With nobody to hold up, they fill the whole batch.
+    /// The most tokens of prompts, of forced text and of resumed samples in one step while other samples are
+    /// generating. Fewer keep those samples' streams smoother. When no sample is generating, such tokens fill the whole
+    /// batch. Default: 128.
     #[must_use]
     pub fn prompt_chunk(mut self, n_tokens: NonZeroUsize) -> Self {
         self.prompt_chunk = n_tokens.get();
         self
     }
 
-    /// How long a request waits for its [adapters](Request::adapters), in steps (256).
+    /// How many steps a request waits for its [adapters](Request::adapters). Default: 256.
     ///
-    /// The generator stays with one set while there is work for it, since a change [reserves](crate::Stats::reserves)
-    /// again. For this many steps, later requests that agree may overtake the first in the queue. And once a request
-    /// has had a slot free for as many, those that are running pause for it. More patience makes fuller batches and
-    /// fewer changes.
+    /// The generator stays with one set of adapters while there is work for it, since a change
+    /// [reserves](crate::Stats::reserves) the graph again. For this many steps, later requests with the current
+    /// adapters may overtake the first in the queue. Once a request has had a free slot for as many steps, the running
+    /// requests pause for it. More patience makes fuller batches and fewer changes.
     #[must_use]
     pub fn adapter_patience(mut self, n_steps: NonZeroUsize) -> Self {
         self.turns.patience = n_steps.get() as u64;
@@ -107,7 +111,7 @@ impl Generator {
         self.ctx
     }
 
-    /// Changes the layout, a draft model's too, for requests that the present one does not cover.
+    /// Changes the layout of the target and of any draft model, for requests that the present layout does not cover.
     ///
     /// # Errors
     /// If it does not cover a request that has not finished, or [`Context::set_layout`] fails.
@@ -138,8 +142,8 @@ impl Generator {
         Ok(id)
     }
 
-    /// Queues tokens to score. Each choice is a sample, whose events have its next `tokens` and no text, and
-    /// their [scores](super::TokenScore::of) in `samples`.
+    /// Queues tokens to score. Each choice is a sample. Its events have no text: they hold the next `tokens` that were
+    /// scored, and their [scores](super::TokenScore::of) in `samples`.
     ///
     /// # Errors
     /// If there is no token to score or none before it, a token is out of range, a choice and the prompt
@@ -148,11 +152,13 @@ impl Generator {
         self.submit(scoring.into_request())
     }
 
-    /// Ends a request at once. It gives no more events, and its cache stays for later prompts.
-    /// False if it had already ended.
+    /// Ends a request at once. It gives no more events, and its cache stays for later prompts. Returns false if it had
+    /// already ended.
     pub fn cancel(&mut self, request: RequestId) -> bool {
         self.reports.retain(|report| request_of(report) != request);
-        self.queue.cancel(request) | self.end_where(|job| job.request() == request)
+        let was_queued = self.queue.cancel(request);
+        let was_running = self.end_where(|job| job.request() == request);
+        was_queued || was_running
     }
 
     /// Whether [`step`](Self::step) has nothing to do or to report.
@@ -160,7 +166,7 @@ impl Generator {
         self.reports.is_empty() && self.jobs().next().is_none()
     }
 
-    /// The samples that are waiting for a slot.
+    /// The number of samples that are waiting for a slot.
     pub fn n_queued(&self) -> usize {
         self.queue.len()
     }
@@ -215,16 +221,14 @@ impl Generator {
     /// [`healed_prompt`](Event::healed_prompt), which is what the cache holds.
     ///
     /// # Errors
-    /// If no slot holds just that under the request's adapters, because a later request has taken it or its context was
-    /// shifted; and as [`Context::save`].
+    /// If no slot holds only a prefix of that prompt and output under the request's adapters, because a later request
+    /// has taken the slot or the context was shifted; and as [`Context::save`].
     pub fn save(&mut self, request: &Request, output: &[Token], path: impl AsRef<Path>) -> Result<usize> {
         let (whole, adapters) = ([request.prompt.tokens(), output].concat(), self.adapters_of(request));
         let offer = |seq| {
             let len = self.ctx.history(seq).ok()?.len();
-            (len > 0
-                && common_prefix(self.ctx.cached_under(seq, adapters), &whole) == len
-                && !self.ctx.has_gaps(seq))
-            .then_some((len, seq))
+            let is_prefix = common_prefix(self.ctx.cached_under(seq, adapters), &whole) == len;
+            (len > 0 && is_prefix && !self.ctx.has_gaps(seq)).then_some((len, seq))
         };
         let best = (0..self.slots.len()).filter_map(|slot| offer(self.slots.seq(slot))).max();
         let (len, seq) = best.ok_or_else(|| {
@@ -246,13 +250,14 @@ impl Generator {
         request.adapters.as_ref().unwrap_or(&self.adapters)
     }
 
-    /// A step that keeps other requests' reports for later.
+    /// Runs a step and returns the reports of `request`. Those of other requests are kept for later.
     pub(super) fn step_for(&mut self, request: RequestId) -> impl Iterator<Item = Result<Event, Failure>> {
         let n_kept = self.reports.len();
         self.advance();
         self.reports.extract_if(n_kept.., move |report| request_of(report) == request)
     }
 
+    /// Runs one step, and adds its results to `self.reports`.
     fn advance(&mut self) {
         let _span = tracing::debug_span!("step", queued = self.queue.len()).entered();
         let has_room = self.has_room();
@@ -282,6 +287,7 @@ impl Generator {
         self.slots.running().count() < self.slots.len().min(limits.n_sampling_outputs_max).min(limits.n_batch)
     }
 
+    /// Starts queued jobs while there is room for them.
     fn admit(&mut self) {
         while self.has_room() {
             let next = self.turns.next_job(self.ctx.adapters(), &self.queue);
@@ -291,7 +297,7 @@ impl Generator {
         }
     }
 
-    /// Starts a slot's job from the cache of `source`.
+    /// Starts a slot's job from the cache of the slot `source`.
     fn begin(&mut self, slot: usize, source: usize) {
         let begun = self.slots.begin(&mut self.ctx, slot, source).and_then(|()| match &mut self.speculator {
             Some(speculator) => speculator.begin(slot, self.slots.job(slot)),
@@ -304,8 +310,8 @@ impl Generator {
         }
     }
 
-    /// Runs one pass for `slots`. It makes room if the cache is full, and pins any other error on
-    /// the jobs that also cause it alone.
+    /// Runs one pass for `slots`, making room first if the cache is full. After any other error, each job is run on its
+    /// own, so that only the jobs which cause the error fail.
     fn run(&mut self, mut slots: Vec<usize>) {
         while !slots.is_empty() {
             let mut shifts = slots.iter().map(|&slot| (slot, self.slots.shift(&mut self.ctx, slot)));
@@ -324,7 +330,7 @@ impl Generator {
             }
             let speculator = self.speculator.as_mut().filter(|_| !self.queue.is_congested());
             let pass =
-                Pass { ctx: &mut self.ctx, slots: &mut self.slots, batch: &mut self.batch, speculator };
+                TargetPass { ctx: &mut self.ctx, slots: &mut self.slots, batch: &mut self.batch, speculator };
             match (pass.run(entries), slots.as_slice()) {
                 (Ok(outcomes), _) => {
                     self.speculator.iter_mut().for_each(|speculator| speculator.follow(&self.ctx));
@@ -337,7 +343,14 @@ impl Generator {
         }
     }
 
-    /// Gives up the first of these that there is: an idle cache, drafts, the youngest of `slots` and the paused.
+    /// Frees some of a full cache, in the cheapest way that is left:
+    ///
+    /// 1. Evict the cache of an idle slot.
+    /// 2. Stop drafting.
+    /// 3. Preempt the youngest job that can resume, among `slots` and the paused jobs.
+    ///
+    /// If no job can resume, or only one is running, the youngest fails with `error`. A job that is preempted or fails
+    /// is removed from `slots`.
     fn make_room(&mut self, slots: &mut Vec<usize>, error: Error) {
         if self.slots.evict(&mut self.ctx) {
             return;
@@ -371,13 +384,14 @@ impl Generator {
             let job = self.end(slot);
             if let Err(error) = outcome {
                 self.slots.clear(&mut self.ctx, slot);
-                // An output that is whole stands, even if its cache could not be tidied.
+                // A job that has finished is not reported as failed, even if an error followed its last token.
                 tracing::debug!(request = %job.request(), slot, %error, "failed");
                 self.reports.extend((!finished).then(|| Err(job.failure(error))));
             }
         }
     }
 
+    /// Takes a job out of its slot, and tells the drafter.
     fn release(&mut self, slot: usize) -> Job {
         if let Some(speculator) = &mut self.speculator {
             speculator.end(slot, self.slots.job(slot));
@@ -392,7 +406,7 @@ impl Generator {
         job
     }
 
-    /// Ends the running jobs that are `cancelled`. False if there is none.
+    /// Ends the running jobs for which `cancelled` holds. Returns whether there were any.
     fn end_where(&mut self, cancelled: impl Fn(&Job) -> bool) -> bool {
         let slots: Vec<_> =
             self.slots.running().filter(|(_, job)| cancelled(job)).map(|(slot, _)| slot).collect();

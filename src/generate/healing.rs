@@ -1,7 +1,9 @@
-//! One sample's choice among the ways to spell the end of its prompt.
+//! Token healing: one sample's choice among the ways to spell the end of its prompt in tokens.
 //!
-//! A mask alone would give a token that stops short of the prompt's end all of its probability, however unlikely the
-//! rest of the prompt is after it. So the model is asked about each spelling, and one is drawn by those answers.
+//! A prompt that ends inside a token can be cut at several places, with the next token made to spell the rest. A mask
+//! alone would give a token that stops short of the prompt's end all of its probability, however unlikely the rest of
+//! the prompt is after it. So each spelling is *weighed*: the model gives the probability of its tokens, and of all the
+//! tokens that may follow them. One spelling is then drawn by those weights, and generation starts from it.
 
 use std::sync::Arc;
 
@@ -12,29 +14,31 @@ use crate::prompt::text_of;
 use crate::samplers::Traits;
 use crate::{Chain, Context, Ranking, Readback, Result, Row, RowError, Sample, Token};
 
-/// A prompt up to a cut, and what the next token must spell of it.
+/// One way to spell the prompt: its tokens up to a cut, and the remaining bytes, which the next token must start with.
 struct Spelling {
     prompt: Arc<[Token]>,
     rest: Arc<Rest>,
 }
 
+/// Weighs the spellings of one sample's prompt in turn, and then chooses one.
 #[derive(Clone)]
 pub(super) struct Healer {
     spellings: Arc<[Spelling]>,
-    /// The tokens that they all start with.
+    /// How many tokens at the start all spellings have in common.
     n_kept: usize,
     /// The request's own constraint.
     inner: Option<Box<dyn Constraint>>,
-    /// The log-probability of each spelling that has been weighed: of its tokens, and then of any that may follow.
+    /// The weight of each spelling that is done: the log-probability of its tokens followed by any allowed token.
     weights: Vec<f32>,
-    /// The same so far for the next spelling, and how many of its rows that covers.
+    /// The weight so far of the spelling that is being weighed.
     weight: f32,
+    /// How many rows have been added to `weight`.
     n_rows: usize,
     chosen: Option<usize>,
 }
 
 impl Healer {
-    /// `None` if the prompt has nothing to take back.
+    /// `None` if no token of the prompt can be taken back.
     pub(super) fn new(ctx: &Context, prompt: &[Token], inner: Option<&dyn Constraint>) -> Option<Self> {
         let (vocabulary, whole) = (ctx.vocabulary()?, Arc::<[Token]>::from(prompt));
         let Cuts { kept, cuts } = Cuts::new(vocabulary, prompt)?;
@@ -65,12 +69,12 @@ impl Healer {
         &self.spellings[self.chosen.unwrap_or(self.weights.len())]
     }
 
-    /// That spelling's prompt.
+    /// The prompt in the present spelling.
     pub(super) fn prompt(&self) -> &Arc<[Token]> {
         &self.spelling().prompt
     }
 
-    /// The constraint after it.
+    /// The constraint on what follows the present spelling: first the rest of the prompt, and then the request's own.
     pub(super) fn constraint(&self) -> Option<Box<dyn Constraint>> {
         match self.n_known() {
             0 => self.inner.clone(),
@@ -78,7 +82,7 @@ impl Healer {
         }
     }
 
-    /// The bytes of the first token after it that are still the request's prompt.
+    /// How many bytes at the start of the first output token still belong to the request's prompt.
     pub(super) fn n_known(&self) -> usize {
         self.spelling().rest.bytes.len()
     }
@@ -88,12 +92,12 @@ impl Healer {
         (self.weight, self.n_rows) = (0.0, 0);
     }
 
-    /// The first token of any spelling that has a row.
+    /// The index of the first token that needs an output row, which is the last that all spellings have in common.
     pub(super) fn first_row(&self) -> usize {
         self.n_kept - 1
     }
 
-    /// The token of the prompt that has the next row.
+    /// The index of the token whose row comes next.
     pub(super) fn next_row(&self) -> usize {
         self.first_row() + self.n_rows
     }
@@ -104,7 +108,7 @@ impl Healer {
         self.prompt().get(i + 1).map_or(Purpose::Weigh, |&token| Purpose::Force { token, readback })
     }
 
-    /// Takes the next row. Returns whether it was the last of its spelling.
+    /// Adds the next row to the present spelling's weight. Returns whether that completes the spelling.
     pub(super) fn take(
         &mut self,
         row: Result<Sample, RowError>,
@@ -114,8 +118,10 @@ impl Healer {
         let logprob = |sample: &Sample, ranking| sample.logprob(ranking).expect("the row has asked for it");
         self.weight += match row {
             Ok(sample) if self.next_row() + 1 < self.prompt().len() => logprob(&sample, Ranking::Raw),
-            // Any token may follow as it is, so the row's top-k must not count against this spelling.
+            // Every token may follow, so their probability is 1. The row would give less, since it keeps the chain's
+            // top-k.
             Ok(_) if self.n_known() == 0 && self.inner.is_none() && !has_biases(chain) => 0.0,
+            // A token's probability before the mask, divided by that after it, is the mass that the mask allows.
             Ok(sample) => {
                 logprob(&sample, Ranking::Raw) + self.bias(sample.token, chain, n_vocab)?
                     - logprob(&sample, Ranking::Final)
@@ -148,8 +154,8 @@ impl Healer {
             .map_or(0.0, |candidate| candidate.logit as f32))
     }
 
-    /// Draws a spelling as if it were a token, by those samplers that go by probabilities alone. The noise is that
-    /// of a position within the prompt, which no other draw has.
+    /// Draws a spelling as if it were a token with its weight for a logit, using only the samplers that do not look at
+    /// token ids. The noise is that of a position within the prompt, which no other draw uses.
     fn draw(&self, chain: &Chain, n_vocab: usize) -> Result<usize> {
         let chain =
             chain.only(|traits| traits.contains(Traits::TOKEN_BLIND) && !traits.contains(Traits::MASKS));
@@ -162,7 +168,7 @@ impl Healer {
     }
 }
 
-/// Whether a chain bans or favours tokens of its own accord.
+/// Whether a chain has a sampler that bans or favours tokens, other than by a constraint's mask.
 fn has_biases(chain: &Chain) -> bool {
     chain.samplers().any(|sampler| sampler.traits() & (Traits::MASKS | Traits::CONSTRAINS) == Traits::MASKS)
 }

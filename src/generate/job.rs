@@ -8,9 +8,9 @@ use std::time::Instant;
 
 use super::healing::Healer;
 use super::jump::Jumper;
-use super::output::{Output, Rules};
-use super::scoring::Given;
-use super::{Event, Failure, Finish, FinishReason, Request, RequestId, RequestStats, Stop};
+use super::output::{Ending, OutputRules, SampleOutput};
+use super::scoring::ScoredChoices;
+use super::{Event, Failure, Finish, FinishReason, Request, RequestId, RequestStats};
 use crate::batch::Purpose;
 use crate::constraint::Constraint;
 use crate::prompt::{Span, end_of_batch, text_of};
@@ -20,28 +20,29 @@ use crate::{Adapters, Chain, Context, Error, Layout, Result, RowError, Sample, T
 pub(super) type Seniority = (RequestId, usize);
 
 /// What the samples of a request have in common.
-struct Shared {
+struct SharedRequest {
     max_tokens: usize,
     n_ctx: usize,
     n_vocab: usize,
-    /// What the prompt's placeholders stand for.
+    /// The image spans that the prompt's placeholders stand for.
     spans: Vec<Arc<Span>>,
-    /// With a context shift, the tokens that it keeps.
+    /// How many tokens at the start a context shift keeps. `None` if the context is never shifted.
     n_keep: Option<usize>,
-    /// What jumps are tokenized with, unless there are none.
+    /// The vocabulary that tokenizes forced text. `None` if jump-forward is off, or the model has no vocabulary.
     jump_vocabulary: Option<Vocabulary>,
-    given: Option<Given>,
+    scored: Option<ScoredChoices>,
     submitted: Instant,
 }
 
+/// One sample of a request: its tokens so far, and all that is needed to go on, in any slot.
 pub(super) struct Job {
-    shared: Arc<Shared>,
-    /// It has no samplers in a job that scores.
+    shared: Arc<SharedRequest>,
+    /// The request's chain, on this sample's stream. It has no samplers in a job that scores.
     pub(super) chain: Chain,
-    /// The context gets a fork of it whenever the job takes a slot.
+    /// The constraint before any output. The context gets a fork of it whenever the job takes a slot.
     pub(super) constraint: Option<Box<dyn Constraint>>,
     pub(super) adapters: Adapters,
-    /// When other adapters last took the context from it.
+    /// The step at which the job was last paused for the turn of other adapters.
     pub(super) paused_at: u64,
     prompt: Arc<[Token]>,
     /// Prompt and output, once the job has started. The context has decoded a proper prefix of them.
@@ -50,9 +51,9 @@ pub(super) struct Job {
     n_waiting: usize,
     healer: Option<Healer>,
     jumper: Option<Jumper>,
-    output: Output,
-    ending: Option<(FinishReason, Option<Stop>)>,
-    /// What has not been reported yet.
+    output: SampleOutput,
+    ending: Option<Ending>,
+    /// The next event, which collects what has not been reported yet.
     pub(super) event: Event,
     pub(super) stats: RequestStats,
 }
@@ -68,22 +69,22 @@ impl Job {
         let (limits, prompt) = (ctx.limits(), Arc::<[Token]>::from(mem::take(&mut request.prompt.tokens)));
         let heals = request.heal && request.max_tokens > 0;
         let healer = heals.then(|| Healer::new(ctx, &prompt, request.constraint.as_deref())).flatten();
-        let rules = Arc::new(Rules::new(&request, ctx.vocabulary()));
-        let shared = Arc::new(Shared {
+        let rules = Arc::new(OutputRules::new(&request, ctx.vocabulary()));
+        let shared = Arc::new(SharedRequest {
             max_tokens: request.max_tokens,
             n_ctx: limits.n_ctx,
             n_vocab: limits.n_vocab,
             spans: mem::take(&mut request.prompt.spans),
             n_keep: request.n_keep,
             jump_vocabulary: ctx.vocabulary().filter(|_| request.jump_forward).cloned(),
-            given: request.given.take(),
+            scored: request.scored.take(),
             submitted: Instant::now(),
         });
         (0..request.n).map(move |index| {
             let chain = request.chain.clone().stream(request.chain.get_stream() + index as u32);
             let mut job = Self {
                 shared: shared.clone(),
-                output: Output::new(rules.clone(), &request, &chain),
+                output: SampleOutput::new(rules.clone(), &request, &chain),
                 chain,
                 constraint: request.constraint.clone(),
                 adapters: adapters.clone(),
@@ -114,7 +115,7 @@ impl Job {
         &self.prompt
     }
 
-    /// The start of the prompt whose tokens have no rows, and so may come from a cache.
+    /// The prefix of the prompt that may come from a cache, because none of its tokens needs an output row.
     pub(super) fn reusable(&self) -> &[Token] {
         &self.prompt[..self.weighing().map_or(self.prompt.len() - 1, Healer::first_row)]
     }
@@ -127,12 +128,12 @@ impl Job {
         &self.shared.spans
     }
 
-    /// Some of its tokens, as samplers and drafters see them.
+    /// `tokens` as samplers and drafters see them, without the placeholders of images.
     pub(super) fn text<'a>(&self, tokens: &'a [Token]) -> Cow<'a, [Token]> {
         if self.spans().is_empty() { tokens.into() } else { text_of(tokens).into() }
     }
 
-    /// Where its part of a batch must end, if it has a share of `wanted`, and there is room up to `limit`.
+    /// Where the job's part of a batch must end so as not to divide an image. See [`end_of_batch`].
     pub(super) fn end_of_batch(&self, wanted: Range<usize>, limit: usize) -> usize {
         end_of_batch(&self.tokens, self.spans(), wanted, limit)
     }
@@ -141,12 +142,12 @@ impl Job {
         self.shared.n_keep
     }
 
-    /// How many of its tokens can be decoded before the context is full.
+    /// How many of the job's tokens can be decoded before the context is full, counting those already discarded.
     pub(super) fn reach(&self) -> usize {
         self.shared.n_ctx + self.stats.discarded
     }
 
-    /// The most tokens that it has in the cache at once.
+    /// The most tokens that the job will have in the cache at once.
     pub(super) fn max_cached(&self) -> usize {
         self.max_len().min(self.shared.n_ctx)
     }
@@ -154,13 +155,11 @@ impl Job {
     /// The most tokens of prompt and output together.
     fn max_len(&self) -> usize {
         let n_output = self.choice().map_or(self.shared.max_tokens, <[_]>::len);
-        self.prompt
-            .len()
-            .saturating_add(n_output)
-            .min(self.n_keep().map_or(self.shared.n_ctx, |_| usize::MAX))
+        let len = self.prompt.len().saturating_add(n_output);
+        if self.n_keep().is_some() { len } else { len.min(self.shared.n_ctx) }
     }
 
-    /// How many more tokens it may generate.
+    /// How many more tokens the job may generate.
     pub(super) fn room(&self) -> usize {
         self.max_len() - self.tokens.len()
     }
@@ -173,41 +172,42 @@ impl Job {
         self.ending.is_some()
     }
 
-    /// How many choices its request scores.
+    /// How many choices the job's request scores, or 0 if it generates.
     pub(super) fn n_choices(&self) -> usize {
-        self.shared.given.as_ref().map_or(0, |given| given.choices.len())
+        self.shared.scored.as_ref().map_or(0, |scored| scored.choices.len())
     }
 
     pub(super) fn is_scoring(&self) -> bool {
-        self.shared.given.is_some()
+        self.shared.scored.is_some()
     }
 
-    /// Whether it has yet to choose how the end of its prompt is spelt.
+    /// Whether healing is still weighing the ways to spell the end of the prompt.
     pub(super) fn is_weighing(&self) -> bool {
         self.weighing().is_some()
     }
 
-    /// Whether it has started on its present prompt, which healing changes.
+    /// Whether the job has started on its present prompt. Healing changes the prompt for each spelling.
     pub(super) fn has_started(&self) -> bool {
         !self.tokens.is_empty()
     }
 
-    /// Whether decoding its tokens again would bring back its whole state. A stateful sampler has
-    /// also seen probabilities, which are gone, and a cache that was shifted has seen tokens that no longer fit.
+    /// Whether the job can be preempted, because decoding its tokens again would restore its whole state. That is not
+    /// so once a stateful sampler has drawn, as it learned from probabilities that are gone. Nor is it after a context
+    /// shift, as the cache has then seen tokens that no longer fit.
     pub(super) fn can_resume(&self) -> bool {
         self.stats.discarded == 0
             && (!self.chain.is_stateful() || self.stats.output_tokens == self.stats.forced)
     }
 
     pub(super) fn check_layout(&self, layout: &Layout) -> Result<()> {
-        match &self.shared.given {
-            Some(given) => layout.covers_scoring(given.n_top),
+        match &self.shared.scored {
+            Some(scored) => layout.covers_scoring(scored.n_top),
             None if self.is_weighing() => layout.covers_healing().and(layout.covers(&self.chain)),
             None => layout.covers(&self.chain),
         }
     }
 
-    /// The tokens that need a row. Its decoding ends with them.
+    /// The range of the job's tokens that still need an output row. Nothing after it needs to be decoded.
     pub(super) fn rows(&self) -> Range<usize> {
         let len = self.tokens.len();
         let first = self.weighing().map_or(len - 1 - self.n_waiting, Healer::next_row);
@@ -216,15 +216,16 @@ impl Job {
 
     /// What the row of token `i` is for.
     pub(super) fn purpose(&self, i: usize) -> Purpose {
-        match (self.weighing(), self.tokens.get(i + 1), &self.shared.given) {
+        match (self.weighing(), self.tokens.get(i + 1), &self.shared.scored) {
             (Some(healer), ..) => healer.purpose(i),
-            (None, Some(&token), Some(given)) => Purpose::Score { token, n_top: given.n_top },
+            (None, Some(&token), Some(scored)) => Purpose::Score { token, n_top: scored.n_top },
             (None, Some(&token), None) => Purpose::Force { token, readback: self.chain.get_readback() },
             (None, None, _) => Purpose::Draw,
         }
     }
 
-    /// Takes the tokens that are given or forced from the outset, unless the job is resuming.
+    /// Adds the tokens that are known from the outset: a choice to score, or text that the constraint forces. A job
+    /// that resumes has them already.
     pub(super) fn start(&mut self) -> Result<()> {
         self.healer.iter_mut().for_each(Healer::restart);
         if self.has_started() {
@@ -233,9 +234,10 @@ impl Job {
         self.tokens = [self.prompt(), self.choice().unwrap_or_default()].concat();
         self.n_waiting = self.tokens.len() - self.prompt.len();
         if self.room() == 0 && self.n_waiting == 0 {
-            self.ending = Some((FinishReason::Length, None));
-        } else if let (Some(constraint), Some(vocabulary), false) =
-            (&self.constraint, &self.shared.jump_vocabulary, self.is_weighing())
+            self.ending = Some(Ending { reason: FinishReason::Length, stop: None });
+        } else if !self.is_weighing()
+            && let Some(constraint) = &self.constraint
+            && let Some(vocabulary) = &self.shared.jump_vocabulary
         {
             let n_vocab = self.shared.n_vocab;
             self.jumper = Some(Jumper::new(constraint.as_ref(), self.prompt(), vocabulary.clone(), n_vocab)?);
@@ -243,16 +245,17 @@ impl Job {
         self.jump()
     }
 
-    /// Takes the first of its [`rows`](Self::rows), and any tokens that are forced after a drawn one.
+    /// Takes the result of the first of the job's [`rows`](Self::rows). If that drew a token, the tokens that the
+    /// constraint forces after it are added too.
     pub(super) fn take(&mut self, row: Result<Sample, RowError>) -> Result<()> {
         if let Some(healer) = self.healer.as_mut().filter(|healer| healer.is_weighing()) {
             if healer.take(row, &self.chain, self.shared.n_vocab)? {
                 self.respell();
             }
         } else if self.n_waiting > 0 {
-            // A grammar may force a token that the model rules out.
+            // The row of a forced token fails if the model rules that token out. The token is output all the same.
             let sample = if self.is_scoring() { Some(row?) } else { row.ok() };
-            self.release(sample);
+            self.report_waiting(sample);
         } else {
             let sample = row?;
             let token = sample.token;
@@ -266,15 +269,17 @@ impl Job {
         Ok(())
     }
 
+    /// The tokens that the job scores, if it scores.
     fn choice(&self) -> Option<&[Token]> {
-        self.shared.given.as_ref().map(|given| &given.choices[self.event.index][..])
+        self.shared.scored.as_ref().map(|scored| &scored.choices[self.event.index][..])
     }
 
+    /// The healer, while it has not chosen a spelling.
     fn weighing(&self) -> Option<&Healer> {
         self.healer.as_ref().filter(|healer| healer.is_weighing())
     }
 
-    /// Goes on with the healer's next spelling of the prompt.
+    /// Replaces the prompt with the healer's present spelling of it. The job must then start again.
     fn respell(&mut self) {
         let Some(healer) = &self.healer else { return };
         self.prompt = healer.prompt().clone();
@@ -282,6 +287,7 @@ impl Job {
         self.tokens.clear();
     }
 
+    /// Adds the tokens that the constraint forces. They are reported at once, unless they need log-probabilities.
     fn jump(&mut self) -> Result<()> {
         let room = self.room();
         let (Some(jumper), None) = (&mut self.jumper, &self.ending) else { return Ok(()) };
@@ -289,13 +295,13 @@ impl Job {
         self.n_waiting = forced.len();
         self.tokens.extend(forced);
         while self.n_waiting > 0 && !self.chain.get_readback().has_tops() {
-            self.release(None);
+            self.report_waiting(None);
         }
         Ok(())
     }
 
     /// Reports the first token that is waiting.
-    fn release(&mut self, sample: Option<Sample>) {
+    fn report_waiting(&mut self, sample: Option<Sample>) {
         let token = self.tokens[self.tokens.len() - self.n_waiting];
         self.n_waiting -= 1;
         self.stats.forced += usize::from(!self.is_scoring());
@@ -303,6 +309,7 @@ impl Job {
     }
 
     fn report_token(&mut self, token: Token, sample: Option<Sample>) {
+        // After healing, the first token starts with this many bytes of the request's prompt.
         let mut n_known = 0;
         if self.stats.output_tokens == 0 {
             self.stats.first_token = self.shared.submitted.elapsed();
@@ -316,17 +323,17 @@ impl Job {
         let stop = (!self.is_scoring()).then(|| self.output.push(token, n_known, &mut self.event)).flatten();
         if stop.is_some() {
             self.tokens.truncate(self.tokens.len() - mem::take(&mut self.n_waiting));
-            self.ending = Some((FinishReason::Stop, stop));
+            self.ending = Some(Ending { reason: FinishReason::Stop, stop });
         } else if self.room() == 0 && self.n_waiting == 0 {
-            self.ending =
-                Some((if self.is_scoring() { FinishReason::Scored } else { FinishReason::Length }, None));
+            let reason = if self.is_scoring() { FinishReason::Scored } else { FinishReason::Length };
+            self.ending = Some(Ending { reason, stop: None });
         }
     }
 
-    /// What has happened since the last report, if anything has.
+    /// The event for what has happened since the last report, if anything has.
     pub(super) fn report(&mut self) -> Option<Event> {
         if let Some(ending) = self.ending.clone() {
-            let (reason, stop) = self.output.finish(ending, &mut self.event);
+            let Ending { reason, stop } = self.output.finish(ending, &mut self.event);
             let stats = RequestStats { elapsed: self.shared.submitted.elapsed(), ..self.stats.clone() };
             let (seed, stream) = (self.chain.get_seed(), self.chain.get_stream());
             self.event.finish = Some(Finish { reason, stop, seed, stream, stats });

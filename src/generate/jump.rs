@@ -1,13 +1,13 @@
-//! Jump-forward: the tokens that a constraint leaves no choice about.
+//! Jump-forward: appends the tokens that a constraint leaves no choice about, without sampling them.
 
 use crate::constraint::mask::allowed;
 use crate::constraint::{Constraint, MaskState};
 use crate::{Result, Token, Vocabulary};
 
-/// A copy of a sample's constraint that has taken exactly its output.
+/// Finds forced tokens with its own copy of a sample's constraint, which has seen exactly the sample's output.
 ///
-/// The context's own copy is elsewhere when a jump is due: behind by the tokens that are not decoded
-/// yet, or ahead at the end of a draft.
+/// The context's copy cannot be used. When a jump is due, it is either behind by the tokens that are not decoded yet,
+/// or ahead at the end of a draft.
 pub(super) struct Jumper {
     constraint: Box<dyn Constraint>,
     vocabulary: Vocabulary,
@@ -30,7 +30,7 @@ impl Jumper {
         Ok(self.constraint.advance(token)?)
     }
 
-    /// Takes and returns at most `limit` forced tokens.
+    /// Returns at most `limit` forced tokens, and advances past them.
     ///
     /// It stops where the constraint allows a token that runs past the forced bytes. Given `abc` or
     /// `abd` and a token `bc`, forcing `b` would make the model spell `abc` in a way it never saw.

@@ -27,6 +27,9 @@
 //! # Ok::<(), ggml_sampler::Error>(())
 //! ```
 
+// Inside, each sample of a request is a `Job`. It waits in the `Queue` until it gets one of the `Slots`, which are the
+// context's sequences. In each step, `plan` shares out a batch among the running jobs, a `TargetPass` decodes it and
+// hands each job its rows, and the job turns its new tokens into an `Event`.
 mod calls;
 mod event;
 mod generation;

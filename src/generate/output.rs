@@ -1,4 +1,4 @@
-//! What a sample's tokens say: text, reasoning and calls, up to a stop.
+//! Turns a sample's tokens into text, reasoning and tool calls, and finds where it stops.
 
 use std::sync::Arc;
 
@@ -6,17 +6,17 @@ use super::text::{Piece, TextStream};
 use super::{Event, FinishReason, Request, Splitter, Stop, TurnDelta};
 use crate::{Chain, Token, TokenKind, Vocabulary};
 
-/// What the samples of a request have in common.
-pub(super) struct Rules {
+/// The settings that decide a sample's text and its stops. All samples of a request share them.
+pub(super) struct OutputRules {
     vocabulary: Option<Vocabulary>,
-    /// Sorted.
+    /// Sorted, for a binary search.
     stop_tokens: Vec<Token>,
     /// Stop strings count only after this many tokens.
     min_output: usize,
     control_text: bool,
 }
 
-impl Rules {
+impl OutputRules {
     pub(super) fn new(request: &Request, vocabulary: Option<&Vocabulary>) -> Self {
         Self {
             vocabulary: vocabulary.cloned(),
@@ -27,18 +27,26 @@ impl Rules {
     }
 }
 
-pub(super) struct Output {
-    rules: Arc<Rules>,
+/// How a sample ended.
+#[derive(Clone)]
+pub(super) struct Ending {
+    pub(super) reason: FinishReason,
+    pub(super) stop: Option<Stop>,
+}
+
+/// Reads one sample's tokens, and writes what they say into its events.
+pub(super) struct SampleOutput {
+    rules: Arc<OutputRules>,
     text: TextStream,
     splitter: Option<Box<dyn Splitter>>,
     n_tokens: usize,
-    /// Whether the last piece of a call completed it.
+    /// Whether there has been a tool call, and the latest one is complete.
     has_whole_calls: bool,
 }
 
-impl Output {
+impl SampleOutput {
     /// The output of the sample of `request` that draws with `chain`.
-    pub(super) fn new(rules: Arc<Rules>, request: &Request, chain: &Chain) -> Self {
+    pub(super) fn new(rules: Arc<OutputRules>, request: &Request, chain: &Chain) -> Self {
         let salt = (chain.get_seed(), chain.get_stream());
         Self {
             rules,
@@ -49,8 +57,9 @@ impl Output {
         }
     }
 
-    /// Adds what `token` says to `event`, and returns the stop that it is or completes. Its first `n_known` bytes are
-    /// the end of a healed prompt.
+    /// Adds what `token` says to `event`. Returns a stop if the token ends the sample or completes a stop string.
+    ///
+    /// The token's first `n_known` bytes are the end of a healed prompt, and are left out.
     pub(super) fn push(&mut self, token: Token, n_known: usize, event: &mut Event) -> Option<Stop> {
         self.n_tokens += 1;
         let rules = self.rules.clone();
@@ -64,6 +73,7 @@ impl Output {
         if self.splitter.is_none() {
             return self.add_text(if shown { Piece::Text(bytes) } else { Piece::Hidden(bytes) }, event);
         }
+        // A splitter reads whole tokens, so the new bytes of a healed token are spelt as tokens of their own.
         let stop = match n_known {
             0 => self.split(token, event),
             _ => vocabulary.spell(bytes).into_iter().flatten().find_map(|token| self.split(token, event)),
@@ -71,27 +81,22 @@ impl Output {
         if shown { stop } else { stop.or_else(|| self.add_text(Piece::Hidden(bytes), event)) }
     }
 
-    /// Adds what was held back to `event`, and returns how the sample has ended after all.
-    pub(super) fn finish(
-        &mut self,
-        (mut reason, mut stop): (FinishReason, Option<Stop>),
-        event: &mut Event,
-    ) -> (FinishReason, Option<Stop>) {
-        if let (Some(splitter), false) = (&mut self.splitter, matches!(stop, Some(Stop::Text(_)))) {
-            let held = splitter.finish(reason);
+    /// Adds what was held back to `event`, and returns the final ending. That can differ from `ending`: the held text
+    /// may complete a stop string, and a stop after complete calls is [`FinishReason::ToolCalls`].
+    pub(super) fn finish(&mut self, mut ending: Ending, event: &mut Event) -> Ending {
+        if let Some(splitter) = &mut self.splitter
+            && !matches!(ending.stop, Some(Stop::Text(_)))
+        {
+            let held = splitter.finish(ending.reason);
             if let Some(late) = self.add_parts(held, event) {
-                (reason, stop) = (FinishReason::Stop, Some(late));
+                ending = Ending { reason: FinishReason::Stop, stop: Some(late) };
             }
         }
         self.text.flush(&mut event.text);
-        (
-            if reason == FinishReason::Stop && self.has_whole_calls {
-                FinishReason::ToolCalls
-            } else {
-                reason
-            },
-            stop,
-        )
+        if ending.reason == FinishReason::Stop && self.has_whole_calls {
+            ending.reason = FinishReason::ToolCalls;
+        }
+        ending
     }
 
     fn split(&mut self, token: Token, event: &mut Event) -> Option<Stop> {
@@ -108,7 +113,7 @@ impl Output {
         let stop = self.add_text(Piece::Text(text.as_bytes()), event);
         if let (Some(last), None) = (tool_calls.last(), &stop) {
             self.has_whole_calls = last.is_complete;
-            // What was held back for a stop string comes before the calls.
+            // Text that was held back as a possible stop string must come out before the calls.
             self.text.flush(&mut event.text);
             event.tool_calls.extend(tool_calls);
         }

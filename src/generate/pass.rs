@@ -12,48 +12,51 @@ use super::speculation::{Speculator, Tree};
 use crate::{Batch, Context, Outputs, Result, Role, RowError, Sample, decode_sample};
 
 /// One job's part of a batch.
-pub(super) struct Entry {
+pub(super) struct JobBatch {
     pub(super) slot: usize,
-    /// Which of the job's tokens are decoded.
+    /// The range of the job's tokens that this batch decodes.
     pub(super) tokens: Range<usize>,
-    /// What may follow them.
+    /// The draft that follows those tokens. It is empty without speculation.
     pub(super) tree: Tree,
+    /// The index of the job's first output row in the batch.
     first_row: usize,
 }
 
-impl Entry {
+impl JobBatch {
     pub(super) fn new(slot: usize, tokens: Range<usize>) -> Self {
         Self { slot, tokens, tree: Tree::default(), first_row: 0 }
     }
 
-    /// The rows of its tokens, without those of its draft.
+    /// The number of output rows for the job's tokens, not counting those for its draft.
     pub(super) fn n_rows(&self, job: &Job) -> usize {
         self.tokens.end.saturating_sub(job.rows().start)
     }
 
-    /// Whether the last of them draws a token.
+    /// Whether the last of those rows draws a new token.
     pub(super) fn samples(&self, job: &Job) -> bool {
         self.tokens.end == job.tokens().len() && !job.is_weighing()
     }
 }
 
-pub(super) struct Pass<'a> {
+/// The parts of a generator that one pass of the target model works on.
+pub(super) struct TargetPass<'a> {
     pub(super) ctx: &'a mut Context,
     pub(super) slots: &'a mut Slots,
     pub(super) batch: &'a mut Batch,
     pub(super) speculator: Option<&'a mut Speculator>,
 }
 
-impl Pass<'_> {
-    /// Returns each slot's own outcome. After an error of the whole pass, no job has changed.
-    pub(super) fn run(mut self, mut entries: Vec<Entry>) -> Result<Vec<(usize, Result<()>)>> {
+impl TargetPass<'_> {
+    /// Drafts, decodes, and gives each job its rows. Returns each slot with its own outcome. If the whole pass fails,
+    /// no job has changed.
+    pub(super) fn run(mut self, mut entries: Vec<JobBatch>) -> Result<Vec<(usize, Result<()>)>> {
         if let Some(speculator) = &mut self.speculator {
             speculator.draft(self.ctx.limits(), self.slots, &mut entries)?;
         }
         let bytes_read = self.ctx.stats().bytes_read;
         let outcomes = self.decode(&mut entries).map(|outputs| {
             let (stats, n_vocab) = (self.ctx.stats(), self.ctx.limits().n_vocab);
-            let outcome = |entry: &mut Entry| {
+            let outcome = |entry: &mut JobBatch| {
                 let job = self.slots.job_mut(entry.slot);
                 job.stats.forward_passes += 1;
                 job.stats.sampling_nodes = stats.sampling_nodes;
@@ -74,7 +77,7 @@ impl Pass<'_> {
         outcomes
     }
 
-    fn decode(&mut self, entries: &mut [Entry]) -> Result<Outputs> {
+    fn decode(&mut self, entries: &mut [JobBatch]) -> Result<Outputs> {
         let start = Instant::now();
         self.batch.clear();
         entries.iter_mut().try_for_each(|entry| self.add(entry))?;
@@ -88,8 +91,9 @@ impl Pass<'_> {
         Ok(outputs)
     }
 
-    /// Adds a job's tokens and its draft. A token belongs to the sequence of each branch below it.
-    fn add(&mut self, entry: &mut Entry) -> Result<()> {
+    /// Adds a job's tokens and its draft to the batch. A token belongs to the sequence of every branch that runs
+    /// through it.
+    fn add(&mut self, entry: &mut JobBatch) -> Result<()> {
         let (job, seq) = (self.slots.job(entry.slot), self.slots.seq(entry.slot));
         let all: SmallVec<[_; 8]> = (seq..seq + entry.tree.n_branches()).collect();
         for &branch in &all[1..] {
@@ -115,8 +119,8 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Gives a job its rows.
-    fn take(&mut self, entry: &mut Entry, outputs: &Outputs) -> Result<()> {
+    /// Gives a job its output rows: first those of tokens that it already knew, and then those that draw.
+    fn take(&mut self, entry: &mut JobBatch, outputs: &Outputs) -> Result<()> {
         let job = self.slots.job_mut(entry.slot);
         let samples = entry.samples(job);
         let draw = entry.first_row + entry.n_rows(job) - usize::from(samples);
@@ -128,8 +132,9 @@ impl Pass<'_> {
         if samples { self.verify(entry, &outputs[draw..]) } else { Ok(()) }
     }
 
-    /// Takes samples for as long as the draft foresaw them, and drops the rest of it from the cache.
-    fn verify(&mut self, entry: &mut Entry, outputs: &[Result<Sample, RowError>]) -> Result<()> {
+    /// Gives a job its samples for as long as the draft predicted them, and drops the rest of the draft from the cache.
+    /// `outputs` starts with the row before the draft, which is followed by a row for each node.
+    fn verify(&mut self, entry: &mut JobBatch, outputs: &[Result<Sample, RowError>]) -> Result<()> {
         let seq = self.slots.seq(entry.slot);
         let (job, tree) = (self.slots.job_mut(entry.slot), &mut entry.tree);
         let mut node = None;
@@ -144,7 +149,8 @@ impl Pass<'_> {
             if job.n_waiting() > 0 {
                 break;
             }
-            // Others are followed too, so a jump lands where it would have without a draft.
+            // Follow the tree through the sample and through any tokens forced after it, so that the output is the same
+            // as without a draft.
             for &token in &job.tokens()[n_known..] {
                 let Some(child) = tree.accept(node, token) else { break 'path };
                 node = Some(child);
@@ -168,10 +174,8 @@ impl Pass<'_> {
             self.ctx.fork(seq + tree.branch(node), seq)?;
         }
         // As in plain decoding, the cache ends before the newest token.
-        self.ctx.truncate(
-            seq,
-            (entry.tokens.end + n_accepted).min(job.tokens().len() - 1) - job.stats.discarded,
-        )?;
+        let n_decoded = (entry.tokens.end + n_accepted).min(job.tokens().len() - 1);
+        self.ctx.truncate(seq, n_decoded - job.stats.discarded)?;
         Ok(())
     }
 }

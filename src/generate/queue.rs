@@ -5,20 +5,21 @@ use std::collections::BTreeMap;
 use super::RequestId;
 use super::job::{Job, Seniority};
 
-/// The cache has overflowed. Until one of the jobs that filled it ends, nothing is drafted and little
-/// starts, so each preemption brings that end closer.
+/// The state of the queue after the cache has overflowed. It lasts until one of the jobs that filled the cache ends.
+/// Meanwhile nothing is drafted, and a job starts only if it surely fits, so each preemption brings that end closer.
 #[derive(Default)]
 struct Congestion {
-    /// The tokens that preempted jobs gave up, less those promised to `guests`.
+    /// The tokens of the cache that are known to be free: what was given up, less what `admitted` jobs may need.
     room: usize,
-    /// The jobs that started meanwhile, since they fit in that room to their end.
-    guests: Vec<Seniority>,
+    /// The jobs that started during the congestion, because they fit in `room` even at their longest.
+    admitted: Vec<Seniority>,
 }
 
 #[derive(Default)]
 pub(super) struct Queue {
-    /// Jobs that gave up their cache. They are older than the others, or were let past them.
+    /// Jobs that gave up their cache. They start before the fresh ones, since they have already had their turn.
     preempted: BTreeMap<Seniority, Job>,
+    /// Jobs that have not started yet.
     fresh: BTreeMap<Seniority, Job>,
     congestion: Option<Congestion>,
 }
@@ -49,24 +50,29 @@ impl Queue {
     pub(super) fn put_back(&mut self, job: Job, n_tokens: usize) {
         let congestion = self.congestion.get_or_insert_default();
         congestion.room = n_tokens;
-        congestion.guests.retain(|&guest| guest != job.seniority());
+        congestion.admitted.retain(|&other| other != job.seniority());
         self.preempted.insert(job.seniority(), job);
     }
 
-    /// Notes that a job which was running has ended, and how many still run.
+    /// Notes that a running job has ended, leaving `n_running` others. That ends a congestion, unless the job was
+    /// admitted during it and others still run.
     pub(super) fn job_ended(&mut self, job: &Job, n_running: usize) {
-        let guest = self.congestion.as_mut().filter(|_| n_running > 0).and_then(|congestion| {
+        if n_running > 0
+            && let Some(congestion) = &mut self.congestion
+            && let Some(index) = congestion.admitted.iter().position(|&other| other == job.seniority())
+        {
+            congestion.admitted.remove(index);
             congestion.room += job.max_cached();
-            congestion.guests.extract_if(.., |&mut guest| guest == job.seniority()).next()
-        });
-        self.congestion.take_if(|_| guest.is_none());
+        } else {
+            self.congestion = None;
+        }
     }
 
     /// The job that starts next, if one may.
     pub(super) fn peek(&self) -> Option<&Job> {
         match &self.congestion {
             None => self.iter().next(),
-            // A job that could not resume must not be the youngest when the cache overflows again.
+            // A job with a stateful chain is not admitted: it could not be preempted if the cache overflowed again.
             Some(congestion) => {
                 let fits = |job: &&Job| job.max_cached() <= congestion.room && !job.chain.is_stateful();
                 self.fresh.values().next().filter(fits)
@@ -79,18 +85,20 @@ impl Queue {
         let job = self.preempted.remove(&seniority).or_else(|| self.fresh.remove(&seniority))?;
         if let Some(congestion) = &mut self.congestion {
             congestion.room -= job.max_cached();
-            congestion.guests.push(seniority);
+            congestion.admitted.push(seniority);
         }
         Some(job)
     }
 
-    /// Drops a request's jobs. False if it has none here.
+    /// Drops a request's jobs. Returns whether it had any in the queue.
     pub(super) fn cancel(&mut self, request: RequestId) -> bool {
         let drop_from = |jobs: &mut BTreeMap<_, _>| {
             jobs.extract_if((request, 0)..=(request, usize::MAX), |_, _| true).count() > 0
         };
         let was_preempted = drop_from(&mut self.preempted);
-        self.congestion.take_if(|_| was_preempted && self.preempted.is_empty());
+        if was_preempted && self.preempted.is_empty() {
+            self.congestion = None;
+        }
         drop_from(&mut self.fresh) || was_preempted
     }
 }

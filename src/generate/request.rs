@@ -1,14 +1,14 @@
-//! What to generate.
+//! A request for text, and the checks that it must pass before it is queued.
 
 use std::fmt;
 use std::sync::Arc;
 
 use super::Splitter;
-use super::scoring::Given;
+use super::scoring::ScoredChoices;
 use super::stops::Stops;
 use crate::constraint::Constraint;
 use crate::error::TextLimit;
-use crate::prompt::find_span;
+use crate::prompt::{SpanShape, find_span};
 use crate::{Adapters, Chain, Context, Error, Limits, Prompt, Result, SamplingParams, Token, Vocabulary};
 
 /// Names a request within its [`Generator`](super::Generator). Later requests have greater ids.
@@ -29,16 +29,16 @@ impl fmt::Display for RequestId {
 #[must_use]
 pub struct Request {
     pub(super) prompt: Prompt,
-    /// `None` for the generator's own.
+    /// `None` to use the generator's own adapters.
     pub(super) adapters: Option<Adapters>,
-    /// With a context shift, the tokens that it keeps.
+    /// How many tokens at the start a context shift keeps. `None` if the context is never shifted.
     pub(super) n_keep: Option<usize>,
     pub(super) chain: Chain,
     pub(super) max_tokens: usize,
     stops: Vec<String>,
-    /// `stops`, unless they are past the limit.
+    /// The automaton for `stops`. It is not built if they exceed the limit, since the request is then refused.
     pub(super) stop_automaton: Arc<Stops>,
-    /// Sorted.
+    /// Sorted, for a binary search.
     pub(super) stop_tokens: Vec<Token>,
     pub(super) n: usize,
     pub(super) constraint: Option<Box<dyn Constraint>>,
@@ -46,8 +46,8 @@ pub struct Request {
     pub(super) control_text: bool,
     pub(super) heal: bool,
     pub(super) splitter: Option<Box<dyn Splitter>>,
-    /// What the samples score, if they draw nothing.
-    pub(super) given: Option<Given>,
+    /// `Some` if the samples score these tokens instead of drawing any.
+    pub(super) scored: Option<ScoredChoices>,
 }
 
 impl Request {
@@ -71,7 +71,7 @@ impl Request {
             control_text: false,
             heal: false,
             splitter: None,
-            given: None,
+            scored: None,
         }
     }
 
@@ -97,7 +97,7 @@ impl Request {
     }
 
     /// Runs under these adapters, in place of those that the generator's context came with. Requests share a batch only
-    /// if they agree; see [`Generator::adapter_patience`](super::Generator::adapter_patience).
+    /// if they have the same adapters; see [`Generator::adapter_patience`](super::Generator::adapter_patience).
     pub fn adapters(mut self, adapters: impl Into<Adapters>) -> Self {
         self.adapters = Some(adapters.into());
         self
@@ -106,8 +106,8 @@ impl Request {
     /// Lets a sample go on past the end of the context. Whenever it fills the context, the first `n_keep` tokens stay,
     /// and the older half of the others is [discarded](Context::discard).
     ///
-    /// From then on the sample could not be resumed. If the cache overflows, those that can be are preempted first, and
-    /// after them the youngest of the others fails.
+    /// A sample that has been shifted cannot be preempted and resumed. If the cache overflows, other samples are
+    /// preempted first. When none is left that can be, the youngest sample fails.
     pub fn context_shift(mut self, n_keep: usize) -> Self {
         self.n_keep = Some(n_keep);
         self
@@ -126,7 +126,8 @@ impl Request {
     /// In a chat turn that is split into parts, only the answer's text is searched.
     pub fn stop(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.stops = strings.into_iter().take(TextLimit::WORDS.n_strings + 1).map(Into::into).collect();
-        // It is built here, so that a server can do it where requests arrive and not between two steps.
+        // The automaton is built here, so that a server pays for it on the thread that receives the request, and not
+        // between two steps.
         if TextLimit::WORDS.check("stop", &self.stops).is_ok() {
             self.stop_automaton = Arc::new(Stops::new(&self.stops));
         }
@@ -157,8 +158,9 @@ impl Request {
 
     /// Whether text that the constraint forces is appended without sampling. On by default.
     ///
-    /// Forced tokens bypass the chain, bans included. If it reads back log-probabilities, each takes an output row:
-    /// it then has the model's own as [`Raw`](crate::Ranking::Raw), and 0 as [`Final`](crate::Ranking::Final).
+    /// Forced tokens bypass the chain, bans included. If the chain reads back log-probabilities, each forced token
+    /// takes an output row. It then has the model's log-probability as [`Raw`](crate::Ranking::Raw), and 0 as
+    /// [`Final`](crate::Ranking::Final).
     pub fn jump_forward(mut self, on: bool) -> Self {
         self.jump_forward = on;
         self
@@ -168,8 +170,8 @@ impl Request {
     /// [`healing`](crate::Layout::healing).
     ///
     /// The prompt's last tokens may be taken back, and the output's first token then starts with the bytes that the
-    /// prompt lacks. Text, stop strings and the constraint all begin after those. The prompt's first token and its control
-    /// tokens always stay. In a prompt from `Model::infill_prompt`, it is the prefix that is healed.
+    /// prompt has lost. Text, stop strings and the constraint all begin after those bytes. The prompt's first token and
+    /// its control tokens always stay. In a prompt from `Model::infill_prompt`, it is the prefix that is healed.
     pub fn heal(mut self, on: bool) -> Self {
         self.heal = on;
         self
@@ -182,14 +184,14 @@ impl Request {
         self
     }
 
-    /// Has each sample's output split into the parts of a chat turn.
+    /// Splits each sample's output into the parts of a chat turn.
     #[cfg(feature = "chat")]
     pub(crate) fn split_by(mut self, splitter: impl Splitter + 'static) -> Self {
         self.splitter = Some(Box::new(splitter));
         self
     }
 
-    /// Refuses a request that `ctx` could never serve.
+    /// Refuses a request that `ctx` could never serve. One that heals gets a constrained chain, as healing uses masks.
     pub(super) fn checked(mut self, ctx: &Context) -> Result<Self> {
         if self.heal {
             ctx.vocabulary().ok_or(Error::invalid(
@@ -202,13 +204,14 @@ impl Request {
         }
         self.adapters.iter().try_for_each(|adapters| ctx.engine.check_adapters(adapters))?;
         check_prompt(&self.prompt, ctx)?;
-        match &self.given {
-            Some(given) => given.check(self.prompt.tokens(), ctx)?,
+        match &self.scored {
+            Some(scored) => scored.check(self.prompt.tokens(), ctx)?,
             None => self.check(ctx)?,
         }
         Ok(self)
     }
 
+    /// The checks for a request that generates.
     fn check(&self, ctx: &Context) -> Result<()> {
         let limits = ctx.limits();
         if !(1..limits.n_ctx).contains(&self.prompt.tokens.len()) {
@@ -267,21 +270,15 @@ fn check_prompt(Prompt { tokens, spans }: &Prompt, ctx: &Context) -> Result<()> 
         return Err(Error::invalid("prompt", "an image at its end", "a token of text must follow"));
     }
     spans.iter().try_for_each(|span| ctx.engine.check_span(span))?;
-    // Every other sequence may need a token of the same batch.
-    match spans
-        .iter()
-        .map(|span| span.shape())
-        .find(|shape| !shape.is_causal && shape.n_tokens + n_seq_max > n_batch + 1)
-    {
-        Some(shape) => {
-            let rule = format_args!(
-                "must hold an image's {} tokens, and one for each other sequence",
-                shape.n_tokens
-            );
-            Err(Error::invalid("n_batch", n_batch, rule))
+    // A span that is not causal must fit in one batch, in which every other sequence may need a token too.
+    for SpanShape { n_tokens, is_causal, .. } in spans.iter().map(|span| span.shape()) {
+        if !is_causal && n_tokens + n_seq_max > n_batch + 1 {
+            let rule =
+                format_args!("must hold an image's {n_tokens} tokens, and one for each other sequence");
+            return Err(Error::invalid("n_batch", n_batch, rule));
         }
-        None => Ok(()),
     }
+    Ok(())
 }
 
 impl fmt::Debug for Request {

@@ -1,4 +1,4 @@
-//! The probabilities of given tokens.
+//! Scoring: the model's probabilities for tokens that the caller supplies.
 
 use std::fmt;
 
@@ -31,17 +31,18 @@ use crate::{Adapters, Chain, Context, Error, Prompt, Ranking, Result, Sample, To
 pub struct Scoring {
     prompt: Prompt,
     adapters: Option<Adapters>,
-    given: Given,
+    scored: ScoredChoices,
 }
 
 /// What a request scores after its prompt.
 #[derive(Clone)]
-pub(super) struct Given {
+pub(super) struct ScoredChoices {
     pub(super) choices: Vec<Vec<Token>>,
+    /// How many of the model's best tokens are read back at each position.
     pub(super) n_top: usize,
 }
 
-impl Given {
+impl ScoredChoices {
     /// Refuses what `ctx` could never score after `prompt`.
     pub(super) fn check(&self, prompt: &[Token], ctx: &Context) -> Result<()> {
         let limits = ctx.limits();
@@ -86,12 +87,12 @@ impl Scoring {
         choices: impl IntoIterator<Item = impl Into<Vec<Token>>>,
     ) -> Self {
         let choices = choices.into_iter().map(Into::into).collect();
-        Self { prompt: prompt.into(), adapters: None, given: Given { choices, n_top: 0 } }
+        Self { prompt: prompt.into(), adapters: None, scored: ScoredChoices { choices, n_top: 0 } }
     }
 
     /// Also gives the model's best `n` tokens at each place. Default: 0.
     pub fn top(mut self, n: usize) -> Self {
-        self.given.n_top = n;
+        self.scored.n_top = n;
         self
     }
 
@@ -101,8 +102,8 @@ impl Scoring {
     }
 
     pub(super) fn into_request(self) -> Request {
-        let mut request = Request::new(self.prompt, Chain::new()).n(self.given.choices.len());
-        (request.given, request.adapters) = (Some(self.given), self.adapters);
+        let mut request = Request::new(self.prompt, Chain::new()).n(self.scored.choices.len());
+        (request.scored, request.adapters) = (Some(self.scored), self.adapters);
         request
     }
 }
@@ -111,13 +112,13 @@ impl fmt::Debug for Scoring {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Scoring")
             .field("prompt_tokens", &self.prompt.tokens.len())
-            .field("choices", &self.given.choices.len())
-            .field("top", &self.given.n_top)
+            .field("choices", &self.scored.choices.len())
+            .field("top", &self.scored.n_top)
             .finish()
     }
 }
 
-/// What the model makes of one given token, before any sampler.
+/// The model's score for one given token, before any sampler.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct TokenScore {
@@ -145,7 +146,7 @@ impl TokenScore {
 pub struct Scores {
     /// One for each token that was scored.
     pub tokens: Vec<TokenScore>,
-    /// What it took. The scored tokens count as output.
+    /// The work that scoring took. The scored tokens count as output.
     pub stats: RequestStats,
 }
 

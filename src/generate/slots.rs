@@ -1,4 +1,8 @@
-//! Which job runs in which sequence, and what the idle sequences still hold.
+//! Assigns jobs to the context's sequences, and reuses cached prefixes among them.
+//!
+//! A slot keeps its cache when its job leaves, and a new job starts from the cache that shares most of its prompt. If
+//! an older job, the *leader*, is still decoding a common prefix, the new job waits and then copies the leader's
+//! sequence. A memory that cannot be truncated goes back to a common prefix by way of a [`Bookmark`].
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -7,31 +11,34 @@ use super::job::Job;
 use crate::context::Bookmark;
 use crate::{Checkpoint, Context, Error, Result, Token};
 
-/// A job waits for another request's prompt only if that saves it this many tokens, since waiting can cost a pass.
+/// A job waits for another request's prompt only if that saves at least this many tokens, since waiting can cost a
+/// pass.
 pub(super) const MIN_SAVED: usize = 16;
 
 #[derive(Default)]
 struct Slot {
     job: Option<Job>,
-    /// When its last job left; 0 if its cache is empty.
+    /// The clock when the slot's last job left, or 0 if its cache is empty.
     released: u64,
-    wait: Option<Wait>,
-    /// Where its sequence goes back to after each spelling of a prompt, or for the next choice to score.
+    wait: Option<PrefixWait>,
+    /// The place that the sequence returns to for the next spelling of a healed prompt, or the next choice to score.
     bookmark: Option<Bookmark>,
 }
 
-/// A job is waiting for an older one to decode the first `len` tokens, which their prompts have in common.
+/// A job's wait for the older job in slot `leader` to decode the first `len` tokens, which their prompts have in
+/// common.
 #[derive(Clone, Copy)]
-struct Wait {
+struct PrefixWait {
     leader: usize,
     len: usize,
 }
 
-/// A context's sequences, in groups of one for each branch of a draft. The first of a group holds the
-/// history, and the others are empty between passes.
+/// A context's sequences, divided into slots. A slot has one sequence for each branch of a draft. Its first sequence
+/// holds the history, and the others are empty between passes.
 pub(super) struct Slots {
     slots: Vec<Slot>,
     branches: usize,
+    /// Counts up whenever a slot is left with a cache, so that the least recently used can be found.
     clock: u64,
 }
 
@@ -64,7 +71,7 @@ impl Slots {
         self.slots[slot].job.as_mut().expect("the slot is running")
     }
 
-    /// How many tokens of a slot the context has decoded, with those that its job has had discarded.
+    /// How many tokens of a slot the context has decoded, counting those that a context shift has discarded.
     pub(super) fn n_decoded(&self, ctx: &Context, slot: usize) -> usize {
         let n_discarded = self.slots[slot].job.as_ref().map_or(0, |job| job.stats.discarded);
         ctx.history(self.seq(slot)).map_or(0, <[_]>::len) + n_discarded
@@ -84,8 +91,9 @@ impl Slots {
 
     /// The tokens that a slot's job can decode now.
     ///
-    /// A job that others wait for stops where they part from it, so that all go on together. If the memory
-    /// can rewind, one stop serves them all.
+    /// A leader stops where its followers' prompts diverge from its own, so that they can copy it there. If the memory
+    /// can rewind, it stops only at the last such place, and the followers truncate their copies. A job also stops
+    /// where it needs a bookmark.
     pub(super) fn backlog(&self, ctx: &Context, slot: usize) -> Range<usize> {
         let (job, start) = (self.job(slot), self.n_decoded(ctx, slot));
         let end = job.rows().end.min(job.reach());
@@ -94,7 +102,7 @@ impl Slots {
         } else if start >= job.reusable().len() {
             return start..end;
         }
-        // A paused job may still be waiting for the slot's last job.
+        // Jobs under other adapters do not count: one that is paused may still be waiting for this slot's previous job.
         let agreeing = self.running().filter(|(_, other)| other.adapters == job.adapters);
         let lens = agreeing
             .filter_map(|(other, _)| self.slots[other].wait)
@@ -105,8 +113,8 @@ impl Slots {
         start..parting.into_iter().chain(bookmark).min().unwrap_or(end)
     }
 
-    /// Gives `job` an idle slot, of which there must be one. Returns it, and the slot whose cache is
-    /// the best start: the same one, or one to copy from.
+    /// Gives `job` an idle slot, of which there must be one. Returns that slot, and the slot whose cache the job starts
+    /// from: the same one, or another to copy.
     pub(super) fn assign(&mut self, ctx: &Context, job: Job) -> (usize, usize) {
         let is_idle = |slot: usize| self.slots[slot].job.is_none();
         let is_sibling =
@@ -121,7 +129,8 @@ impl Slots {
             .map(|slot| (shared(slot), is_idle(slot), Reverse(self.n_decoded(ctx, slot)), slot))
             .max()
             .expect("a slot is idle");
-        // Sharing only a system prompt is no reason to overwrite somebody's conversation.
+        // An idle cache is taken over only if the prompt continues at least half of it. Sharing just a system prompt is
+        // no reason to overwrite somebody's conversation.
         let continues = 2 * n_shared >= self.n_decoded(ctx, source);
         let (slot, source) = match n_shared {
             0 => (oldest, oldest),
@@ -132,7 +141,8 @@ impl Slots {
         (slot, source)
     }
 
-    /// Readies the context for a job that was just assigned, whose prompt has changed, or that has caught up.
+    /// Prepares a slot's sequence for its job, starting from the cache of the slot `source`. This is needed when the
+    /// job is assigned, when its prompt changes, and when its wait ends.
     pub(super) fn begin(&mut self, ctx: &mut Context, slot: usize, source: usize) -> Result<()> {
         let seq = self.seq(slot);
         if source != slot {
@@ -146,7 +156,7 @@ impl Slots {
         if let Some(bookmark) = bookmark.filter(|_| n_shared < n_decoded) {
             match ctx.return_to(seq, &bookmark) {
                 Ok(()) => self.slots[slot].bookmark = (bookmark.len == n_reusable).then_some(bookmark),
-                Err(error) => reread(slot, &error),
+                Err(error) => log_failed_reuse(slot, &error),
             }
         }
         let job = self.job_mut(slot);
@@ -163,8 +173,8 @@ impl Slots {
         Ok(())
     }
 
-    /// The older job that is about to decode most of this one's prompt, if that is worth waiting for.
-    fn best_wait(&self, ctx: &Context, slot: usize) -> Option<Wait> {
+    /// The wait that would save a slot's job the most decoding, if any is worthwhile.
+    fn best_wait(&self, ctx: &Context, slot: usize) -> Option<PrefixWait> {
         let (job, n_cached) = (self.job(slot), self.n_decoded(ctx, slot));
         let older = self
             .running()
@@ -173,14 +183,16 @@ impl Slots {
         let offers = reading.filter_map(|(leader, other)| {
             let len = common_prefix(other.reusable(), job.reusable());
             let least = if other.request() == job.request() { 1 } else { MIN_SAVED };
-            (len >= n_cached + least && len > self.n_decoded(ctx, leader)).then_some(Wait { leader, len })
+            (len >= n_cached + least && len > self.n_decoded(ctx, leader))
+                .then_some(PrefixWait { leader, len })
         });
         offers.max_by_key(|wait| (wait.len, Reverse(self.job(wait.leader).seniority())))
     }
 
-    /// Whether a stalled slot can begin again. If its leader has come far enough or has left, it takes what that has decoded.
+    /// Returns whether a stalled slot can begin again. Once its leader has decoded the common prefix or has left, the
+    /// slot gets a copy of the leader's sequence, if that is of use.
     pub(super) fn catch_up(&mut self, ctx: &mut Context, slot: usize) -> bool {
-        let Some(Wait { leader, len }) = self.slots[slot].wait else { return true };
+        let Some(PrefixWait { leader, len }) = self.slots[slot].wait else { return true };
         let agrees = |other: &Job| other.adapters == self.job(slot).adapters;
         if self.slots[leader].job.as_ref().is_some_and(agrees) && self.n_decoded(ctx, leader) < len {
             return false;
@@ -189,19 +201,21 @@ impl Slots {
         let can_use = self.n_decoded(ctx, leader) - offered <= ctx.limits().max_rewind;
         if offered > self.n_decoded(ctx, slot) && can_use {
             self.slots[slot].bookmark = None;
-            ctx.fork(self.seq(leader), self.seq(slot)).unwrap_or_else(|error| reread(slot, &error));
+            ctx.fork(self.seq(leader), self.seq(slot)).unwrap_or_else(|error| log_failed_reuse(slot, &error));
         }
         true
     }
 
-    /// Sets the bookmark of a slot that needs one and has come to its place.
+    /// Sets a slot's bookmark, if it needs one and has decoded exactly the reusable part of its prompt.
     pub(super) fn set_bookmark(&mut self, ctx: &mut Context, slot: usize) {
         if self.needs_bookmark(ctx, slot) && self.n_decoded(ctx, slot) == self.job(slot).reusable().len() {
             self.slots[slot].bookmark =
-                ctx.bookmark(self.seq(slot)).inspect_err(|error| reread(slot, error)).ok();
+                ctx.bookmark(self.seq(slot)).inspect_err(|error| log_failed_reuse(slot, error)).ok();
         }
     }
 
+    /// Whether a slot still lacks a bookmark that it will return to, for another spelling or for a choice that has no
+    /// slot of its own.
     fn needs_bookmark(&self, ctx: &Context, slot: usize) -> bool {
         let job = self.job(slot);
         let n_running = || self.running().filter(|(_, other)| other.request() == job.request()).count();
@@ -213,7 +227,7 @@ impl Slots {
 
     /// Takes a slot's job away, and leaves its cache for a later prompt.
     pub(super) fn release(&mut self, ctx: &mut Context, slot: usize) -> Job {
-        // An idle sequence must not pin a grammar, or a chain that the next layout does not cover.
+        // An idle sequence must not keep a grammar alive, or hold a chain that would make a change of layout fail.
         let seq = self.seq(slot);
         if ctx.set_constraint(seq, None).is_err() || ctx.set_chain(seq, None).is_err() {
             self.clear(ctx, slot);
@@ -223,7 +237,7 @@ impl Slots {
         self.slots[slot].job.take().expect("the slot is running")
     }
 
-    /// Makes room in a slot whose job has filled the context, and may go on past it.
+    /// Shifts the context of a slot whose job has filled it, if the request allows that.
     pub(super) fn shift(&mut self, ctx: &mut Context, slot: usize) -> Result<()> {
         let job = self.job(slot);
         if let Some(n_keep) = job.n_keep().filter(|_| self.n_decoded(ctx, slot) == job.reach()) {
@@ -232,7 +246,7 @@ impl Slots {
         Ok(())
     }
 
-    /// Puts a sequence in the place of the idle cache that was used longest ago. Others make way if need be.
+    /// Restores `checkpoint` into the idle slot that was used longest ago. Other idle caches are evicted until it fits.
     pub(super) fn restore(&mut self, ctx: &mut Context, checkpoint: &Checkpoint) -> Result<()> {
         let slot = self.oldest_idle().ok_or(Error::CacheFull)?;
         self.clear(ctx, slot);
@@ -246,7 +260,7 @@ impl Slots {
         Ok(())
     }
 
-    /// Empties the idle cache that was used longest ago. False if there is none.
+    /// Empties the idle cache that was used longest ago. Returns false if there is none.
     pub(super) fn evict(&mut self, ctx: &mut Context) -> bool {
         let cached = self.idle().filter(|&slot| self.slots[slot].released > 0);
         let oldest = cached.min_by_key(|&slot| self.slots[slot].released);
@@ -267,8 +281,8 @@ impl Slots {
     }
 }
 
-/// A copy of a sequence only saves time. Without it, the job decodes those tokens itself.
-fn reread(slot: usize, error: &Error) {
+/// Logs a failed fork or bookmark. Those only save time, so the job goes on and decodes the tokens itself.
+fn log_failed_reuse(slot: usize, error: &Error) {
     tracing::debug!(slot, %error, "a prompt is decoded again");
 }
 
@@ -281,6 +295,7 @@ pub(super) fn clear(ctx: &mut Context, seqs: impl IntoIterator<Item = usize>) {
     }
 }
 
+/// The length of the longest common prefix.
 pub(super) fn common_prefix(a: &[Token], b: &[Token]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 
-/// How much of some stop string the text ends in.
+/// A state of the automaton: the longest prefix of any stop string that the text ends in. The default is the empty
+/// prefix.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Prefix(u32);
 
+/// What the automaton knows about one prefix.
 #[derive(Clone, Copy, Default)]
-struct Facts {
+struct PrefixNode {
     len: u32,
     /// The longest shorter prefix that this one ends in.
     fallback: Prefix,
@@ -19,7 +21,8 @@ struct Facts {
 /// its size can grow with the square of the input.
 pub(super) struct Stops {
     strings: Vec<String>,
-    prefixes: Vec<Facts>,
+    prefixes: Vec<PrefixNode>,
+    /// The edges of the trie: the prefix that a prefix becomes with one more byte.
     longer: HashMap<(Prefix, u8), Prefix>,
 }
 
@@ -27,7 +30,7 @@ impl Stops {
     /// The strings together must be shorter than 4 GiB.
     pub(super) fn new(strings: &[String]) -> Self {
         let mut stops =
-            Self { strings: strings.to_vec(), prefixes: vec![Facts::default()], longer: HashMap::new() };
+            Self { strings: strings.to_vec(), prefixes: vec![PrefixNode::default()], longer: HashMap::new() };
         // All strings grow a byte at a time, so that a fallback is complete before anything needs it.
         let mut growing: Vec<_> =
             (0..).zip(strings).map(|(index, string)| (index, Prefix::default(), string.as_bytes())).collect();
@@ -44,36 +47,39 @@ impl Stops {
         stops
     }
 
+    /// Returns the prefix that is `prefix` followed by `byte`, and adds it to the trie if it is new.
     fn extend(&mut self, prefix: Prefix, byte: u8) -> Prefix {
-        let Facts { len, fallback, .. } = self.facts(prefix);
+        let PrefixNode { len, fallback, .. } = self.node(prefix);
         let fallback = if len == 0 { prefix } else { self.next(fallback, byte) };
-        let facts = Facts { len: len + 1, fallback, stop: self.facts(fallback).stop };
+        let node = PrefixNode { len: len + 1, fallback, stop: self.node(fallback).stop };
         *self.longer.entry((prefix, byte)).or_insert_with(|| {
-            self.prefixes.push(facts);
+            self.prefixes.push(node);
             Prefix(self.prefixes.len() as u32 - 1)
         })
     }
 
-    fn facts(&self, prefix: Prefix) -> Facts {
+    fn node(&self, prefix: Prefix) -> PrefixNode {
         self.prefixes[prefix.0 as usize]
     }
 
+    /// The state after `byte`.
     pub(super) fn next(&self, mut prefix: Prefix, byte: u8) -> Prefix {
         loop {
             match self.longer.get(&(prefix, byte)) {
                 Some(&longer) => return longer,
                 None if prefix == Prefix::default() => return prefix,
-                None => prefix = self.facts(prefix).fallback,
+                None => prefix = self.node(prefix).fallback,
             }
         }
     }
 
+    /// The length of `prefix`, which is how many bytes of the text must be held back.
     pub(super) fn len(&self, prefix: Prefix) -> usize {
-        self.facts(prefix).len as usize
+        self.node(prefix).len as usize
     }
 
     /// The longest stop string that `prefix` ends in.
     pub(super) fn completed(&self, prefix: Prefix) -> Option<&str> {
-        Some(&self.strings[self.facts(prefix).stop? as usize])
+        Some(&self.strings[self.node(prefix).stop? as usize])
     }
 }

@@ -1,4 +1,4 @@
-//! Bytes in, text out: whole characters only, and nothing that may turn out to be a stop string.
+//! Turns a stream of bytes into text, holding back an incomplete character and anything that may become a stop string.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::stops::{Prefix, Stops};
 
-/// What a token adds.
+/// The bytes of one token.
 #[derive(Clone, Copy)]
 pub(super) enum Piece<'a> {
     Text(&'a [u8]),
@@ -16,15 +16,20 @@ pub(super) enum Piece<'a> {
 
 /// The text of one sample.
 ///
-/// A stop string may be in the text as it is shown, or in the text with its hidden names written out.
+/// Stop strings are sought in two versions of it: the text as it is *shown*, and the text with the names of its hidden
+/// control tokens *written out*.
 #[derive(Clone)]
 pub(super) struct TextStream {
     stops: Arc<Stops>,
+    /// The automaton's state on the shown text.
     shown: Prefix,
+    /// The automaton's state on the written-out text.
     written_out: Prefix,
-    /// The length of the text written out, and where the names in `written_out` lie in it.
+    /// The length of the written-out text, in bytes.
     len: usize,
+    /// Where hidden names lie in the written-out text. Only those that a stop string could still include are kept.
     names: VecDeque<Range<usize>>,
+    /// The bytes of shown text that have not been released yet.
     held: Vec<u8>,
 }
 
@@ -62,7 +67,8 @@ impl TextStream {
         None
     }
 
-    /// A stop string that the text written out ends in, after its shown length. A name counts only as a whole.
+    /// The stop string that the written-out text ends in, with the number of its bytes that are shown. A match that
+    /// starts or ends inside a hidden name does not count.
     fn stop_with_names(&self) -> Option<(usize, &str)> {
         let stop = self.stops.completed(self.written_out)?;
         let splits = |at| self.names.iter().any(|name| name.start < at && at < name.end);
@@ -71,11 +77,8 @@ impl TextStream {
 
     /// How many of the last `len` bytes written out are shown.
     fn shown_of_last(&self, len: usize) -> usize {
-        len - self
-            .names
-            .iter()
-            .map(|name| name.end.saturating_sub(name.start.max(self.len - len)))
-            .sum::<usize>()
+        let n_hidden = |name: &Range<usize>| name.end.saturating_sub(name.start.max(self.len - len));
+        len - self.names.iter().map(n_hidden).sum::<usize>()
     }
 
     /// Appends everything that is held back. An incomplete character becomes U+FFFD.
@@ -90,7 +93,7 @@ impl TextStream {
     }
 }
 
-/// Takes `bytes` as text, but for a last character that more bytes could complete.
+/// Drains `bytes` into a string, but leaves a last character that more bytes could complete.
 #[cfg(feature = "chat")]
 pub(crate) fn take_whole_characters(bytes: &mut Vec<u8>) -> String {
     let len = bytes.len() - incomplete_tail(bytes);

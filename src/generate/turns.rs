@@ -1,7 +1,7 @@
-//! Which adapters have the context, when requests want different ones.
+//! Decides which adapters the context runs under, when requests want different ones.
 //!
 //! llama.cpp applies adapters to a whole batch, and reserves its graph again for each change. So sets of adapters take
-//! turns. In a turn, only the jobs that agree with the context start and run, and the others wait in their slots or in
+//! turns. During a turn, only jobs with the context's adapters start and run, and the others wait in their slots or in
 //! the queue.
 
 use super::job::{Job, Seniority};
@@ -9,25 +9,34 @@ use super::queue::Queue;
 use super::slots::Slots;
 use crate::Adapters;
 
-pub(super) struct Turns {
+const DEFAULT_PATIENCE: u64 = 256;
+
+pub(super) struct AdapterTurns {
     /// For how many steps a job may be overtaken in the queue, and for how many it may wait for a turn to end.
     pub patience: u64,
     /// The steps so far.
     clock: u64,
-    /// The steps of this turn in which a job could have run under other adapters.
+    /// For how many steps of this turn a job with other adapters has been ready to run.
     n_contested: u64,
-    /// The first job in the queue, and since when only its adapters have kept it from a free slot.
-    blocked: Option<(Seniority, u64)>,
+    blocked: Option<BlockedJob>,
 }
 
-impl Default for Turns {
+/// The first job in the queue, when only its adapters keep it from a free slot.
+struct BlockedJob {
+    job: Seniority,
+    /// The step at which it was first blocked.
+    since: u64,
+}
+
+impl Default for AdapterTurns {
     fn default() -> Self {
-        Self { patience: 256, clock: 0, n_contested: 0, blocked: None }
+        Self { patience: DEFAULT_PATIENCE, clock: 0, n_contested: 0, blocked: None }
     }
 }
 
-impl Turns {
-    /// Begins a step. Returns the adapters whose turn it is, unless they are the `current` ones.
+impl AdapterTurns {
+    /// Begins a step. Returns the adapters to switch to, if the turn of the `current` ones is over. The next turn goes
+    /// to the job that has waited longest.
     pub(super) fn step(
         &mut self,
         current: &Adapters,
@@ -67,8 +76,9 @@ impl Turns {
         queue.iter().take_while(|_| may_overtake).find(|job| job.adapters == *current).map(Job::seniority)
     }
 
+    /// The step since which `first` has been blocked. That is the present step if it was not blocked before.
     fn blocked_since(&mut self, first: &Job) -> u64 {
-        self.blocked.take_if(|(job, _)| *job != first.seniority());
-        self.blocked.get_or_insert((first.seniority(), self.clock)).1
+        self.blocked.take_if(|blocked| blocked.job != first.seniority());
+        self.blocked.get_or_insert(BlockedJob { job: first.seniority(), since: self.clock }).since
     }
 }

@@ -37,7 +37,7 @@ pub trait Drafter: Send {
         Ok(())
     }
 
-    /// The target is about to change to `layout`, which covers every sample that has begun.
+    /// Called before the target changes to `layout`, which covers every sample that has begun.
     ///
     /// # Errors
     /// If the drafter cannot follow. The target then keeps its layout.
@@ -46,8 +46,8 @@ pub trait Drafter: Send {
         Ok(())
     }
 
-    /// A sample starts in `slot`. Until it ends, its history only grows. It may end and start again, as when it has
-    /// waited for a common prefix.
+    /// Called when a sample starts in `slot`. Until the sample ends, its history only grows. It may end and start
+    /// again, for example after it has waited for another sample to decode a common prefix.
     ///
     /// # Errors
     /// An error ends that sample.
@@ -65,21 +65,21 @@ pub trait Drafter: Send {
     /// Adds guesses to each draft, likeliest first, or leaves it empty. Steps may pass without a call.
     ///
     /// # Errors
-    /// An error ends the samples that also cause it alone.
+    /// After an error, each sample is drafted for on its own, and those that fail again are ended.
     fn draft(&mut self, drafts: &mut [Draft<'_>]) -> Result<()>;
 
-    /// The target has decoded a batch, and has dropped the guesses in it that were wrong. A drafter that wraps
-    /// another must pass this on: an MTP layer drafts nothing without it.
+    /// Called after the target has decoded a batch and dropped the wrong guesses in it. A drafter that wraps another
+    /// must pass this call on: an MTP layer drafts nothing without it.
     fn follow(&mut self, target: &Context) {
         let _ = target;
     }
 
-    /// A sample has finished with this output. One that fails or is cancelled is not reported.
+    /// Called with the output of a sample that has finished, but not for one that failed or was cancelled.
     fn learn(&mut self, prompt: &[Token], output: &[Token]) {
         let _ = (prompt, output);
     }
 
-    /// The sample in `slot` has left it.
+    /// Called when a sample leaves `slot`.
     fn end(&mut self, slot: usize) {
         let _ = slot;
     }
@@ -121,14 +121,14 @@ impl<D: Drafter + ?Sized> Drafter for Box<D> {
     }
 }
 
-/// What a draft may hold.
+/// The limits on one draft's tree.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Budget<'a> {
+pub(super) struct DraftBudget<'a> {
     pub(super) nodes: usize,
     pub(super) depth: usize,
     pub(super) branches: usize,
     pub(super) n_vocab: usize,
-    /// For each node, the chance of acceptance below which it would not repay its making.
+    /// For a tree of each size, the least chance of acceptance at which another node is worth drafting.
     pub(super) min_chances: &'a [f32],
 }
 
@@ -138,7 +138,7 @@ pub(super) struct Budget<'a> {
 pub struct Draft<'a> {
     pub(super) slot: usize,
     pub(super) history: &'a [Token],
-    pub(super) budget: Budget<'a>,
+    pub(super) budget: DraftBudget<'a>,
     pub(super) acceptance: &'a Acceptance,
     pub(super) tree: &'a mut Tree,
 }
@@ -149,7 +149,7 @@ impl<'a> Draft<'a> {
         self.slot
     }
 
-    /// Its prompt and its output so far.
+    /// The sample's prompt and its output so far.
     pub fn history(&self) -> &'a [Token] {
         self.history
     }
@@ -157,9 +157,9 @@ impl<'a> Draft<'a> {
     /// Whether the draft would take a new child of `parent`. Ask before spending time on one.
     pub fn can_extend(&self, parent: Option<usize>) -> bool {
         let Self { tree, budget, .. } = self;
-        // The child is not known yet, so judge by one that the drafter would be confident of.
+        // The child is not known yet, so assume that the drafter will be confident of it.
         let is_promising =
-            || tree.chance(parent) * self.acceptance.chance(0.9) >= budget.min_chances[tree.len()];
+            || tree.chance(parent) * self.acceptance.confident_chance() >= budget.min_chances[tree.len()];
         tree.len() < budget.nodes
             && parent.is_none_or(|node| node < tree.len() && is_promising())
             && tree.depth(parent) < budget.depth
@@ -169,8 +169,8 @@ impl<'a> Draft<'a> {
     /// Guesses that `token` follows `parent`, and returns its node, which may be there already.
     /// `None` if the draft [takes no more](Self::can_extend) there, or the target has no such token.
     ///
-    /// `probability` estimates that the token is accepted if its parent is. It may be rough, since
-    /// the generator measures what each level of it is worth.
+    /// `probability` estimates the chance that the token is accepted if its parent is. It may be rough, since the
+    /// generator calibrates it against measured acceptance.
     pub fn push(&mut self, parent: Option<usize>, token: Token, probability: f32) -> Option<usize> {
         self.tree.child(parent, token).or_else(|| {
             let probability = if probability.is_nan() { 0.0 } else { probability.clamp(0.0, 1.0) };

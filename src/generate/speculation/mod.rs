@@ -1,4 +1,7 @@
-//! Speculation: sample every row of a draft, and keep a draft token if it equals the sample.
+//! Speculative decoding: a drafter guesses the next tokens, and the target model checks them all in one pass.
+//!
+//! The target samples after every draft token, and a draft token is kept if it equals the sample before it. Noise is
+//! keyed by position, so each row draws what plain decoding would have drawn there, whatever the drafter guessed.
 
 mod acceptance;
 mod costs;
@@ -20,7 +23,7 @@ pub(super) use tree::Tree;
 
 use crate::{Chain, ContextParams, Error, Layout, Limits, Ranking, Readback, Result};
 
-/// The size and shape of drafts, and what contexts need for them.
+/// The size and shape of drafts. It also gives the context parameters that such drafts need.
 ///
 /// The default is a chain of at most 8 tokens, whose length adapts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,8 +55,8 @@ impl Speculation {
 
     /// Verifies every draft whole, whatever that costs.
     ///
-    /// Otherwise drafts are cut to what measured acceptance and measured times say will pay. That
-    /// makes batch widths, and with them a real model's rounding, differ from run to run.
+    /// Otherwise drafts are cut to the length that is expected to pay, going by measured acceptance and measured times.
+    /// That makes batch widths, and with them a real model's rounding, differ from run to run.
     pub fn fixed(mut self, fixed: bool) -> Self {
         self.fixed = fixed;
         self
@@ -84,8 +87,8 @@ impl Speculation {
         params.n_seq_max(n_slots.saturating_mul(self.branches)).n_sampling_outputs_max(n_slots).poll(false)
     }
 
-    /// The layout of a [`ModelDrafter`] whose target has `layout`: the same samplers, reading back each
-    /// row's best few tokens. A draft context that was made with another is given this one.
+    /// The layout of a [`ModelDrafter`] whose target has `layout`: the same samplers, reading back each row's best few
+    /// tokens. A draft context that was made with another layout is switched to this one.
     pub fn draft_layout(&self, layout: impl Into<Layout>) -> Layout {
         Layout { readback: self.draft_readback(), ..layout.into() }
     }
@@ -96,12 +99,12 @@ impl Speculation {
     }
 
     fn draft_readback(&self) -> Readback {
-        // A second token tells a draw from a certainty, even where only one child is wanted.
+        // Even a chain reads back two tokens, since the lack of a second shows that sampling was greedy.
         let n = self.branches.max(2);
         Readback::default().top(Ranking::Drawn, n).top(Ranking::Raw, n)
     }
 
-    /// Refuses a model that cannot hold these drafts for `n_slots` samples, and take them back.
+    /// Checks that a context can hold and rewind these drafts for `n_slots` samples. `model` names it in messages.
     fn check(&self, model: &str, limits: Limits, n_slots: usize) -> Result<()> {
         let Self { max_tokens, branches, .. } = *self;
         if !(1..=Tree::MAX_BRANCHES).contains(&branches) {

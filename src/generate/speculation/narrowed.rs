@@ -1,21 +1,21 @@
-//! The target's constraint, for a draft model with fewer tokens.
+//! Adapts the target's constraint to a draft model with a smaller vocabulary.
 
 use crate::Token;
 use crate::constraint::{Constraint, ConstraintError, MaskState};
 
-/// Fills a mask of the target's width, and passes on its beginning.
-pub(super) struct Narrowed {
+/// Has the constraint fill a mask of the target's width, and keeps only the words for the draft model's tokens.
+pub(super) struct NarrowedConstraint {
     constraint: Box<dyn Constraint>,
     wide: Vec<u32>,
 }
 
-impl Narrowed {
+impl NarrowedConstraint {
     pub(super) fn new(constraint: Box<dyn Constraint>, n_vocab: usize) -> Self {
         Self { constraint, wide: vec![0; n_vocab.div_ceil(32)] }
     }
 }
 
-impl Constraint for Narrowed {
+impl Constraint for NarrowedConstraint {
     fn begin(&mut self, prompt: &[Token]) -> Result<(), ConstraintError> {
         self.constraint.begin(prompt)
     }

@@ -1,14 +1,14 @@
-//! A generator's drafter, and what has been measured about it.
+//! Connects a generator to its drafter: sets each draft's budget, calls the drafter, and measures the results.
 
 use std::time::{Duration, Instant};
 
 use super::acceptance::Acceptance;
-use super::draft::Budget;
-use super::pacer::{Pacer, Step};
+use super::draft::DraftBudget;
+use super::pacer::{Pacer, UpcomingStep};
 use super::{Draft, Drafter, Speculation, Tree};
 use crate::batch::Purpose;
 use crate::generate::job::Job;
-use crate::generate::pass::Entry;
+use crate::generate::pass::JobBatch;
 use crate::generate::slots::Slots;
 use crate::{Batch, Context, Error, Layout, Limits, Result, Token};
 
@@ -17,9 +17,10 @@ pub(in crate::generate) struct Speculator {
     speculation: Speculation,
     acceptance: Acceptance,
     pacer: Pacer,
-    /// For each slot that the drafter has begun, how long its history was when the drafter last saw it.
+    /// For each slot, the length of its history when the drafter last saw it. `None` if the drafter has no sample
+    /// there.
     n_seen: Vec<Option<usize>>,
-    /// How often the target had reserved again by its last pass.
+    /// The target's count of reserves after its last pass. A pass that reserves is slow, so its time is not recorded.
     n_reserves: usize,
 }
 
@@ -55,7 +56,8 @@ impl Speculator {
         self.drafter.set_layout(layout)
     }
 
-    /// A job may begin again in its slot, until it has drawn a token there. One that scores is never drafted for.
+    /// Tells the drafter that `job` starts in `slot`. A job may start there several times before it draws its first
+    /// token. Nothing is drafted for a job that scores.
     pub fn begin(&mut self, slot: usize, job: &Job) -> Result<()> {
         if job.is_scoring() {
             return Ok(());
@@ -70,6 +72,7 @@ impl Speculator {
         self.drafter.follow(target);
     }
 
+    /// Tells the drafter that `job` leaves `slot`, and lets it learn from a finished output.
     pub fn end(&mut self, slot: usize, job: &Job) {
         if self.n_seen[slot].take().is_none() {
             return;
@@ -81,18 +84,20 @@ impl Speculator {
         self.drafter.end(slot);
     }
 
-    /// Gives a tree to each entry that samples. They share the rows and tokens that the batch has left.
-    pub fn draft(&mut self, limits: Limits, slots: &Slots, entries: &mut [Entry]) -> Result<()> {
+    /// Drafts a tree for each entry that draws a token. The trees share the rows and tokens that the batch has left.
+    pub fn draft(&mut self, limits: Limits, slots: &Slots, entries: &mut [JobBatch]) -> Result<()> {
         let Speculation { max_tokens, branches, fixed } = self.speculation;
         let width: usize = entries.iter().map(|entry| entry.tokens.len()).sum();
         let n_rows = entries.iter().filter(|entry| entry.samples(slots.job(entry.slot))).count();
-        // A pass that reads a prompt or a jump has no measured price to compare a wider one with.
+        // The pacer has no measured times for a pass that reads a prompt or forced tokens, so it could not price
+        // drafts.
         if n_rows == 0 || max_tokens == 0 || (!fixed && width > n_rows) {
             return Ok(());
         }
-        let n_new = |entry: &Entry| entry.tokens.end.saturating_sub(self.n_seen[entry.slot].unwrap_or(0));
-        let missed = entries.iter().map(n_new).filter(|&n| n > max_tokens + 1).sum();
-        let step = Step { width, missed, trust: self.acceptance.chance(0.9) };
+        let n_new = |entry: &JobBatch| entry.tokens.end.saturating_sub(self.n_seen[entry.slot].unwrap_or(0));
+        // A drafter that took part in the last step is behind by at most one draft and one sample.
+        let n_missed = entries.iter().map(n_new).filter(|&n| n > max_tokens + 1).sum();
+        let step = UpcomingStep { width, n_missed, confident_chance: self.acceptance.confident_chance() };
         let n_taken: usize = entries.iter().map(|entry| entry.n_rows(slots.job(entry.slot))).sum();
         let spare = (limits.n_sampling_outputs_max - n_taken).min(limits.n_batch - width);
         let max_nodes = max_tokens.min(spare.div_ceil(n_rows));
@@ -108,9 +113,9 @@ impl Speculator {
         for (i, (entry, history)) in sampling.into_iter().zip(&texts).enumerate() {
             let (slot, job) = (entry.slot, slots.job(entry.slot));
             let nodes = max_tokens.min(spare / n_rows + usize::from(i < spare % n_rows));
-            // The last row's sample is output too, so it needs a place.
+            // The token that is sampled after the deepest node is output too, so leave room for it.
             let depth = (job.room() - 1).min(job.reach() - entry.tokens.end);
-            let budget = Budget { nodes, depth, branches, n_vocab: limits.n_vocab, min_chances };
+            let budget = DraftBudget { nodes, depth, branches, n_vocab: limits.n_vocab, min_chances };
             if budget.nodes > 0 && budget.depth > 0 {
                 self.n_seen[slot] = Some(job.tokens().len());
                 drafts.push(Draft {
@@ -136,19 +141,21 @@ impl Speculator {
         Ok(())
     }
 
-    /// Learns the cost of a width. A batch with tokens that draw nothing costs otherwise, and so does one that reserves.
+    /// Gives the pacer the time of a pass, unless that is untypical of its width: the pass reserved the graph again, or
+    /// had tokens that draw nothing.
     pub fn record_pass(&mut self, target: &Context, batch: &Batch, time: Duration) {
-        let has_reserved =
-            std::mem::replace(&mut self.n_reserves, target.stats().reserves) != self.n_reserves;
-        if !has_reserved
-            && batch.entries().iter().all(|entry| entry.output.is_some() && entry.purpose == Purpose::Draw)
-        {
+        let n_reserves = target.stats().reserves;
+        let has_reserved = n_reserves != self.n_reserves;
+        self.n_reserves = n_reserves;
+        let all_draw =
+            batch.entries().iter().all(|entry| entry.output.is_some() && entry.purpose == Purpose::Draw);
+        if all_draw && !has_reserved {
             self.pacer.record_pass(batch.len(), time.as_secs_f64());
         }
     }
 
-    /// Scores the guesses after `node` against what the target sampled there. Guesses that were cut
-    /// are scored too, so acceptance stays measured while nothing is verified.
+    /// Compares the children of `node` with the `token` that the target sampled there. Guesses that were cut count too,
+    /// so acceptance is still measured while nothing is verified.
     pub fn record_sample(&mut self, tree: &Tree, node: Option<usize>, token: Token) {
         for (index, child) in tree.children(node) {
             self.acceptance.record(child.probability, child.token == token);

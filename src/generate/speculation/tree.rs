@@ -1,4 +1,4 @@
-//! A tree of draft tokens. `None` names its root, the newest token of the history.
+//! The tree of draft tokens for one sample. Where a node is an `Option`, `None` is the root: the history's last token.
 
 use crate::Token;
 
@@ -20,13 +20,14 @@ pub struct DraftNode {
 struct Node {
     draft: DraftNode,
     depth: usize,
-    /// A first child stays on its parent's branch, and each later one starts the next branch.
+    /// Which of the slot's sequences holds the node. A first child stays on its parent's branch, and each later child
+    /// starts a new branch.
     branch: usize,
     /// The measured chance that the whole path to here is accepted.
     chance: f32,
 }
 
-/// Nodes in the order of their making. The target verifies a prefix of them.
+/// A draft's nodes in the order that they were added, so parents come first. The target verifies a prefix of them.
 #[derive(Debug, Default)]
 pub(in crate::generate) struct Tree {
     nodes: Vec<Node>,
@@ -34,7 +35,7 @@ pub(in crate::generate) struct Tree {
 }
 
 impl Tree {
-    /// The branches below a node fit one word.
+    /// The limit lets a `u64` hold the set of branches that run through a node.
     pub const MAX_BRANCHES: usize = u64::BITS as usize;
 
     pub fn len(&self) -> usize {
@@ -45,7 +46,7 @@ impl Tree {
         self.n_verified
     }
 
-    /// Has the target verify only the first `n` nodes.
+    /// Makes the target verify only the first `n` nodes.
     pub fn cut(&mut self, n: usize) {
         self.n_verified = n;
     }
@@ -76,7 +77,8 @@ impl Tree {
         if self.children(parent).next().is_none() { self.branch(parent) } else { self.n_branches() }
     }
 
-    /// Adds a node, with the drafter's estimate of its acceptance and the measured one.
+    /// Adds a node. `probability` is the drafter's estimate of its acceptance, and `measured` is that estimate
+    /// calibrated.
     pub fn push(&mut self, parent: Option<usize>, token: Token, probability: f32, measured: f32) -> usize {
         self.nodes.push(Node {
             draft: DraftNode { token, parent, probability, accepted: false },
@@ -99,7 +101,7 @@ impl Tree {
         self.nodes[..self.n_verified].iter().map(|node| node.draft)
     }
 
-    /// The branches of the verified nodes; at least one.
+    /// The number of branches that the verified nodes are on, or 1 if there are none.
     pub fn n_branches(&self) -> usize {
         self.nodes[..self.n_verified].iter().map(|node| node.branch).max().unwrap_or(0) + 1
     }

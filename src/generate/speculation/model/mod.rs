@@ -4,15 +4,21 @@ mod mtp;
 
 use std::sync::Arc;
 
-use self::mtp::Link;
-use super::frontier::{Frontier, Guess};
-use super::narrowed::Narrowed;
+use self::mtp::MtpLink;
+use super::frontier::{Frontier, Grown, Guess};
+use super::narrowed::NarrowedConstraint;
 use super::{Draft, Drafter, Speculation};
 use crate::constraint::Constraint;
 use crate::generate::slots::{self, MIN_SAVED, common_prefix};
 use crate::{
     Batch, Chain, Context, Error, Layout, Outputs, Ranking, Result, Role, Sample, Token, decode_sample,
 };
+
+/// The estimated chance that the target draws the draft model's best token is `BASE_CHANCE + CHANCE_SLOPE * p`, where
+/// `p` is the token's probability. The noise that favoured a token here favours it in the target too, so even an
+/// unlikely winner is often accepted. A token that the draft model is certain of is still sometimes wrong.
+const BASE_CHANCE: f32 = 0.35;
+const CHANCE_SLOPE: f32 = 0.6;
 
 /// Drafts with a smaller model of the same vocabulary, or with the target's own multi-token-prediction layer.
 ///
@@ -25,20 +31,21 @@ pub struct ModelDrafter {
     p_split: f32,
     speculation: Speculation,
     n_vocab_target: usize,
-    slots: Vec<Option<Slot>>,
+    slots: Vec<Option<DraftSlot>>,
     batch: Batch,
     /// `Some` if `ctx` runs an MTP layer.
-    mtp: Option<Link>,
+    mtp: Option<MtpLink>,
 }
 
-struct Slot {
+/// What the drafter keeps for a sample that is running.
+struct DraftSlot {
     chain: Chain,
     n_prompt: usize,
     /// How many of the slot's sequences hold branches of the last draft.
     n_branches: usize,
 }
 
-/// What an MTP layer reads with a token. It is empty for any other draft model.
+/// The hidden state that an MTP layer reads along with a token. It is empty for any other draft model.
 type HiddenState = Arc<[f32]>;
 
 impl ModelDrafter {
@@ -48,14 +55,14 @@ impl ModelDrafter {
         Self { ctx, p_min: 0.0, p_split: 0.0, speculation, n_vocab_target: 0, slots, batch, mtp }
     }
 
-    /// Stops a branch where the draft model gives the token that it drew less than this (0).
+    /// Stops a branch where the token that the draft model drew has a probability below `p`. Default: 0.
     #[must_use]
     pub fn p_min(mut self, p: f32) -> Self {
         self.p_min = p;
         self
     }
 
-    /// Starts a further branch only on a token that the draft model gives at least this (0).
+    /// Starts a further branch only on a token whose probability in the draft model is at least `p`. Default: 0.
     #[must_use]
     pub fn p_split(mut self, p: f32) -> Self {
         self.p_split = p;
@@ -67,16 +74,17 @@ impl ModelDrafter {
         &self.ctx
     }
 
+    /// The first of a slot's sequences, which holds its history.
     fn seq(&self, slot: usize) -> usize {
         slot * self.speculation.get_branches()
     }
 
-    fn slot(&mut self, slot: usize) -> &mut Slot {
+    fn slot(&mut self, slot: usize) -> &mut DraftSlot {
         self.slots[slot].as_mut().expect("a sample begins before it is drafted for")
     }
 
-    /// Keeps the branch of the last draft that the target followed furthest, as far as it followed
-    /// it. Returns how much of `history` is then decoded.
+    /// Drops the part of the last draft that is not in `history`, and moves the rest to the slot's first sequence.
+    /// Returns how many tokens of `history` are then decoded.
     fn rewind(&mut self, slot: usize, history: &[Token]) -> Result<usize> {
         let seq = self.seq(slot);
         let branches = seq + 1..seq + std::mem::replace(&mut self.slot(slot).n_branches, 1);
@@ -94,7 +102,8 @@ impl ModelDrafter {
         self.ctx.truncate(seq, n_shared)
     }
 
-    /// Decodes what is new in each history, and leaves the last tokens in the batch, to be sampled.
+    /// Brings the draft model up to date with each history. The last token of each is left in the batch with an output
+    /// row, along with any tokens that have not filled a batch.
     fn catch_up(&mut self, drafts: &[&mut Draft<'_>]) -> Result<()> {
         let n_batch = self.ctx.limits().n_batch;
         self.batch.clear();
@@ -116,8 +125,9 @@ impl ModelDrafter {
         Ok(())
     }
 
-    /// Takes the start of a draft's prompt from another slot, if that has much more of it than `n_decoded`, or will
-    /// have once the batch with the `earlier` drafts has run. Returns how much of the history is then decoded.
+    /// Copies the start of a draft's prompt from another slot, if that saves enough over the `n_decoded` tokens that
+    /// its own slot has. The `earlier` drafts count with the tokens that are still in the batch. Returns how many
+    /// tokens of the history are then decoded.
     fn share_prompt(
         &mut self,
         draft: &Draft<'_>,
@@ -157,7 +167,7 @@ impl ModelDrafter {
         self.batch.states.extend_from_slice(state);
     }
 
-    /// Runs and empties the batch, which includes `slot`.
+    /// Runs and empties the batch. `slot` is any slot that has begun: its chain is only a default, which no row uses.
     fn decode(&mut self, slot: usize) -> Result<Outputs> {
         let chain = &self.slots[slot].as_ref().expect("the slot has begun").chain;
         let outputs = decode_sample(&mut self.ctx, &self.batch, chain);
@@ -172,7 +182,7 @@ impl ModelDrafter {
         while let Some((first, _)) = growing.first() {
             let outputs = self.decode(first.slot())?;
             for (row, (draft, mut frontier)) in outputs.iter().zip(std::mem::take(&mut growing)) {
-                // A row where nothing is allowed has no children. The target will say so if it matters.
+                // A row that failed offers no children. If the failure matters, the target's own row reports it.
                 frontier.offer(row.iter().flat_map(|sample| self.guesses(sample)));
                 if self.add_next_node(draft, &mut frontier)? {
                     growing.push((draft, frontier));
@@ -182,10 +192,10 @@ impl ModelDrafter {
         Ok(())
     }
 
-    /// Puts the next node that needs children into the batch. False if the tree is done.
+    /// Puts the next node that needs children into the batch. Returns false if the tree is complete.
     fn add_next_node(&mut self, draft: &mut Draft<'_>, frontier: &mut Frontier<HiddenState>) -> Result<bool> {
         let first_seq = self.seq(draft.slot());
-        while let Some((parent, node, guess)) = frontier.grow(draft) {
+        while let Some(Grown { parent, node, guess }) = frontier.grow(draft) {
             let position = draft.history().len() + draft.tree.depth(parent);
             if position >= self.ctx.limits().n_ctx {
                 continue;
@@ -212,7 +222,7 @@ impl ModelDrafter {
         let state: HiddenState =
             states.and_then(|states| states.last_of(sample.seq)).unwrap_or_default().into();
         let (drawn, raw) = (sample.top(Ranking::Drawn), sample.top(Ranking::Raw));
-        // Greedy sampling leaves one token however unsure the model is. Its raw ranking still tells.
+        // Greedy sampling leaves one token however unsure the model is, so the raw ranking is used instead.
         let is_greedy = drawn.len() < 2 && raw.first().is_some_and(|best| best.token == sample.token);
         let ranked = if is_greedy { raw } else { drawn };
 
@@ -223,9 +233,8 @@ impl ModelDrafter {
             if rank == 0 && p < self.p_min {
                 break;
             }
-            // The noise that favoured a token here favours it in the target too, so even an unlikely
-            // winner is often accepted, and a certain one is still sometimes wrong.
-            let chance = chance_left * (0.35 + 0.6 * (p / mass_left).min(1.0));
+            // Each lower rank gets its share of the chance and of the probability that the higher ranks have left.
+            let chance = chance_left * (BASE_CHANCE + CHANCE_SLOPE * (p / mass_left).min(1.0));
             (mass_left, chance_left) = ((mass_left - p).max(f32::EPSILON), chance_left - chance);
             // Nothing follows an end token, so its row would be wasted.
             let is_end = self.ctx.vocabulary().is_some_and(|vocabulary| vocabulary.is_end(entry.token));
@@ -239,20 +248,20 @@ impl ModelDrafter {
     /// Whether the draft model can read `draft`'s history. The target's vocabulary may be wider.
     fn can_read(&self, draft: &Draft<'_>) -> bool {
         let (limits, history) = (self.ctx.limits(), draft.history());
-        // An MTP layer goes on only from the target's own state, and must have read all that came before.
-        let is_level = || {
+        // An MTP layer needs the target's hidden state for the previous token, and must have read all earlier tokens.
+        let is_up_to_date = || {
             let (known, read) = (&history[..history.len() - 1], self.ctx.history(self.seq(draft.slot())));
             self.state_before(draft.slot(), known.len()).is_some()
                 && read.is_ok_and(|read| read.starts_with(known))
         };
         self.slots[draft.slot()].is_some()
-            && (self.mtp.is_none() || is_level())
+            && (self.mtp.is_none() || is_up_to_date())
             && history.len() <= limits.n_ctx
             && (limits.n_vocab >= draft.budget.n_vocab
                 || history.iter().all(|&t| (t as usize) < limits.n_vocab))
     }
 
-    /// Gives up the caches that were kept for later prompts.
+    /// Clears the caches that idle slots keep for later prompts.
     fn clear_idle(&mut self) {
         tracing::debug!("the draft model's cache is full");
         let idle: Vec<_> =
@@ -310,9 +319,10 @@ impl Drafter for ModelDrafter {
     ) -> Result<()> {
         let (seq, limits) = (self.seq(slot), self.ctx.limits());
         let mut chain = self.speculation.draft_chain(chain);
-        // Probabilities only steer a draft. But fixed drafts promise the same batches, so none may then steer one.
+        // Estimated probabilities are good enough, since they only shape the draft. But fixed drafts promise the same
+        // batches in every run, so they allow estimates only where probabilities have no effect on the shape.
         let Speculation { fixed, branches, .. } = self.speculation;
-        chain.allows_estimates = !fixed || branches == 1 && self.p_min == 0.0;
+        chain.allows_estimates = !fixed || (branches == 1 && self.p_min == 0.0);
         let is_narrower = limits.n_vocab < self.n_vocab_target;
         if is_narrower && chain.check(limits.n_vocab).is_err() {
             tracing::debug!("the request names a token that the draft model lacks");
@@ -327,10 +337,14 @@ impl Drafter for ModelDrafter {
         }
         self.ctx.set_chain(seq, Some(chain.clone()))?;
         let constraint = constraint.map(Constraint::fork).map(|constraint| {
-            if is_narrower { Box::new(Narrowed::new(constraint, self.n_vocab_target)) } else { constraint }
+            if is_narrower {
+                Box::new(NarrowedConstraint::new(constraint, self.n_vocab_target))
+            } else {
+                constraint
+            }
         });
         self.ctx.set_constraint(seq, constraint)?;
-        self.slots[slot] = Some(Slot { chain, n_prompt: prompt.len(), n_branches: 1 });
+        self.slots[slot] = Some(DraftSlot { chain, n_prompt: prompt.len(), n_branches: 1 });
         Ok(())
     }
 
@@ -359,7 +373,7 @@ impl Drafter for ModelDrafter {
     fn end(&mut self, slot: usize) {
         let seq = self.seq(slot);
         let n_branches = self.slots[slot].take().map_or(1, |slot| slot.n_branches);
-        // The first branch stays for the next turn's prompt.
+        // The slot's first sequence stays cached, since a later prompt may continue it.
         let keeps_cache = self.ctx.set_constraint(seq, None).and(self.ctx.set_chain(seq, None)).is_ok();
         slots::clear(&mut self.ctx, seq + usize::from(keeps_cache)..seq + n_branches);
     }
@@ -374,7 +388,7 @@ impl std::fmt::Debug for ModelDrafter {
     }
 }
 
-/// Every id that both models have must stand for the same bytes. Their widths may differ.
+/// Checks that every id which both models have stands for the same bytes. The vocabularies may differ in size.
 fn compare_vocabularies(draft: &Context, target: &Context) -> Result<()> {
     let (Some(draft), Some(target)) = (draft.vocabulary(), target.vocabulary()) else { return Ok(()) };
     let Some(((id, ours, _), (_, theirs, _))) = draft.iter().zip(target.iter()).find(|(a, b)| a.1 != b.1)

@@ -2,17 +2,17 @@
 
 use std::mem;
 
-use super::index::{Index, MAX_MATCH_LEN, Match};
+use super::index::{MAX_MATCH_LEN, Match, NgramIndex};
 use crate::Token;
 
 /// Stands before each entry. No model has this token, so neither a match nor a draft runs across it.
 pub(super) const SEPARATOR: Token = Token::MAX;
 
-/// Half of this holds a separator, the end of a prompt, and some output.
+/// The smallest capacity, at which each half still holds a separator, the end of a prompt, and some output.
 pub(super) const MIN_CAPACITY: usize = 4 * MAX_MATCH_LEN;
 
-/// A short n-gram such as `": "` occurs more often than a look-up visits, which would hide a long match in
-/// an older output. So n-grams of this length have an index too.
+/// N-grams of this length get a second index. A short n-gram such as `": "` occurs more often than a look-up visits,
+/// which would hide a long match in an older output.
 const LONG_MATCH: usize = 8;
 
 /// Holds a bounded number of tokens in two halves. When the newer half is full, the older is dropped.
@@ -20,14 +20,14 @@ const LONG_MATCH: usize = 8;
 pub(super) struct Archive {
     half_capacity: usize,
     min_match: usize,
-    newer: Half,
-    older: Half,
+    newer: ArchiveHalf,
+    older: ArchiveHalf,
 }
 
 impl Archive {
     /// `capacity` is at least [`MIN_CAPACITY`].
     pub(super) fn new(capacity: usize, min_match: usize) -> Self {
-        let (newer, older) = (Half::new(min_match), Half::new(min_match));
+        let (newer, older) = (ArchiveHalf::new(min_match), ArchiveHalf::new(min_match));
         Self { half_capacity: capacity / 2, min_match, newer, older }
     }
 
@@ -37,7 +37,7 @@ impl Archive {
         let lead = &prompt[prompt.len().saturating_sub(MAX_MATCH_LEN)..];
         let output = &output[..output.len().min(self.half_capacity - 1 - lead.len())];
         if self.newer.text.len() + 1 + lead.len() + output.len() > self.half_capacity {
-            self.older = mem::replace(&mut self.newer, Half::new(self.min_match));
+            self.older = mem::replace(&mut self.newer, ArchiveHalf::new(self.min_match));
         }
         self.newer.add(lead, output);
     }
@@ -48,17 +48,18 @@ impl Archive {
     }
 }
 
+/// A series of entries, each made of a separator, the end of a prompt and an output.
 #[derive(Debug)]
-struct Half {
+struct ArchiveHalf {
     text: Vec<Token>,
-    /// Longest n-grams first.
-    indices: Vec<Index>,
+    /// One index for each n-gram length, longest first. A look-up uses the first that has a match.
+    indices: Vec<NgramIndex>,
 }
 
-impl Half {
+impl ArchiveHalf {
     fn new(min_match: usize) -> Self {
         let lengths = (LONG_MATCH > min_match).then_some(LONG_MATCH).into_iter().chain([min_match]);
-        Self { text: Vec::new(), indices: lengths.map(Index::new).collect() }
+        Self { text: Vec::new(), indices: lengths.map(NgramIndex::new).collect() }
     }
 
     fn add(&mut self, lead: &[Token], output: &[Token]) {

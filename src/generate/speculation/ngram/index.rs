@@ -6,33 +6,34 @@ use std::num::NonZeroUsize;
 
 use crate::Token;
 
-/// A look-up visits this many of the newest occurrences, and compares this many tokens at each, so
-/// its time does not grow with the text.
+/// A look-up visits at most this many occurrences, newest first, so that its time does not grow with the text.
 const MAX_MATCHES: usize = 32;
+/// A look-up compares at most this many tokens at each occurrence.
 pub(super) const MAX_MATCH_LEN: usize = 32;
 
-/// A place where the `len` tokens before `rest` equal the newest ones.
+/// A place in a text where the `len` tokens before `rest` equal the last tokens of the history.
 #[derive(Clone, Copy)]
 pub(super) struct Match<'a> {
     pub(super) len: usize,
     pub(super) rest: &'a [Token],
 }
 
-/// Hash chains over a text that only grows. They link the positions that follow the same `n` tokens.
+/// An index of a text that only grows. Positions that follow the same `n` tokens are linked in a hash chain.
 #[derive(Debug)]
-pub(super) struct Index {
+pub(super) struct NgramIndex {
     n: usize,
+    /// For the hash of each n-gram, the position after its newest occurrence.
     newest: HashMap<u64, NonZeroUsize>,
     /// For each position, the one before it in its chain.
     previous: Vec<Option<NonZeroUsize>>,
 }
 
-impl Index {
+impl NgramIndex {
     pub(super) fn new(n: usize) -> Self {
         Self { n, newest: HashMap::new(), previous: Vec::new() }
     }
 
-    /// Catches up with `text`. New positions before `first` are left out, so nothing is copied from them.
+    /// Indexes the positions that `text` has gained. Those before `first` are skipped, so no draft starts from them.
     pub(super) fn extend(&mut self, text: &[Token], first: usize) {
         for position in self.previous.len()..text.len() {
             let entry = hash(&text[..position], self.n).zip(NonZeroUsize::new(position));
@@ -54,7 +55,7 @@ impl Index {
     }
 }
 
-/// Of the last `n` tokens, if there are as many.
+/// The hash of the last `n` tokens, or `None` if there are fewer.
 fn hash(tokens: &[Token], n: usize) -> Option<u64> {
     let ngram = &tokens[tokens.len().checked_sub(n)?..];
     Some(ngram.iter().fold(0, |hash, &token| (hash ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15)))

@@ -4,7 +4,7 @@ mod archive;
 mod index;
 
 use archive::{Archive, MIN_CAPACITY, SEPARATOR};
-use index::{Index, MAX_MATCH_LEN, Match};
+use index::{MAX_MATCH_LEN, Match, NgramIndex};
 
 use super::frontier::{Frontier, Guess};
 use super::{Draft, Drafter, Speculation};
@@ -17,9 +17,10 @@ use crate::{Chain, Context, Error, Result, Token};
 #[derive(Debug)]
 pub struct NgramDrafter {
     min_match: usize,
+    /// The capacity of the archive, or 0 for none.
     n_shared: usize,
-    /// For each slot, of its history.
-    indices: Vec<Index>,
+    /// An index of each slot's history.
+    indices: Vec<NgramIndex>,
     archive: Option<Archive>,
 }
 
@@ -30,7 +31,7 @@ impl Default for NgramDrafter {
 }
 
 impl NgramDrafter {
-    /// How many tokens must match, from 1 to 32 (2). Longer matches always count for more.
+    /// How many tokens must match, from 1 to 32. Longer matches always count for more. Default: 2.
     #[must_use]
     pub fn min_match(mut self, n: usize) -> Self {
         self.min_match = n;
@@ -62,13 +63,13 @@ impl Drafter for NgramDrafter {
             let rule = format!("must be 0, or at least {MIN_CAPACITY} tokens");
             return Err(Error::invalid("share_outputs", n_shared, rule));
         }
-        self.indices.resize_with(n_slots, || Index::new(min_match));
+        self.indices.resize_with(n_slots, || NgramIndex::new(min_match));
         self.archive = (n_shared > 0).then(|| Archive::new(n_shared, min_match));
         Ok(())
     }
 
     fn begin(&mut self, slot: usize, _: &[Token], _: &Chain, _: Option<&dyn Constraint>) -> Result<()> {
-        self.indices[slot] = Index::new(self.min_match);
+        self.indices[slot] = NgramIndex::new(self.min_match);
         Ok(())
     }
 
@@ -81,8 +82,8 @@ impl Drafter for NgramDrafter {
 
             let mut frontier = Frontier::new();
             frontier.offer(continuations(&matches));
-            while let Some((_, _, guess)) = frontier.grow(draft) {
-                frontier.offer(continuations(&guess.state));
+            while let Some(grown) = frontier.grow(draft) {
+                frontier.offer(continuations(&grown.guess.state));
             }
         }
         Ok(())
@@ -95,7 +96,8 @@ impl Drafter for NgramDrafter {
     }
 }
 
-/// The tokens that follow `matches`, each with the matches that it prolongs.
+/// The tokens that follow `matches`, each with the matches that it extends. A token's probability is its share of the
+/// matches' votes, discounted if even its longest match is short.
 fn continuations<'a>(matches: &[Match<'a>]) -> Vec<Guess<Vec<Match<'a>>>> {
     // Each matching token doubles a match's vote.
     let vote = |found: &Match| (found.len.min(MAX_MATCH_LEN) as f32).exp2();
