@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::prompt::Span;
 use crate::{Prompt, Readback, Token};
 
-/// What a token is to its sequence.
+/// The role of a token in its sequence.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Role {
@@ -23,27 +23,27 @@ pub enum Role {
 /// What an output row is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
+    /// Draw a token with the sequence's chain and constraint.
     Draw,
-    Score {
-        token: Token,
-        n_top: usize,
-    },
-    /// The read-back for a token that is bound to come, as if a mask allowed no other and nothing else applied.
-    Force {
-        token: Token,
-        readback: Readback,
-    },
-    /// [`Readback::weighing`] for what the sequence's constraint and its chain's bans and biases leave.
+    /// Give the raw log-probability and the rank of `token`, and the `n_top` best tokens.
+    Score { token: Token, n_top: usize },
+    /// Give the read-back for a token that is already decided, as if a mask allowed no other and no sampler applied.
+    Force { token: Token, readback: Readback },
+    /// Measure the probability of all tokens that the sequence's constraint and its chain's bans and biases allow, with
+    /// [`Readback::weighing`]. Healing needs this.
     Weigh,
 }
 
+/// One token of a batch.
 #[derive(Debug, Clone)]
 pub(crate) struct Entry {
     pub token: Token,
     pub seqs: SmallVec<[usize; 2]>,
     pub role: Role,
+    /// The index of the output row after this token, if it has one.
     pub output: Option<usize>,
     pub purpose: Purpose,
+    /// Where the row's mask lies in the batch's `masks`.
     mask: Option<Range<usize>>,
 }
 
@@ -62,7 +62,7 @@ pub struct Batch {
     masks: Vec<u32>,
     /// For a multi-token-prediction layer, the hidden state before each token. Otherwise empty.
     pub(crate) states: Vec<f32>,
-    /// What the placeholders among its tokens stand for.
+    /// The image spans that the batch's placeholders stand for.
     pub(crate) spans: Vec<Arc<Span>>,
     n_outputs: usize,
     /// The first call that made no sense, to be reported when the batch is decoded.
@@ -167,7 +167,7 @@ impl Batch {
         self.purpose(Purpose::Score { token, n_top })
     }
 
-    /// Says what the last output row is for.
+    /// Sets the purpose of the last output row.
     pub(crate) fn purpose(&mut self, new: Purpose) -> &mut Self {
         match self.entries.iter_mut().rfind(|entry| entry.output.is_some()) {
             Some(Entry { mask: None, purpose: purpose @ Purpose::Draw, .. }) => {

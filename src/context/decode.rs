@@ -35,29 +35,39 @@ pub fn decode_sample(ctx: &mut Context, batch: &Batch, chain: &Chain) -> Result<
 
 /// Memory that every step reuses.
 #[derive(Default)]
-pub(super) struct Scratch {
-    /// One for each token of the batch.
+pub(super) struct DecodeScratch {
+    /// Where each token of the batch lies in its sequences.
     places: Vec<Place>,
-    /// The sequences that the call has changed, with their length and prompt length before it.
-    touched: Vec<(usize, usize, usize)>,
-    /// For each sequence that the call has changed, its draws in this batch.
+    /// The sequences that the transaction has changed.
+    touched: Vec<TouchedSequence>,
+    /// For each sequence, how many rows draw for it in this batch. `None` if the transaction has not touched it.
     n_outputs: Vec<Option<usize>>,
-    /// For each sequence, a group whose histories are known to be equal.
+    /// For each touched sequence, the id of its group. Sequences of one group are known to have equal histories. The id
+    /// is the sequence's own at first, and `n_seq_max + i` once it has taken token `i` of a batch.
     groups: Vec<usize>,
-    /// Rows that follow a draft token which their constraint refused, or whose mask went over its budget.
-    refused: Vec<(usize, ConstraintError)>,
+    /// Rows that fail alone: those after a draft token that their constraint refused, and those whose mask went over
+    /// its budget.
+    failed_rows: Vec<(usize, ConstraintError)>,
     mask: Vec<u32>,
     /// Whether the model's memory may have changed.
     ran: bool,
 }
 
+/// A sequence that a transaction has changed, with its lengths from before the change.
+#[derive(Clone, Copy)]
+struct TouchedSequence {
+    seq: usize,
+    len: usize,
+    prompt_len: usize,
+}
+
 impl Context {
-    /// Calls `steps`, and undoes them if it fails or a host's code panics in it.
+    /// Calls `steps`, and undoes its changes to the sequences if it fails, or if the host's code panics in it.
     pub(super) fn transaction<T>(&mut self, steps: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let Scratch { touched, n_outputs, groups, ran, .. } = &mut self.scratch;
+        let DecodeScratch { touched, n_outputs, groups, ran, .. } = &mut self.scratch;
         n_outputs.resize(self.limits.n_seq_max, None);
         groups.resize(self.limits.n_seq_max, 0);
-        touched.drain(..).for_each(|(seq, ..)| n_outputs[seq] = None);
+        touched.drain(..).for_each(|touched| n_outputs[touched.seq] = None);
         *ran = false;
         self.engine.head().clear();
         match catch_unwind(AssertUnwindSafe(|| steps(self))) {
@@ -73,10 +83,11 @@ impl Context {
         }
     }
 
-    /// Returns the sequences that had to lose tokens from before the call.
+    /// Takes the touched sequences back to their old lengths. Returns those that lost older tokens too, because the
+    /// memory could not rewind exactly.
     fn undo(&mut self) -> Vec<usize> {
         let mut shortened = Vec::new();
-        for (seq, len, prompt_len) in self.scratch.touched.clone() {
+        for TouchedSequence { seq, len, prompt_len } in self.scratch.touched.clone() {
             let kept = if self.scratch.ran { self.cut_memory(seq, len) } else { len };
             self.sequences[seq].prompt_len = prompt_len;
             self.forget(seq, kept);
@@ -91,8 +102,8 @@ impl Context {
         let (start, constraints) = (Instant::now(), self.stats.constraints);
         self.check_size(batch)?;
         self.scratch.places.clear();
-        self.scratch.refused.clear();
-        self.scratch.touched.iter().for_each(|&(seq, ..)| self.scratch.n_outputs[seq] = Some(0));
+        self.scratch.failed_rows.clear();
+        self.scratch.touched.iter().for_each(|touched| self.scratch.n_outputs[touched.seq] = Some(0));
         for (i, entry) in batch.entries().iter().enumerate() {
             let span = self.span_of(batch, i)?;
             self.append(entry, span, self.limits.n_seq_max + i)?;
@@ -103,8 +114,8 @@ impl Context {
                 // The row is the first sequence's, but every sequence must be able to take the token.
                 for &seq in &entry.seqs[1..] {
                     let sequence = &mut self.sequences[seq];
-                    if let Some(follower) = &mut sequence.constraint {
-                        follower
+                    if let Some(tracked) = &mut sequence.constraint {
+                        tracked
                             .follow(sequence.transcript.text(&self.histories[seq]), sequence.prompt_len)?;
                     }
                 }
@@ -114,6 +125,7 @@ impl Context {
         Ok(())
     }
 
+    /// Runs the staged batch through `run`, and counts the pass and its time.
     pub(super) fn run(
         &mut self,
         batch: &Batch,
@@ -123,6 +135,7 @@ impl Context {
         let (start, ran) = (Instant::now(), std::mem::replace(&mut self.scratch.ran, true));
         let result =
             run(&mut *self.engine, &Step { batch, places: &self.scratch.places, histories: &self.histories });
+        // An engine that reports a full cache has changed nothing.
         if matches!(result, Err(Error::CacheFull)) {
             self.scratch.ran = ran;
         }
@@ -131,6 +144,7 @@ impl Context {
         result
     }
 
+    /// Reads the outputs of all staged rows from the device.
     pub(super) fn read(&mut self) -> Result<Outputs> {
         let (start, head) = (Instant::now(), self.engine.head());
         let outputs = head.read();
@@ -143,21 +157,18 @@ impl Context {
         outputs
     }
 
-    /// Names each row's sequence, keeps what stateful samplers learned, and fails refused rows.
+    /// Completes the outputs: marks the rows that their constraint failed, gives each sample its sequence, and records
+    /// what stateful samplers learned.
     fn finish(&mut self, batch: &Batch, chain: &Chain, outputs: &mut Outputs) {
-        for (row, error) in self.scratch.refused.drain(..) {
+        for (row, error) in self.scratch.failed_rows.drain(..) {
             outputs.0[row] = Err(RowError::Constraint(error));
         }
         for (entry, place) in batch.entries().iter().zip(&self.scratch.places) {
             let Some(Ok(sample)) = entry.output.map(|row| &mut outputs.0[row]) else { continue };
             sample.seq = entry.seqs[0];
             let Some(state) = sample.state else { continue };
-            let sampler = self.sequences[sample.seq]
-                .chain
-                .as_ref()
-                .unwrap_or(chain)
-                .stateful()
-                .map_or("", |s| s.name());
+            let chain = self.sequences[sample.seq].chain.as_ref().unwrap_or(chain);
+            let sampler = chain.stateful().map_or("", |sampler| sampler.name());
             for &seq in &entry.seqs {
                 let sequence = &mut self.sequences[seq];
                 sequence.record(sequence.transcript.text_len(place.index + 1), sample.token, sampler, state);
@@ -224,14 +235,17 @@ impl Context {
         }
         for (i, &seq) in entry.seqs.iter().enumerate() {
             if self.scratch.n_outputs[self.check_seq(seq)?].is_none() {
-                self.scratch.touched.push((seq, self.histories[seq].len(), self.sequences[seq].prompt_len));
+                let (len, prompt_len) = (self.histories[seq].len(), self.sequences[seq].prompt_len);
+                self.scratch.touched.push(TouchedSequence { seq, len, prompt_len });
                 (self.scratch.n_outputs[seq], self.scratch.groups[seq]) = (Some(0), seq);
                 self.check_adapters_of(seq)?;
             }
             if entry.seqs[..i].contains(&seq) {
                 return invalid("none may come twice");
             }
-            // Sequences that parted in this batch stay apart: llama.cpp needs nested sets.
+            // Sequences can share a token if they shared their last one in this batch, or if neither has a token in it
+            // yet and their pasts are equal. Those that diverged in this batch cannot join again, since llama.cpp needs
+            // each token's set of sequences to be nested in that of the token before.
             let past = |seq: usize| (&self.histories[seq], &self.sequences[seq].transcript.gaps);
             let groups = [first, seq].map(|seq| self.scratch.groups[seq]);
             if groups[0] != groups[1] && (groups != [first, seq] || past(seq) != past(first)) {
@@ -261,7 +275,7 @@ impl Context {
         Ok(())
     }
 
-    /// A sequence takes the context's adapters with its first token, and goes on only under those.
+    /// Checks that a sequence was decoded under the context's adapters. An empty sequence adopts them.
     fn check_adapters_of(&mut self, seq: usize) -> Result<()> {
         let (theirs, ours) = (&mut self.sequences[seq].adapters, &self.adapters.names);
         if self.histories[seq].is_empty() {
@@ -273,7 +287,7 @@ impl Context {
         Ok(())
     }
 
-    /// Lets the constraint take the token that was just appended, and stages its row if it has one.
+    /// Advances the constraint over the token that was just appended, and stages the token's output row if it has one.
     fn stage_row(&mut self, entry: &Entry, given_mask: Option<&[u32]>, chain: &Chain) -> Result<()> {
         let Self { histories, sequences, scratch, stats, limits, engine, .. } = self;
         let sequence = &mut sequences[entry.seqs[0]];
@@ -290,10 +304,10 @@ impl Context {
         let mut mask = given_mask;
         let masked_row = entry.output.filter(|_| matches!(entry.purpose, Purpose::Draw | Purpose::Weigh));
         let follows = masked_row.is_some() || entry.role == Role::Output;
-        if let Some(follower) = sequence.constraint.as_mut().filter(|_| follows) {
+        if let Some(tracked) = sequence.constraint.as_mut().filter(|_| follows) {
             let (_span, start) = (tracing::trace_span!("constraint").entered(), Instant::now());
             scratch.mask.resize(n_words, 0);
-            let constrained = follower.follow(history, sequence.prompt_len).and_then(|constraint| {
+            let constrained = tracked.follow(history, sequence.prompt_len).and_then(|constraint| {
                 match masked_row.map(|_| constraint.fill_mask(&mut scratch.mask)).transpose()? {
                     Some(MaskState::Terminated) => Err(ConstraintError::Terminated),
                     state => Ok(state == Some(MaskState::Constrained)),
@@ -310,9 +324,11 @@ impl Context {
                     mask = Some(&scratch.mask);
                 }
                 (Ok(false), _) => {}
-                (Err(error), Some(row)) if entry.role == Role::Draft => scratch.refused.push((row, error)),
+                (Err(error), Some(row)) if entry.role == Role::Draft => {
+                    scratch.failed_rows.push((row, error))
+                }
                 (Err(error @ ConstraintError::OverBudget(_)), Some(row)) => {
-                    scratch.refused.push((row, error))
+                    scratch.failed_rows.push((row, error))
                 }
                 (Err(error), _) => return Err(error.into()),
             }

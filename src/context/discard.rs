@@ -6,15 +6,16 @@ use super::Context;
 use crate::{Error, Result};
 
 impl Context {
-    /// Takes `range` out of a sequence's history and the model's memory, and moves the later tokens up: llama.cpp's
-    /// context shift. It costs a few decoding steps, and the graph is reserved again.
+    /// Takes `range` out of a sequence's history and the model's memory, and moves the later tokens to close the gap.
+    /// This is llama.cpp's context shift. It costs a few decoding steps, and the graph is reserved again.
     ///
-    /// The sequence's samplers and its constraint go on as if the tokens were still there, so its noise does not repeat.
-    /// What the model computed for the later tokens has seen them too, so [`begin`](Self::begin) reuses none of that.
+    /// The sequence's samplers and its constraint go on as if the tokens were still there, so its noise does not
+    /// repeat. The memory of the later tokens still reflects the discarded ones, so [`begin`](Self::begin) reuses
+    /// nothing after the gap.
     ///
     /// # Errors
-    /// If the range is not within the history, or divides an image. [`Error::Unmovable`] if the model's memory cannot do
-    /// this. [`Error::CacheFull`] if other sequences share the later tokens, and a copy of this one might not fit.
+    /// If the range is not within the history, or divides an image. [`Error::Unmovable`] if the model's memory cannot
+    /// do this. [`Error::CacheFull`] if other sequences share the later tokens, and a copy of this one might not fit.
     /// [`Error::Interrupted`] if the device fails, which leaves the sequence empty.
     pub fn discard(&mut self, seq: usize, range: Range<usize>) -> Result<()> {
         let history = self.history(seq)?;
@@ -28,7 +29,8 @@ impl Context {
         }
         self.engine.check_discard(history.len() - range.end)?;
 
-        // Forks share their cells, and a cell has one position.
+        // Forked sequences share cells of the cache, and a cell has only one position. So cells that another sequence
+        // may share must be copied before they move, and the copy needs room.
         let others = self.histories.iter().enumerate().filter(|&(other, _)| other != seq);
         let is_shared = self.limits.can_branch
             && history
@@ -48,8 +50,8 @@ impl Context {
         Ok(())
     }
 
-    /// Discards the older half of what follows the first `n_keep` tokens, or a little more where an image lies across
-    /// either end. Returns how many tokens that was.
+    /// Discards the older half of the tokens after the first `n_keep`. An end of that range which is inside an image
+    /// moves to the image's end. Returns how many tokens were discarded.
     pub(crate) fn discard_half(&mut self, seq: usize, n_keep: usize) -> Result<usize> {
         let (len, transcript) = (self.history(seq)?.len(), &self.sequences[seq].transcript);
         let start = transcript.after_span(n_keep).min(len);

@@ -1,4 +1,4 @@
-//! A context on a llama.cpp model.
+//! The parts of [`Context`] that only a llama.cpp model has.
 
 use std::any::Any;
 
@@ -14,17 +14,19 @@ impl Context {
     /// Sampling runs on the device that holds the model's output layer.
     ///
     /// # Errors
-    /// [`Error::Invalid`] if an option is out of range or does not suit the
-    /// model, or the device cannot run the layout. [`Error::Backend`],
-    /// with llama.cpp's reason, if that refuses the options or runs out of memory.
-    /// [`Error::Unscreened`] if [`Screen::On`](crate::Screen::On) cannot be had, and [`Error::Irreproducible`] if
-    /// [`reproducible`](ContextParams::reproducible) logits cannot.
+    /// - [`Error::Invalid`] if an option is out of range or does not suit the model, or the device cannot run the
+    ///   layout.
+    /// - [`Error::Backend`], with llama.cpp's reason, if llama.cpp refuses the options or runs out of memory.
+    /// - [`Error::Unscreened`] if [`Screen::On`](crate::Screen::On) is set and the context cannot screen.
+    /// - [`Error::Irreproducible`] if [`reproducible`](ContextParams::reproducible) is set and the logits cannot be
+    ///   made so.
     pub fn new(model: &Model, layout: impl Into<Layout>, params: ContextParams) -> Result<Self> {
         let layout = layout.into();
         Ok(Self::from_engine(Box::new(LlamaEngine::new(model, Layers::Main, &layout, params)?), layout))
     }
 
-    /// A context on the multi-token-prediction layer of `model`. This one keeps the hidden states for it from now on.
+    /// Creates a context on the multi-token-prediction layer of `model`, with `self` as its target. From then on,
+    /// `self` keeps the hidden states that the layer reads.
     pub(crate) fn mtp_context(
         &mut self,
         model: &Model,

@@ -16,7 +16,7 @@ use std::time::Instant;
 
 pub use decode::decode_sample;
 pub use queue::{Queueing, Run, decode_sample_n};
-use sequence::{Follower, Sequence};
+use sequence::{Sequence, TrackedConstraint};
 pub use stats::Stats;
 
 use crate::constraint::Constraint;
@@ -35,6 +35,7 @@ use crate::{
 /// a sequence fails if it is not below `n_seq_max`.
 pub struct Context {
     pub(crate) engine: Box<dyn Engine>,
+    /// Unique in the process, so that a checkpoint or an MTP drafter can tell its own context.
     pub(crate) id: u64,
     layout: Layout,
     form: Form,
@@ -42,11 +43,11 @@ pub struct Context {
     adapters: Adapters,
     histories: Vec<Vec<Token>>,
     sequences: Vec<Sequence>,
-    scratch: decode::Scratch,
+    scratch: decode::DecodeScratch,
     stats: Stats,
 }
 
-/// A place to which a sequence can go back, in a memory that cannot simply be truncated.
+/// A saved state that lets a sequence return to a length of `len`, in a memory that cannot simply be truncated.
 pub(crate) struct Bookmark {
     pub len: usize,
     state: Vec<u8>,
@@ -95,7 +96,7 @@ impl Context {
             adapters: Adapters::none(),
             histories: vec![Vec::new(); limits.n_seq_max],
             sequences: vec![Sequence::default(); limits.n_seq_max],
-            scratch: decode::Scratch::default(),
+            scratch: decode::DecodeScratch::default(),
         }
     }
 
@@ -137,8 +138,8 @@ impl Context {
         &self.layout
     }
 
-    /// Builds the graph for another layout and reserves again, which llama.cpp leaves to the next
-    /// batch. Sequences stay as they are.
+    /// Builds the graph for another layout, and reserves memory again. On llama.cpp, the next batch does the reserving.
+    /// Sequences stay as they are.
     ///
     /// # Errors
     /// If it does not cover a sequence's own chain, and as when the context was created.
@@ -160,10 +161,11 @@ impl Context {
         &self.adapters
     }
 
-    /// Decodes the batches that follow under other adapters. The next one [reserves](Stats::reserves) again.
+    /// Decodes the batches that follow under other adapters. The next batch [reserves](Stats::reserves) the graph
+    /// again.
     ///
-    /// Sequences keep their memory, but can go on only under the adapters that made it. Under others, a batch refuses
-    /// them, and [`begin`](Self::begin) starts them afresh.
+    /// Sequences keep their memory, but each can go on only under the adapters that it was decoded with. Under other
+    /// adapters, a batch that uses it is refused, and [`begin`](Self::begin) starts it afresh.
     ///
     /// # Errors
     /// If an adapter was loaded for another model, a scale is not finite, or there are more than [`Adapters::MAX`].
@@ -172,7 +174,7 @@ impl Context {
         self.engine.check_adapters(&adapters).map(|()| self.switch_adapters(adapters))
     }
 
-    /// As [`set_adapters`](Self::set_adapters), for those that were checked.
+    /// As [`set_adapters`](Self::set_adapters), for adapters that have been checked already.
     pub(crate) fn switch_adapters(&mut self, adapters: Adapters) {
         self.stats.reserves += usize::from(self.engine.set_adapters(&adapters));
         self.adapters = adapters;
@@ -214,8 +216,9 @@ impl Context {
         if constraint.is_some() && !self.layout.has_bitmask() {
             return Err(Error::Layout("it has no bitmask, which a constraint needs".to_owned()));
         }
-        let old = std::mem::replace(&mut self.sequences[seq].constraint, constraint.map(Follower::new));
-        Ok(old.map(|follower| follower.constraint))
+        let old =
+            std::mem::replace(&mut self.sequences[seq].constraint, constraint.map(TrackedConstraint::new));
+        Ok(old.map(|tracked| tracked.constraint))
     }
 
     /// A copy of a sequence's constraint, for another sequence or context. `None` if there is none.
@@ -223,10 +226,7 @@ impl Context {
     /// # Errors
     /// If there is no such sequence.
     pub fn fork_constraint(&self, seq: usize) -> Result<Option<Box<dyn Constraint>>> {
-        Ok(self.sequences[self.check_seq(seq)?]
-            .constraint
-            .as_ref()
-            .map(|follower| follower.constraint.fork()))
+        Ok(self.sequences[self.check_seq(seq)?].constraint.as_ref().map(|tracked| tracked.constraint.fork()))
     }
 
     /// The bytes that a sequence's constraint forces after its history and the `pending` tokens.
@@ -236,30 +236,32 @@ impl Context {
     pub fn forced_bytes(&mut self, seq: usize, pending: &[Token]) -> Result<Vec<u8>> {
         let (seq, start) = (self.check_seq(seq)?, Instant::now());
         let (history, sequence) = (&self.histories[seq], &mut self.sequences[seq]);
-        let Some(follower) = &mut sequence.constraint else { return Ok(Vec::new()) };
+        let Some(tracked) = &mut sequence.constraint else { return Ok(Vec::new()) };
         let text = [sequence.transcript.text(history), pending].concat();
         let forced =
-            follower.follow(&text, sequence.prompt_len).and_then(|constraint| constraint.forced_bytes());
+            tracked.follow(&text, sequence.prompt_len).and_then(|constraint| constraint.forced_bytes());
         sequence.truncate(history.len());
         self.stats.constraints += start.elapsed();
         Ok(forced?)
     }
 
-    /// Drops a sequence's tokens from `len` on, and returns how many are left. That is fewer than
-    /// `len` if the model's memory cannot rewind so far; see [`Limits::max_rewind`]. Some models cannot keep part of an image either.
+    /// Drops a sequence's tokens from `len` on, and returns how many are left. That is fewer than `len` if the model's
+    /// memory cannot rewind so far (see [`Limits::max_rewind`]), or if `len` is inside an image and the model cannot
+    /// keep part of one.
     ///
     /// # Errors
     /// If there is no such sequence.
     pub fn truncate(&mut self, seq: usize, len: usize) -> Result<usize> {
         let (current, kept) = (self.history(seq)?.len(), self.take_back(seq, len)?);
-        // What was discarded just before the first dropped token goes with it.
+        // Tokens that were discarded just before the first dropped token are dropped from the text as well.
         let sequence = &mut self.sequences[seq];
         sequence.transcript.gaps.retain(|gap| gap.index < kept || kept == current);
         sequence.truncate(kept);
         Ok(kept)
     }
 
-    /// Makes a sequence what it was when it had `len` tokens, or fewer as for [`truncate`](Self::truncate).
+    /// Returns a sequence to its state at `len` tokens. Unlike [`truncate`](Self::truncate), this keeps a gap at the
+    /// new end. Returns how many tokens are left, which may be fewer.
     fn take_back(&mut self, seq: usize, len: usize) -> Result<usize> {
         let current = self.history(seq)?.len();
         let kept = if len < current { self.cut_memory(seq, len) } else { current };
@@ -303,8 +305,8 @@ impl Context {
         self.restart(seq, shared.min(prompt.len().saturating_sub(1)))
     }
 
-    /// As [`begin`](Self::begin), and then decodes all but the last token of `prompt`, in as many batches as that takes.
-    /// Returns how many tokens were cached already.
+    /// As [`begin`](Self::begin), and then decodes all but the last token of `prompt`, in as many batches as that
+    /// takes. Returns how many tokens were cached already.
     ///
     /// # Errors
     /// As [`decode_sample`]. The sequence keeps the batches before the one that failed.
@@ -314,7 +316,7 @@ impl Context {
         let mut start = n_cached;
         while start + 1 < tokens.len() {
             let end = (start + self.limits.n_batch).min(tokens.len() - 1);
-            // A span that is too long for any batch goes in all the same, so that the error says so.
+            // A span that is too long for any batch is added all the same, so that decoding reports the error.
             let end = end_of_batch(tokens, &prompt.spans, start..end, tokens.len());
             decode_sample(
                 self,
@@ -326,18 +328,20 @@ impl Context {
         Ok(n_cached)
     }
 
-    /// The start of a sequence's history for which the memory holds what decoding it now would give.
+    /// The prefix of a sequence's history that can be reused, because the memory holds what decoding it afresh would
+    /// give. It ends at the first discard, and is empty if the sequence was decoded under other adapters.
     pub(crate) fn cached(&self, seq: usize) -> &[Token] {
         self.cached_under(seq, &self.adapters)
     }
 
-    /// The same, if the context had `adapters`.
+    /// As [`cached`](Self::cached), if the context had `adapters`.
     pub(crate) fn cached_under(&self, seq: usize, adapters: &Adapters) -> &[Token] {
         let (history, sequence) = (&self.histories[seq], &self.sequences[seq]);
         let n_intact = sequence.transcript.gaps.first().map_or(history.len(), |gap| gap.index);
         if sequence.adapters == adapters.names { &history[..n_intact] } else { &[] }
     }
 
+    /// Whether tokens have been discarded from a sequence.
     pub(crate) fn has_gaps(&self, seq: usize) -> bool {
         !self.sequences[seq].transcript.gaps.is_empty()
     }
@@ -347,7 +351,8 @@ impl Context {
         self.sequences[seq].transcript.is_plain()
     }
 
-    /// Keeps up to `len` cached tokens of a sequence as a prompt, and nothing else of it. Returns how many.
+    /// Truncates a sequence to `len` tokens, counts them as prompt, and drops its chain, constraint and sampler state.
+    /// Returns how many tokens are left.
     pub(crate) fn restart(&mut self, seq: usize, len: usize) -> Result<usize> {
         let kept = self.truncate(seq, len)?;
         let Sequence { transcript, adapters, .. } = std::mem::take(&mut self.sequences[seq]);
@@ -371,7 +376,7 @@ impl Context {
         })
     }
 
-    /// Makes any sequence what `checkpoint` holds.
+    /// Replaces a sequence with the one in `checkpoint`, which may have been taken from another sequence.
     ///
     /// # Errors
     /// If the checkpoint is another context's; or if the cache has no room, which leaves the
@@ -402,7 +407,7 @@ impl Context {
         Ok(Bookmark { len: self.history(seq)?.len(), state: self.engine.save_state(seq)? })
     }
 
-    /// Truncates a sequence that has only grown since its bookmark. An error leaves it empty.
+    /// Returns a sequence to `bookmark`. It must only have grown since then. An error leaves it empty.
     pub(crate) fn return_to(&mut self, seq: usize, bookmark: &Bookmark) -> Result<()> {
         self.check_seq(seq)?;
         let result =
@@ -414,7 +419,8 @@ impl Context {
     /// Gives a [`Logits`] model the rows for the next batches' outputs, one after another.
     ///
     /// # Errors
-    /// If the model is another, or `rows` is not a whole number of rows that fits.
+    /// If the model is not a [`Logits`] that takes its rows from the host, or `rows` is not a whole number of rows that
+    /// fits.
     pub fn load_logits(&mut self, rows: &[f32]) -> Result<()> {
         let logits = self.own_graph().and_then(|engine| engine.forward_mut().downcast_mut::<Logits>());
         logits.ok_or(Error::Unsupported("only a Logits model takes logits"))?.load(rows)
@@ -452,7 +458,7 @@ impl Context {
         (0..=len).rfind(|&kept| transcript.end(kept) <= end).unwrap_or(0)
     }
 
-    /// Truncates all but the model's memory.
+    /// Truncates a sequence's history and what follows from it, but not the model's memory.
     fn forget(&mut self, seq: usize, len: usize) {
         self.histories[seq].truncate(len);
         self.sequences[seq].truncate(len);

@@ -1,6 +1,8 @@
-//! Several steps for one wait: each drawn token stays on the device as the next step's input.
+//! Queues several decoding steps and waits once for them all. Each drawn token stays on the device as the next step's
+//! input.
 
 use super::{Context, decode_sample};
+use crate::batch::{Entry, Purpose};
 use crate::engine::MAX_QUEUED;
 use crate::samplers::{Sampler, Traits};
 use crate::{Batch, Chain, Error, Outputs, Result, RowError, Sample, Token};
@@ -63,21 +65,20 @@ pub fn decode_sample_n(
     Err(if shortened.is_empty() { error } else { Error::Interrupted { shortened, source: Box::new(error) } })
 }
 
-/// The token to go on with, unless the samples have ended.
+/// The token to decode next, or `None` if the last sample is an end token or has failed.
 fn next_token(samples: &[Result<Sample, RowError>], ends: &[Token]) -> Option<Token> {
     Some(samples.last()?.as_ref().ok()?.token).filter(|token| !ends.contains(token))
 }
 
 impl Context {
-    /// The sequence of each output.
+    /// Checks that `n` tokens can be drawn after each of the batch's outputs, and returns the sequence of each output.
     fn check_run(&self, batch: &Batch, n: usize) -> Result<Vec<usize>> {
         crate::error::within("n", n, self.limits.n_ctx)?;
         let mut seqs = Vec::new();
         for (i, entry) in batch.entries().iter().enumerate().filter(|(_, entry)| entry.output.is_some()) {
-            let count = |entries: &[crate::batch::Entry], seq| {
-                entries.iter().filter(|entry| entry.seqs.contains(&seq)).count()
-            };
-            if entry.purpose != crate::batch::Purpose::Draw {
+            let count =
+                |entries: &[Entry], seq| entries.iter().filter(|entry| entry.seqs.contains(&seq)).count();
+            if entry.purpose != Purpose::Draw {
                 return Err(Error::invalid(
                     "output",
                     seqs.len(),
@@ -124,8 +125,8 @@ impl Context {
         }
     }
 
-    /// Runs `batch` and then feeds its outputs back to `seqs`, for `n_steps` in all, and reads once.
-    /// The histories hold placeholders for the tokens that were fed back.
+    /// Queues `n_steps` steps and reads once. The first decodes `batch`, and each later one feeds the drawn tokens back
+    /// to `seqs`. The histories are left with token 0 in place of each token that was fed back.
     fn queue(
         &mut self,
         batch: &Batch,
@@ -165,7 +166,7 @@ impl Context {
                 _ => self.queue(&batch, live.iter().map(|&row| seqs[row]), chain, n_steps),
             };
             let outputs = match outputs {
-                // The sequences may end before they need that room, as single steps would show.
+                // Queue fewer steps. The sequences may reach an end token before they need that much room.
                 Err(Error::CacheFull) if n_steps > 1 => {
                     depth = n_steps / 2;
                     continue;
@@ -173,6 +174,7 @@ impl Context {
                 outputs => outputs?,
             };
 
+            // Write the drawn tokens over their stand-ins in the histories, and drop what was queued after an end.
             for (column, &row) in live.iter().enumerate() {
                 let (seq, samples) = (seqs[row], &mut run.samples[row]);
                 let mut len = self.histories[seq].len() - (n_steps - 1);

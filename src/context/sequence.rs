@@ -1,5 +1,7 @@
-//! What a context keeps for a sequence besides its tokens. All of it follows from the history, so
-//! rewinding the history is enough. Lengths and positions here count tokens of its [text](super::transcript).
+//! What a context keeps for a sequence besides its tokens: its chain, its constraint and its sampler state.
+//!
+//! All of it is tied to positions, so it rewinds when the history is truncated. Lengths and positions here count tokens
+//! of the sequence's [text](super::transcript).
 
 use std::borrow::Cow;
 
@@ -11,19 +13,20 @@ use crate::{Chain, Token};
 
 #[derive(Clone, Default)]
 pub(super) struct Sequence {
-    /// The text up to here is prompt.
+    /// How many tokens at the start of the text are prompt.
     pub prompt_len: usize,
     pub chain: Option<Chain>,
-    pub constraint: Option<Follower>,
+    pub constraint: Option<TrackedConstraint>,
     /// What a stateful sampler learned from each of its draws, by position.
-    pub draws: Vec<Draw>,
+    pub draws: Vec<StatefulDraw>,
     pub transcript: Transcript,
-    /// Those under which its history was decoded, unless that is empty.
+    /// The adapters that the history was decoded under. They mean nothing while the history is empty.
     pub adapters: AdapterNames,
 }
 
+/// A token that a stateful sampler drew, and the sampler's state after it.
 #[derive(Clone)]
-pub(super) struct Draw {
+pub(super) struct StatefulDraw {
     pub position: usize,
     pub token: Token,
     pub sampler: Cow<'static, str>,
@@ -37,38 +40,41 @@ impl Sequence {
         self.transcript.truncate(n_kept);
         self.prompt_len = self.prompt_len.min(len);
         self.draws.truncate(self.draws.partition_point(|draw| draw.position <= len));
-        if let Some(follower) = &mut self.constraint {
-            follower.agreed = follower.agreed.min(len);
+        if let Some(tracked) = &mut self.constraint {
+            tracked.n_valid = tracked.n_valid.min(len);
         }
     }
 
-    /// The state after the last draw that `history` kept.
+    /// The state of `sampler` after the last draw since the prompt whose token is in `history`. `None` if there is no
+    /// such draw, or another sampler made it.
     pub(super) fn state(&self, history: &[Token], sampler: &str) -> Option<State> {
         let draws = self.draws.iter().rev().take_while(|draw| draw.position >= self.prompt_len);
         let mut kept = draws.filter(|draw| history.get(draw.position) == Some(&draw.token));
         kept.next().filter(|draw| draw.sampler == sampler).map(|draw| draw.state)
     }
 
+    /// Records a draw at `position`, in place of any at or after it.
     pub(super) fn record(&mut self, position: usize, token: Token, sampler: &'static str, state: State) {
         self.draws.truncate(self.draws.partition_point(|draw| draw.position < position));
-        self.draws.push(Draw { position, token, sampler: sampler.into(), state });
+        self.draws.push(StatefulDraw { position, token, sampler: sampler.into(), state });
     }
 }
 
-/// A constraint that catches up with a history when it is needed.
+/// A constraint, with how far it has read. It is rolled back or advanced to match the sequence only when it is needed.
 #[derive(Clone)]
-pub(super) struct Follower {
+pub(super) struct TrackedConstraint {
     pub constraint: Box<dyn Constraint>,
-    /// The length of the prompt that it began after.
-    began: Option<usize>,
-    /// How much of a history it has seen, and how much of that the sequence still has.
-    seen: usize,
-    agreed: usize,
+    /// The length of the prompt that the constraint has begun after. `None` if it has yet to begin.
+    begun_at: Option<usize>,
+    /// How many tokens the constraint has seen, including the prompt.
+    n_seen: usize,
+    /// How many of the tokens that it has seen are still in the sequence. The rest must be rolled back.
+    n_valid: usize,
 }
 
-impl Follower {
+impl TrackedConstraint {
     pub(super) fn new(constraint: Box<dyn Constraint>) -> Self {
-        Self { constraint, began: None, seen: 0, agreed: 0 }
+        Self { constraint, begun_at: None, n_seen: 0, n_valid: 0 }
     }
 
     /// Brings the constraint to the end of `history`.
@@ -77,20 +83,20 @@ impl Follower {
         history: &[Token],
         prompt_len: usize,
     ) -> Result<&mut dyn Constraint, ConstraintError> {
-        self.agreed = self.agreed.min(history.len());
-        if self.began != Some(prompt_len) || self.agreed < prompt_len {
-            self.began = None;
+        self.n_valid = self.n_valid.min(history.len());
+        if self.begun_at != Some(prompt_len) || self.n_valid < prompt_len {
+            self.begun_at = None;
             self.constraint.begin(&history[..prompt_len])?;
-            (self.began, self.seen, self.agreed) = (Some(prompt_len), prompt_len, prompt_len);
+            (self.begun_at, self.n_seen, self.n_valid) = (Some(prompt_len), prompt_len, prompt_len);
         }
-        if self.seen > self.agreed {
-            self.constraint.rollback(self.seen - self.agreed)?;
-            self.seen = self.agreed;
+        if self.n_seen > self.n_valid {
+            self.constraint.rollback(self.n_seen - self.n_valid)?;
+            self.n_seen = self.n_valid;
         }
-        for &token in &history[self.seen..] {
+        for &token in &history[self.n_seen..] {
             self.constraint.advance(token)?;
-            self.seen += 1;
-            self.agreed = self.seen;
+            self.n_seen += 1;
+            self.n_valid = self.n_seen;
         }
         Ok(&mut *self.constraint)
     }

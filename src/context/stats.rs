@@ -1,4 +1,4 @@
-//! What a context has done.
+//! Counters and timers for a context's work.
 
 use std::time::Duration;
 
@@ -14,8 +14,8 @@ pub struct Stats {
     pub bytes_written: usize,
     /// Bytes of results read from the device.
     pub bytes_read: usize,
-    /// Outputs that took their whole row of logits after all: because a shortlist proved too little, or for any
-    /// reason while a [screen](crate::Context::screening) was in use.
+    /// Outputs that needed their whole row of logits, because a shortlist proved too little, or for any reason while a
+    /// [screen](crate::Context::screening) was in use.
     pub whole_rows: usize,
     /// Rows of the output layer that were computed, over all outputs. Without a screen, each output takes one for
     /// every token of the vocabulary.

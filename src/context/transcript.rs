@@ -1,4 +1,4 @@
-//! How a sequence's history differs from its text, and from its positions.
+//! Maps between a sequence's history, its text and its positions.
 //!
 //! The history is what the model's memory holds. Samplers and constraints see the *text*, which leaves out the
 //! placeholders of images, and still has the tokens that were discarded from the memory. For most sequences the two
@@ -11,16 +11,18 @@ use crate::engine::Place;
 use crate::prompt::{Placeholder, text_of};
 use crate::{Error, Prompt, Result, Token};
 
+/// Where a sequence has images and discarded tokens. Its methods take indices and lengths in the history.
 #[derive(Clone, Default)]
 pub(super) struct Transcript {
-    /// Kept only while there are spans or gaps.
+    /// The text. It is valid only while there are spans or gaps, since otherwise the history is the text.
     text: Vec<Token>,
-    /// In order. The last one may not be in the history whole yet.
+    /// The spans of images, in order. The history may so far hold only part of the last one.
     pub spans: Vec<PlacedSpan>,
-    /// In order.
+    /// The places where tokens were discarded, in order.
     pub gaps: Vec<Gap>,
 }
 
+/// A span, with the index in the history at which it starts.
 #[derive(Clone)]
 pub(super) struct PlacedSpan {
     pub start: usize,
@@ -33,7 +35,7 @@ impl PlacedSpan {
     }
 }
 
-/// So many tokens of the text were discarded before this index of the history.
+/// A place where `n_tokens` tokens of the text were discarded, just before token `index` of the history.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Gap {
     pub index: usize,
@@ -41,6 +43,7 @@ pub(super) struct Gap {
 }
 
 impl Transcript {
+    /// Whether the history, the text and the positions all coincide.
     pub(super) fn is_plain(&self) -> bool {
         self.spans.is_empty() && self.gaps.is_empty()
     }
@@ -70,6 +73,7 @@ impl Transcript {
 
     /// The position of token `index`.
     pub(super) fn position(&self, index: usize) -> usize {
+        // Under M-RoPE a span takes fewer positions than tokens, and all its tokens have the position of its first.
         let saved = |span: &PlacedSpan| match span.placeholder.shape {
             shape if span.end() <= index => shape.n_tokens - shape.n_positions(),
             shape if shape.n_columns.is_some() => index.saturating_sub(span.start),
@@ -116,7 +120,8 @@ impl Transcript {
         self.gaps.retain(|gap| gap.index <= len);
     }
 
-    /// The transcript of a `history` that has nothing after its first gap, as if it had been decoded just so.
+    /// The transcript of `history` as if nothing had ever been discarded. The history must have no token after its
+    /// first gap.
     pub(super) fn without_gaps(self, history: &[Token]) -> Self {
         let text = if self.spans.is_empty() { Vec::new() } else { text_of(history) };
         Self { text, spans: self.spans, gaps: Vec::new() }
@@ -150,7 +155,8 @@ impl Transcript {
         }
     }
 
-    /// The transcript and the history of `len` tokens that these parts describe, unless they contradict each other.
+    /// Rebuilds a transcript and its history of `len` tokens from saved parts. `None` if the parts contradict each
+    /// other.
     pub(super) fn assemble(
         text: Vec<Token>,
         spans: Vec<PlacedSpan>,
@@ -175,6 +181,7 @@ impl Transcript {
         is_whole.then_some((Self { text, spans, gaps }, history))
     }
 
+    /// Starts to keep the text apart from the history. It must be called before the first span or gap is added.
     fn keep_text(&mut self, history: &[Token]) {
         if self.is_plain() {
             history.clone_into(&mut self.text);

@@ -15,7 +15,7 @@ use crate::models::llama::Adapter;
 #[must_use]
 pub struct Adapters {
     pub(crate) names: AdapterNames,
-    /// In the order of the names.
+    /// The adapters themselves, in the same order as `names`.
     #[cfg(feature = "llama")]
     pub(crate) loaded: Arc<[Adapter]>,
 }
@@ -29,8 +29,9 @@ impl Adapters {
         Self::default()
     }
 
-    /// Adds an adapter, whose change to the weights is multiplied by `scale`. With 0 it is left out, and one that is
-    /// there already has the sum of its scales. The set is checked when a context or a generator is given it.
+    /// Adds an adapter, whose change to the weights is multiplied by `scale`. If the set has the adapter already, the
+    /// scales are added, and an adapter at a scale of 0 is left out. The set is checked when a context or a generator
+    /// is given it.
     #[cfg(feature = "llama")]
     pub fn with(self, adapter: &Adapter, scale: f32) -> Self {
         let mut all: Vec<_> = self.names.0.iter().cloned().zip(self.loaded.iter().cloned()).collect();
@@ -69,14 +70,14 @@ impl fmt::Debug for Adapters {
     }
 }
 
-/// What a cache remembers of the adapters that made it, sorted by fingerprint. It keeps no weights loaded.
+/// Identifies the adapters that a cache was decoded under, without keeping their weights loaded. Sorted by fingerprint.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct AdapterNames(pub Arc<[AdapterName]>);
 
-/// Saved sequences hold these fields by name.
+/// Identifies one adapter and its scale. The names of these fields are part of the format of saved sequences.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct AdapterName {
-    /// Only for messages.
+    /// The adapter's file, which is used only in messages.
     pub file: String,
     pub fingerprint: String,
     pub scale: f32,

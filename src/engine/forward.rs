@@ -22,8 +22,8 @@ pub trait Forward: Send + Any {
     /// 32,768. It is asked once, after [`reserve`](Self::reserve). A generous guess costs little.
     fn n_nodes(&self) -> usize;
 
-    /// Allocates the model's inputs and memory. It may lower `n_ctx`, `n_batch` and `max_rewind`,
-    /// and clear `can_branch`. It is called once, first.
+    /// Allocates the model's inputs and memory. It may lower `n_ctx`, `n_batch` and `max_rewind`, and clear
+    /// `can_branch`. It is called once, before any graph is built.
     ///
     /// # Errors
     /// If the model cannot meet the limits.
@@ -79,8 +79,9 @@ pub trait Forward: Send + Any {
         Err(Error::Unsupported("this model cannot restore a sequence"))
     }
 
-    /// A text that differs whenever the weights do, or anything else that gives [`save`](Self::save)'s bytes their
-    /// meaning. [`Context::save`](crate::Context::save) needs it, and a file is loaded only where it is the same.
+    /// A text that identifies the weights, and anything else that gives the bytes from [`save`](Self::save) their
+    /// meaning. [`Context::save`](crate::Context::save) needs it, and a file is loaded only by a model with the same
+    /// fingerprint.
     fn fingerprint(&self) -> Option<String> {
         None
     }
@@ -90,10 +91,11 @@ pub trait Forward: Send + Any {
         None
     }
 
-    /// Whether steps may be queued: the graph takes its tokens from [`Pass::tokens`], `write` does
-    /// not look at token ids, which are then placeholders, and `read` is not needed.
+    /// Whether several steps may be queued without waiting for their tokens. That requires that the graph takes its
+    /// tokens from [`Pass::tokens`], that `write` does not look at token ids, which are then placeholders, and that
+    /// `read` is not needed.
     ///
-    /// In [`Form::Shortlist`](crate::Form::Shortlist) they never are.
+    /// In [`Form::Shortlist`](crate::Form::Shortlist), steps are never queued.
     fn can_queue(&self) -> bool {
         false
     }
@@ -107,21 +109,24 @@ pub trait Forward: Send + Any {
 
 /// The sizes that a graph is built for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Shape {
+pub(super) struct GraphShape {
     pub n_tokens: usize,
     pub n_outputs: usize,
     pub extent: usize,
 }
 
-/// What the context writes for a step, if the model asks for it.
+/// An input that the engine uploads for each step, if the model's graph uses it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Input {
+pub(super) enum BatchInput {
     Tokens,
     Positions,
     Outputs,
 }
 
-impl Input {
+/// For each of [`BatchInput::ALL`], whether a graph uses it.
+pub(super) type UsedInputs = [bool; 3];
+
+impl BatchInput {
     pub(super) const ALL: [Self; 3] = [Self::Tokens, Self::Positions, Self::Outputs];
 
     pub(super) fn name(self) -> &'static str {
@@ -138,21 +143,22 @@ impl Input {
     }
 }
 
-/// The tensors that loading one input creates, and so does feeding the tokens back.
+/// The number of tensors that it takes to load one input, or to feed the drawn tokens back.
 const INPUT_TENSORS: usize = 3;
-/// Tensors that a [`Pass`] adds, beside its head's.
-pub(super) const PASS_TENSORS: usize = (Input::ALL.len() + 1) * INPUT_TENSORS;
+/// The most tensors that a [`Pass`] adds, apart from those of its head.
+pub(super) const PASS_TENSORS: usize = (BatchInput::ALL.len() + 1) * INPUT_TENSORS;
 
 /// One graph of a [`Forward`] model, while it is built.
 pub struct Pass<'g> {
     graph: &'g Graph,
     head: &'g Head,
-    shape: Shape,
+    shape: GraphShape,
     limits: Limits,
     buffers: &'g [Buffer; 3],
     /// The inputs that the model has asked for.
     inputs: [Cell<Option<Index<'g>>>; 3],
     drawn: Cell<Option<Index<'g>>>,
+    /// How many tensors the graph may hold: those that the model declared, and those that the pass has added.
     budget: Cell<usize>,
 }
 
@@ -162,7 +168,7 @@ impl<'g> Pass<'g> {
         graph: &'g Graph,
         head: &'g Head,
         buffers: &'g [Buffer; 3],
-        shape: Shape,
+        shape: GraphShape,
         limits: Limits,
         n_nodes: usize,
     ) -> Self {
@@ -200,17 +206,17 @@ impl<'g> Pass<'g> {
 
     /// The token ids, as `[1, n_tokens]`.
     pub fn tokens(&self) -> Index<'g> {
-        self.input(Input::Tokens, self.shape.n_tokens, self.limits.n_vocab)
+        self.input(BatchInput::Tokens, self.shape.n_tokens, self.limits.n_vocab)
     }
 
     /// Each token's position in its sequence, as `[1, n_tokens]`.
     pub fn positions(&self) -> Index<'g> {
-        self.input(Input::Positions, self.shape.n_tokens, self.limits.n_ctx)
+        self.input(BatchInput::Positions, self.shape.n_tokens, self.limits.n_ctx)
     }
 
     /// For each output row, which of the tokens it follows, as `[1, n_outputs]`.
     pub fn outputs(&self) -> Index<'g> {
-        self.input(Input::Outputs, self.shape.n_outputs, self.shape.n_tokens)
+        self.input(BatchInput::Outputs, self.shape.n_outputs, self.shape.n_tokens)
     }
 
     /// Attaches the context's chain to `[n_logits, n_outputs]` logits. Returns the drawn tokens, as
@@ -226,39 +232,40 @@ impl<'g> Pass<'g> {
             "the logits are {logits:?}, for {} outputs",
             self.n_outputs()
         );
-        let drawn = self.own(self.head.n_tensors(), || self.head.attach(logits));
+        let drawn = self.outside_budget(self.head.n_tensors(), || self.head.attach(logits));
         self.drawn.set(Some(drawn));
         drawn
     }
 
-    /// Ends the graph, and says which inputs it uses. With `feed_back`, the drawn tokens replace the
-    /// step's own, where a queued step finds them.
-    pub(super) fn finish(&self, feed_back: bool) -> [bool; 3] {
+    /// Ends the graph, and returns which inputs it uses. With `feed_back`, the graph stores the drawn tokens in the
+    /// buffer of input tokens, where the next queued step reads them.
+    pub(super) fn finish(&self, feed_back: bool) -> UsedInputs {
         let drawn = self.drawn.get().expect("build never calls Pass::sample");
         let used = self.inputs.each_ref().map(|input| input.get().is_some());
         if feed_back {
-            assert!(used[Input::Tokens as usize], "a model that can queue must use Pass::tokens");
-            let tokens = &self.buffers[Input::Tokens as usize];
-            self.own(INPUT_TENSORS, || {
+            assert!(used[BatchInput::Tokens as usize], "a model that can queue must use Pass::tokens");
+            let tokens = &self.buffers[BatchInput::Tokens as usize];
+            self.outside_budget(INPUT_TENSORS, || {
                 self.graph.scope("feed_back", || self.graph.store(tokens, drawn.to_tensor()));
             });
         }
         used
     }
 
-    fn input(&self, input: Input, len: usize, bound: usize) -> Index<'g> {
+    /// Loads an input of `len` indices below `bound`, or returns the one that is loaded already.
+    fn input(&self, input: BatchInput, len: usize, bound: usize) -> Index<'g> {
         let (buffer, known) = (&self.buffers[input as usize], &self.inputs[input as usize]);
         let index = known.get().unwrap_or_else(|| {
-            self.own(INPUT_TENSORS, || self.graph.load(buffer, [1, len]).clamp_to_index(bound))
+            self.outside_budget(INPUT_TENSORS, || self.graph.load(buffer, [1, len]).clamp_to_index(bound))
         });
-        // Read now, so that nothing reads the tokens after they were fed back.
+        // Put the load into the graph here, so that it runs before the drawn tokens overwrite the buffer.
         self.graph.require_index(index);
         known.set(Some(index));
         index
     }
 
     /// Calls `build`, which creates up to `n` tensors that the model did not have to declare.
-    fn own<T>(&self, n: usize, build: impl FnOnce() -> T) -> T {
+    fn outside_budget<T>(&self, n: usize, build: impl FnOnce() -> T) -> T {
         let before = self.graph.n_created();
         self.graph.set_budget(self.budget.get() + n);
         let result = build();

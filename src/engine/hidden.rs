@@ -1,4 +1,4 @@
-//! The hidden states that a batch leaves, from which a model's multi-token-prediction layer goes on.
+//! The hidden states of a batch's tokens, which a model's multi-token-prediction layer takes as input.
 
 use std::ops::Range;
 
@@ -10,11 +10,13 @@ use crate::Token;
 #[cfg_attr(not(feature = "llama"), allow(dead_code))]
 pub(crate) struct HiddenStates {
     width: usize,
-    places: Vec<Place>,
+    owners: Vec<StateOwner>,
+    /// One row of `width` values for each of `owners`.
     values: Vec<f32>,
 }
 
-struct Place {
+/// The token that a hidden state belongs to.
+struct StateOwner {
     token: Token,
     position: usize,
     seqs: SmallVec<[usize; 2]>,
@@ -23,23 +25,23 @@ struct Place {
 #[cfg(feature = "llama")]
 impl HiddenStates {
     pub(crate) fn new(width: usize) -> Self {
-        Self { width, places: Vec::new(), values: Vec::new() }
+        Self { width, owners: Vec::new(), values: Vec::new() }
     }
 
     pub(crate) fn clear(&mut self) {
-        self.places.clear();
+        self.owners.clear();
         self.values.clear();
     }
 
     /// Appends a state for each token.
     pub(crate) fn extend<'a>(&mut self, tokens: impl Iterator<Item = super::StepToken<'a>>, values: &[f32]) {
-        self.places.extend(tokens.map(|t| Place {
+        self.owners.extend(tokens.map(|t| StateOwner {
             token: t.token,
             position: t.position,
             seqs: t.seqs.into(),
         }));
         self.values.extend_from_slice(values);
-        assert_eq!(self.values.len(), self.places.len() * self.width);
+        assert_eq!(self.values.len(), self.owners.len() * self.width);
     }
 }
 
@@ -49,9 +51,9 @@ impl HiddenStates {
     }
 
     /// The states of one sequence's tokens, in order.
-    fn of(&self, seq: usize) -> impl Iterator<Item = (&Place, &[f32])> {
-        let rows = self.places.iter().zip(self.values.chunks_exact(self.width));
-        rows.filter(move |(place, _)| place.seqs.contains(&seq))
+    fn of(&self, seq: usize) -> impl Iterator<Item = (&StateOwner, &[f32])> {
+        let rows = self.owners.iter().zip(self.values.chunks_exact(self.width));
+        rows.filter(move |(owner, _)| owner.seqs.contains(&seq))
     }
 
     /// The state of a sequence's newest token.
@@ -59,12 +61,12 @@ impl HiddenStates {
         self.of(seq).last().map(|(_, state)| state)
     }
 
-    /// The states of those tokens of `history` that were in the batch, by position. They are taken from the one of
-    /// `branches` that agrees with it furthest.
+    /// The position and the state of each token of `history` that was in the batch. The batch may have held a tree of
+    /// drafts in the sequences `branches`, so the states come from the branch that follows `history` furthest.
     pub(crate) fn along(&self, branches: Range<usize>, history: &[Token]) -> Vec<(usize, &[f32])> {
-        let is_kept = |(place, _): &(&Place, _)| history.get(place.position) == Some(&place.token);
+        let is_kept = |(owner, _): &(&StateOwner, _)| history.get(owner.position) == Some(&owner.token);
         let path =
-            |seq| self.of(seq).take_while(is_kept).map(|(place, state)| (place.position, state)).collect();
+            |seq| self.of(seq).take_while(is_kept).map(|(owner, state)| (owner.position, state)).collect();
         branches.map(path).max_by_key(Vec::len).unwrap_or_default()
     }
 }

@@ -4,6 +4,7 @@ use super::{Forward, Pass, Step};
 use crate::graph::Buffer;
 use crate::{Device, Error, Limits, Result, Token, Vocabulary};
 
+/// Writes a row of logits, given the row's history.
 type Script = Box<dyn FnMut(&[Token], &mut [f32]) + Send>;
 
 /// A [`Forward`] model with no weights, which runs the chain on logits from elsewhere.
@@ -22,8 +23,10 @@ pub struct Logits {
     device: Device,
     n_logits: usize,
     vocabulary: Option<Vocabulary>,
+    /// The script of a scripted model, and the rows that it writes before they are uploaded.
     script: Option<(Script, Vec<f32>)>,
     buffer: Option<Buffer>,
+    /// The number of rows that the host last loaded.
     n_loaded: usize,
 }
 

@@ -1,4 +1,4 @@
-//! Who owns the forward pass: llama.cpp, or the host's own graph.
+//! Engines, which run the forward pass and own the model's memory: llama.cpp, or a graph that the host builds.
 
 mod adapters;
 mod forward;
@@ -19,6 +19,7 @@ pub use forward::{Forward, Pass};
 pub(crate) use hidden::HiddenStates;
 pub use logits::Logits;
 pub(crate) use own_graph::{MAX_QUEUED, OwnGraph};
+pub(crate) use params::MAX_TOKENS;
 pub use params::{CacheType, ContextParams, Limits};
 pub use rope::{RopeParams, RopeScaling};
 
@@ -40,8 +41,8 @@ pub(crate) trait Engine: Send + Any {
     /// Replaces the head and reserves again. On an error the old head stays.
     fn set_layout(&mut self, layout: &Layout) -> Result<()>;
 
-    /// Uploads the head's rows, runs a step that the context has checked, and waits for it.
-    /// After an error other than a full cache, the context truncates the step's sequences.
+    /// Uploads the head's rows, runs a step that the context has checked, and waits for it. After an error other than a
+    /// full cache, the context truncates the step's sequences.
     fn decode(&mut self, step: &Step<'_>) -> Result<()>;
 
     /// Whether [`enqueue`](Self::enqueue) may be called.
@@ -58,7 +59,7 @@ pub(crate) trait Engine: Send + Any {
     /// Drops a sequence's tokens from `len` on, and returns how many are really left.
     fn truncate(&mut self, seq: usize, len: usize) -> usize;
 
-    /// Whether the memory holds a state, which rewinds only within the last batch.
+    /// Whether the memory holds a recurrent state, which can be rewound only within the last batch.
     fn is_recurrent(&self) -> bool {
         false
     }
@@ -66,6 +67,7 @@ pub(crate) trait Engine: Send + Any {
     /// Makes the empty sequence `to` a copy of `from`.
     fn fork(&mut self, from: usize, to: usize) -> Result<()>;
 
+    /// All that the memory holds of a sequence, as bytes for [`load`](Self::load).
     fn save(&mut self, seq: usize) -> Result<Vec<u8>>;
 
     /// Fills an empty sequence from what [`save`](Self::save) returned on an engine of the same identity.
@@ -74,21 +76,23 @@ pub(crate) trait Engine: Send + Any {
 
     fn identity(&self) -> Result<Identity>;
 
-    /// Refuses unless tokens can be discarded where so many follow them.
+    /// Checks that the engine can discard tokens which have `n_following` tokens after them.
     fn check_discard(&self, _n_following: usize) -> Result<()> {
         Err(Error::Unmovable("only a llama.cpp context can do that"))
     }
 
-    /// Takes positions out of a sequence, and moves the later ones up. Other sequences may hold those too if
-    /// `is_shared`. After an error, the context clears the sequence.
+    /// Takes a range of positions out of a sequence, and moves the later ones down to close the gap. `is_shared` says
+    /// that other sequences may share those later cells. After an error, the context clears the sequence.
     fn discard(&mut self, _seq: usize, _range: Range<usize>, _is_shared: bool) -> Result<()> {
         self.check_discard(0)
     }
 
+    /// Checks that the model can read an image's span.
     fn check_span(&self, _span: &Span) -> Result<()> {
         Err(Error::Unsupported("only a llama.cpp context reads images"))
     }
 
+    /// Checks that the model can run under `adapters`.
     fn check_adapters(&self, adapters: &Adapters) -> Result<()> {
         if adapters.is_empty() {
             Ok(())
@@ -122,17 +126,18 @@ pub(crate) trait Engine: Send + Any {
         None
     }
 
+    /// How many graphs did not fit the reserved plan.
     fn replans(&self) -> usize {
         0
     }
 }
 
-/// All that must be the same for one engine to read another's saved memory.
+/// Everything that must match for one engine to load the memory that another saved.
 pub(crate) struct Identity {
-    /// Only for messages.
+    /// The model's name, which is used only in messages.
     pub name: String,
     pub fingerprint: String,
-    /// Those that differ from their defaults.
+    /// The settings that shape the memory, where they differ from their defaults.
     pub settings: BTreeMap<String, String>,
 }
 
@@ -140,11 +145,11 @@ pub(crate) struct Identity {
 #[derive(Debug, Clone, Copy)]
 #[cfg_attr(not(feature = "llama"), allow(dead_code))]
 pub(crate) struct Place {
-    /// In the history.
+    /// The token's index in the history.
     pub index: usize,
-    /// For the model.
+    /// The position that the model gives the token. Under M-RoPE it is less than the index after an image.
     pub position: usize,
-    /// In its span, if it is part of one.
+    /// For a placeholder, the row of its span's embeddings that it stands for. Otherwise 0.
     pub row: usize,
 }
 
@@ -170,12 +175,12 @@ pub struct StepToken<'a> {
     pub output: Option<usize>,
     /// Its history, which ends with the token itself.
     pub history: &'a [Token],
-    /// The hidden state that it comes with, or nothing.
+    /// For a multi-token-prediction layer, the hidden state of the token before. Otherwise empty.
     #[cfg_attr(not(feature = "llama"), allow(dead_code))]
     pub(crate) state: &'a [f32],
     #[cfg_attr(not(feature = "llama"), allow(dead_code))]
     pub(crate) place: Place,
-    /// What it stands for, if it is a placeholder.
+    /// The span that the token stands for, if it is a placeholder.
     #[cfg_attr(not(feature = "llama"), allow(dead_code))]
     pub(crate) span: Option<&'a Span>,
 }

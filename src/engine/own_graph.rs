@@ -1,29 +1,32 @@
-//! The engine behind a [`Forward`] model.
+//! The engine for a [`Forward`] model, whose graph the host builds.
 
 use std::any::Any;
 
-use super::forward::{Input, PASS_TENSORS, Shape};
-use super::{Engine, Forward, Logits, Pass, Step};
+use super::forward::{BatchInput, GraphShape, PASS_TENSORS, UsedInputs};
+use super::{Engine, Forward, Identity, Logits, Pass, Step};
 use crate::error::within;
 use crate::graph::{Buffer, DumpFormat, Graph, Runner, try_build};
-use crate::{ContextParams, Form, Head, HeadParams, Layout, Limits, Result, Vocabulary};
+use crate::{ContextParams, Error, Form, Head, HeadParams, Layout, Limits, Result, Vocabulary};
 
 /// The most steps that are queued before the host reads.
 pub(crate) const MAX_QUEUED: usize = 64;
-/// ggml's scheduler reserves about 40 kB of address space for each node, and aborts without it.
+/// The most nodes that a model may declare. ggml's scheduler reserves about 40 kB of address space for each node, and
+/// aborts if it cannot get that.
 const MAX_NODES: usize = 1 << 15;
 
 pub(crate) struct OwnGraph {
-    // Dropped first: it waits for the device.
+    // This field comes first so that it is dropped first: it waits for the device, which may still use the model's
+    // buffers.
     runner: Runner,
-    model: Model,
+    model: HostModel,
     params: ContextParams,
     /// The shape of the graph that the runner holds, and which of the inputs that graph uses.
-    loaded: Option<(Shape, [bool; 3])>,
+    loaded: Option<(GraphShape, UsedInputs)>,
     scratch: Vec<f32>,
 }
 
-struct Model {
+/// The host's model, with all else that is needed to build its graph.
+struct HostModel {
     forward: Box<dyn Forward>,
     head: Head,
     limits: Limits,
@@ -51,13 +54,13 @@ impl OwnGraph {
         };
         let n_nodes = within("n_nodes", forward.n_nodes(), MAX_NODES)?;
         let [tokens, positions, outputs] =
-            Input::ALL.map(|input| Buffer::new(forward.device(), input.name(), [1, limits.n_batch]));
+            BatchInput::ALL.map(|input| Buffer::new(forward.device(), input.name(), [1, limits.n_batch]));
         // Logits from the host are sampled a row to a thread, and a thread with no row only adds barriers.
         let from_host = (&*forward as &dyn Any).is::<Logits>();
         let threads =
             params.start_threads(if from_host { limits.n_sampling_outputs_max } else { usize::MAX })?;
         let runner = Runner::new(forward.device(), threads, params.allow_cpu_fallback)?;
-        let model = Model { forward, head, limits, inputs: [tokens?, positions?, outputs?], n_nodes };
+        let model = HostModel { forward, head, limits, inputs: [tokens?, positions?, outputs?], n_nodes };
         let mut engine = Self { runner, model, params: params.clone(), loaded: None, scratch: Vec::new() };
         engine.reserve()?;
         Ok(engine)
@@ -98,18 +101,18 @@ fn new_head(forward: &dyn Forward, limits: Limits, layout: &Layout, params: &Con
     Head::new(forward.device(), layout, head.allow_cpu_fallback(params.allow_cpu_fallback))
 }
 
-impl Model {
-    fn largest(&self) -> Shape {
+impl HostModel {
+    fn largest(&self) -> GraphShape {
         let Limits { n_batch, n_sampling_outputs_max, n_ctx, .. } = self.limits;
-        Shape { n_tokens: n_batch, n_outputs: n_sampling_outputs_max.min(n_batch), extent: n_ctx }
+        GraphShape { n_tokens: n_batch, n_outputs: n_sampling_outputs_max.min(n_batch), extent: n_ctx }
     }
 
     fn can_queue(&self) -> bool {
         self.head.n_steps() == MAX_QUEUED
     }
 
-    /// The graph, and which of the inputs it uses.
-    fn build(&self, runner: &Runner, shape: Shape) -> Result<(Graph, [bool; 3])> {
+    /// Builds the graph for `shape`, and returns it with the inputs that it uses.
+    fn build(&self, runner: &Runner, shape: GraphShape) -> Result<(Graph, UsedInputs)> {
         let graph = runner.new_graph();
         let used = try_build(|| {
             let pass = Pass::new(&graph, &self.head, &self.inputs, shape, self.limits, self.n_nodes);
@@ -154,14 +157,14 @@ impl Engine for OwnGraph {
 
     fn enqueue(&mut self, step: &Step<'_>, feed_back: bool) -> Result<()> {
         let extent = self.model.forward.write(step)?;
-        let shape = Shape { n_tokens: step.n_tokens(), n_outputs: step.n_outputs(), extent };
+        let shape = GraphShape { n_tokens: step.n_tokens(), n_outputs: step.n_outputs(), extent };
         let used = match self.loaded.take() {
             Some((loaded, used)) if loaded == shape => used,
             _ => self.runner.load(|runner| self.model.build(runner, shape))?,
         };
         self.loaded = Some((shape, used));
-        for input in Input::ALL {
-            if used[input as usize] && !(feed_back && input == Input::Tokens) {
+        for input in BatchInput::ALL {
+            if used[input as usize] && !(feed_back && input == BatchInput::Tokens) {
                 let values = step.tokens().enumerate().filter_map(|(i, token)| input.value(i, token));
                 self.scratch.clear();
                 self.scratch.extend(values.map(|value| value as f32));
@@ -188,11 +191,11 @@ impl Engine for OwnGraph {
         self.model.forward.load(seq, state)
     }
 
-    fn identity(&self) -> Result<super::Identity> {
+    fn identity(&self) -> Result<Identity> {
         let unknown =
-            crate::Error::Unsupported("a sequence is kept on disk only for a model that has a fingerprint");
+            Error::Unsupported("a sequence is kept on disk only for a model that has a fingerprint");
         let fingerprint = self.model.forward.fingerprint().ok_or(unknown)?;
-        Ok(super::Identity { name: "the host's own".into(), fingerprint, settings: Default::default() })
+        Ok(Identity { name: "the host's own".into(), fingerprint, settings: Default::default() })
     }
 
     fn replans(&self) -> usize {

@@ -1,9 +1,17 @@
-//! What a context is created with, and what it can then do.
+//! The parameters that a context is created with, and the limits that result from them.
 
 use crate::error::within;
 use crate::graph::Threads;
 use crate::program::{Form, MAX_ROWS, Screen};
 use crate::{Error, Result, RopeParams, Unscreened};
+
+const DEFAULT_N_CTX: usize = 4096;
+const DEFAULT_N_BATCH: usize = 2048;
+/// The most tokens in a context or a batch. Positions pass through F32, which holds integers exactly up to here.
+pub(crate) const MAX_TOKENS: usize = 1 << 24;
+/// The most threads that are started unless the caller asks for more.
+const MAX_DEFAULT_THREADS: usize = 8;
+const MAX_THREADS: usize = 512;
 
 /// The element type of llama.cpp's K or V cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -120,8 +128,8 @@ impl ContextParams {
     }
 
     /// llama.cpp on the CPU only: makes a token's logits depend on its own sequence alone, and not on the batch, the
-    /// slot, the cache or the threads. A seed then gives the same text on this machine, whatever else is running.
-    /// A model for which that cannot be had is [`Error::Irreproducible`]. Default: off.
+    /// slot, the cache or the threads. A seed then gives the same text on this machine, whatever else is running. For a
+    /// model that does not allow this, creating the context fails with [`Error::Irreproducible`]. Default: off.
     pub fn reproducible(self, on: bool) -> Self {
         Self { reproducible: on, ..self }
     }
@@ -170,11 +178,11 @@ impl ContextParams {
 
     /// The sizes with their defaults filled in, for a memory that can rewind and branch.
     pub(crate) fn limits(&self, n_vocab: usize) -> Result<Limits> {
-        let n_ctx = within("n_ctx", self.n_ctx.unwrap_or(4096), 1 << 24)?;
+        let n_ctx = within("n_ctx", self.n_ctx.unwrap_or(DEFAULT_N_CTX), MAX_TOKENS)?;
         let n_seq_max = within("n_seq_max", self.n_seq_max, MAX_ROWS)?;
         let n_outputs = self.n_sampling_outputs_max.unwrap_or(n_seq_max);
         let n_sampling_outputs_max = within("n_sampling_outputs_max", n_outputs, MAX_ROWS)?;
-        let n_batch = within("n_batch", self.n_batch.unwrap_or(n_ctx.min(2048)), 1 << 24)?;
+        let n_batch = within("n_batch", self.n_batch.unwrap_or(n_ctx.min(DEFAULT_N_BATCH)), MAX_TOKENS)?;
         Ok(Limits {
             n_vocab,
             n_ctx,
@@ -187,11 +195,11 @@ impl ContextParams {
     }
 
     pub(crate) fn n_threads(&self) -> Result<usize> {
-        let default = || std::thread::available_parallelism().map_or(1, |n| n.get().min(8));
-        within("threads", self.threads.unwrap_or_else(default), 512)
+        let default = || std::thread::available_parallelism().map_or(1, |n| n.get().min(MAX_DEFAULT_THREADS));
+        within("threads", self.threads.unwrap_or_else(default), MAX_THREADS)
     }
 
-    /// Starts as many threads as were asked for and can be of use.
+    /// Starts the threads that were asked for, but no more than `n_useful`.
     pub(crate) fn start_threads(&self, n_useful: usize) -> Result<Threads> {
         Threads::new(self.n_threads()?.min(n_useful), self.poll)
     }
@@ -233,7 +241,8 @@ pub struct Limits {
     pub n_seq_max: usize,
     /// The most outputs in one batch.
     pub n_sampling_outputs_max: usize,
-    /// How many of the last batch's tokens a sequence can be sure to drop. `usize::MAX` is any.
+    /// How many of the last batch's tokens a sequence can be sure to drop. `usize::MAX` means that it can be truncated
+    /// to any length.
     pub max_rewind: usize,
     /// Whether a token can belong to several sequences.
     pub can_branch: bool,

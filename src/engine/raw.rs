@@ -1,4 +1,4 @@
-//! The lower door, for hosts that own a raw ggml context and graph.
+//! Attaches the sampling nodes to a raw ggml graph, for hosts that build theirs without this crate.
 
 #![allow(unsafe_code)]
 
@@ -42,7 +42,8 @@ impl Subgraph {
         rows: *mut ggml_tensor,
     ) -> Result<*mut ggml_tensor> {
         let foreign = Foreign { context, cgraph, logits, rows, rows_bound: self.0.params.n_rows_max };
-        // SAFETY: as the caller promises.
+        // SAFETY: the caller promises that the pointers are valid and not otherwise in use, and that the graph runs
+        // only while the subgraph's buffers are alive.
         let tokens = unsafe {
             foreign.extend(&self.0.device, self.n_tensors() - N_LEAFS, N_LEAFS, &*self.0, Compiled::attach)
         }?;

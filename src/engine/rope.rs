@@ -24,8 +24,8 @@ impl fmt::Display for RopeScaling {
     }
 }
 
-/// llama.cpp's RoPE and YaRN settings, for [`ContextParams::rope`](crate::ContextParams::rope). What is not set is as
-/// the model's file says. A setting that would have no effect is an error when the context is made.
+/// llama.cpp's RoPE and YaRN settings, for [`ContextParams::rope`](crate::ContextParams::rope). Settings that are left
+/// out come from the model's file. A setting that would have no effect is an error when the context is made.
 ///
 /// ```
 /// use ggml_sampler::{ContextParams, RopeParams, RopeScaling};
@@ -48,7 +48,7 @@ pub struct RopeParams {
 }
 
 impl RopeParams {
-    /// How positions are stretched. Where the file does not say, it is linearly.
+    /// How positions are stretched. Default: as the model's file says, or else linearly.
     pub fn scaling(self, scaling: RopeScaling) -> Self {
         Self { scaling: Some(scaling), ..self }
     }

@@ -1,4 +1,4 @@
-//! An image, as the bytes of its file.
+//! Images for prompts: reading their files, checking them against limits, and decoding their pixels.
 
 use std::fmt;
 use std::fs::File;
@@ -19,24 +19,27 @@ use crate::{Error, ImageError, Result};
 
 /// A PNG, JPEG, WebP, GIF or BMP image. Cheap to clone, and equal to another if their files are.
 ///
-/// Only the header is read at first, so damage further on shows when a `Projector` is given the image. The model sees
-/// it upright by its EXIF tag, on white where it is transparent, and in its first frame.
+/// Only the header is read at first, so damage further on shows when a `Projector` is given the image. Before the model
+/// sees it, the image is turned upright by its EXIF tag, and transparent parts are put on white. Of an animation, only
+/// the first frame is used.
 #[derive(Clone)]
 pub struct Image(Arc<Encoded>);
 
+/// An image's file, not yet decoded.
 struct Encoded {
     bytes: Vec<u8>,
     format: ImageFormat,
     digest: blake3::Hash,
+    /// Where the file was read from, for messages.
     path: Option<PathBuf>,
 }
 
 impl Image {
     /// The most pixels in an image, as in 8,192 by 8,192.
     pub const MAX_PIXELS: u64 = 1 << 26;
-    /// How many times longer than the other one side may be.
+    /// The largest ratio of an image's longer side to its shorter one.
     pub const MAX_ASPECT: u64 = 200;
-    /// The largest file.
+    /// The largest size of a file, in bytes.
     pub const MAX_BYTES: usize = 256 << 20;
 
     /// Reads a file. Its contents decide the format, and its name does not.
@@ -125,7 +128,7 @@ impl Image {
     }
 }
 
-/// The format of a file whose header is sound and within the limits.
+/// Checks a file's header and its limits, and returns its format.
 fn check(bytes: &[u8]) -> Result<ImageFormat, ImageError> {
     match bytes.len() {
         0 => return Err(ImageError::Empty),
@@ -136,24 +139,27 @@ fn check(bytes: &[u8]) -> Result<ImageFormat, ImageError> {
         image::guess_format(bytes).ok().filter(ImageFormat::reading_enabled).ok_or(ImageError::Format)?;
     let (width, height) = decoder(bytes, format)?.dimensions();
     check_size(width, height)?;
-    // The decoder would fill in the rest with grey.
+    // The decoder would accept a truncated JPEG, and fill in the rest with grey.
     if format == ImageFormat::Jpeg && !has_jpeg_ending(bytes) {
         return Err(ImageError::Damaged("the file is cut short".into()));
     }
     Ok(format)
 }
 
-/// Whether the marker that ends a JPEG follows the start of its pixels. A thumbnail before them has such a marker too.
+/// Whether a JPEG has its end marker after the start of its pixel data. The segments before that are skipped, since an
+/// embedded thumbnail has an end marker of its own.
 fn has_jpeg_ending(bytes: &[u8]) -> bool {
     const START_OF_SCAN: u8 = 0xda;
+    const END_OF_IMAGE: u8 = 0xd9;
     let mut rest = &bytes[2..];
     while let [0xff, kind, high, low, ..] = *rest
         && kind != START_OF_SCAN
     {
+        // A marker may be preceded by any number of 0xff bytes as padding.
         let len = if kind == 0xff { 1 } else { 2 + usize::from(u16::from_be_bytes([high, low])) };
         rest = rest.get(len..).unwrap_or_default();
     }
-    rest.windows(2).any(|pair| pair == [0xff, 0xd9])
+    rest.windows(2).any(|pair| pair == [0xff, END_OF_IMAGE])
 }
 
 fn check_size(width: u32, height: u32) -> Result<(), ImageError> {
@@ -170,6 +176,7 @@ fn damaged(error: image::ImageError) -> ImageError {
     ImageError::Damaged(error.to_string())
 }
 
+/// Blends an image onto a white background.
 fn on_white(image: DynamicImage) -> RgbImage {
     if !image.color().has_alpha() {
         return image.into_rgb8();

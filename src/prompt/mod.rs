@@ -1,4 +1,4 @@
-//! Tokens, with the images that some of them stand for.
+//! Prompts: lists of tokens in which placeholders may stand for images.
 
 #[cfg(feature = "images")]
 mod image;
@@ -93,8 +93,10 @@ pub(crate) fn span_across<'a>(
     (n_before > 0).then(|| (span, index - n_before..index - n_before + len))
 }
 
-/// Where a batch that holds `wanted` of the tokens must end, if it has room up to `limit`. A span that cannot be
-/// divided is left to the next batch, unless it comes first and fits.
+/// Where a batch that would hold the `wanted` tokens must end, so that it divides no span that has to be decoded whole.
+///
+/// Such a span is left to the next batch. But if the batch starts with it, the batch grows to hold it, provided that it
+/// ends by `limit`.
 pub(crate) fn end_of_batch(
     tokens: &[Token],
     spans: &[Arc<Span>],

@@ -1,4 +1,4 @@
-//! A run of embeddings that a model reads in place of tokens.
+//! Spans: runs of embeddings that a model reads in place of tokens, and the ids that stand for them.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock, Weak};
@@ -10,18 +10,25 @@ use serde::{Deserialize, Serialize};
 use crate::{Result, Token};
 
 /// The placeholders that are in use anywhere in the process.
-static IN_USE: Mutex<BTreeMap<Token, Record>> = Mutex::new(BTreeMap::new());
+static IN_USE: Mutex<BTreeMap<Token, Registration>> = Mutex::new(BTreeMap::new());
 
-/// A placeholder, with what it stands for. To compare that through an `Arc` could drop the last one under the lock.
-type Record = (Hash, SpanShape, Weak<Placeholder>);
+/// A placeholder that is in use.
+///
+/// The digest and the shape are copied here so that they can be compared without upgrading `placeholder`. The upgraded
+/// `Arc` might be the last, and dropping it while [`IN_USE`] is locked would deadlock.
+struct Registration {
+    digest: Hash,
+    shape: SpanShape,
+    placeholder: Weak<Placeholder>,
+}
 
-/// How a span lies in a sequence. Saved sequences hold these fields by name.
+/// How a span lies in a sequence. The names of these fields are part of the format of saved sequences.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct SpanShape {
     pub n_tokens: usize,
     /// With M-RoPE the embeddings form a grid this wide, and all have the same position in time.
     pub n_columns: Option<usize>,
-    /// Otherwise each embedding attends to the whole span, which must then be in one pass.
+    /// Whether each embedding attends only to earlier ones. If not, the whole span must be decoded in one pass.
     pub is_causal: bool,
 }
 
@@ -31,39 +38,44 @@ impl SpanShape {
         self.n_columns.map_or(self.n_tokens, |n_columns| n_columns.max(self.n_tokens.div_ceil(n_columns)))
     }
 
-    /// Whether a cache can be cut back to any part of it.
+    /// Whether a cache can be truncated in the middle of the span.
     pub(crate) fn can_be_cut(self) -> bool {
         self.is_causal && self.n_columns.is_none()
     }
 }
 
-/// The id that stands for a span's embeddings. Nothing else gets it while a prompt or a sequence holds this.
+/// The id that stands for a span's embeddings. No other span gets the id while a prompt or a sequence holds this value.
 pub(crate) struct Placeholder {
     pub token: Token,
-    /// Of all that decides the embeddings.
+    /// A hash of everything that determines the embeddings.
     pub digest: Hash,
     pub shape: SpanShape,
 }
 
 impl Placeholder {
+    /// The lowest id of a placeholder. Every vocabulary's ids are below it.
     pub(crate) const FIRST: Token = 1 << 31;
 
-    /// The placeholder that is in use for this digest, or else a new one.
+    /// The placeholder that is in use for this digest and shape, or else a new one. Its id comes from the digest, or is
+    /// the next free id after that.
     pub(crate) fn of(digest: Hash, shape: SpanShape) -> Arc<Self> {
         let mut token =
             Token::from_le_bytes(*digest.as_bytes().first_chunk().expect("a digest has 32 bytes"));
         let mut in_use = IN_USE.lock();
         loop {
             token |= Self::FIRST;
-            let Some((other, its_shape, holder)) = in_use.get(&token) else {
+            let Some(other) = in_use.get(&token) else {
                 let placeholder = Arc::new(Self { token, digest, shape });
-                in_use.insert(token, (digest, shape, Arc::downgrade(&placeholder)));
+                in_use
+                    .insert(token, Registration { digest, shape, placeholder: Arc::downgrade(&placeholder) });
                 return placeholder;
             };
-            match ((*other, *its_shape) == (digest, shape)).then(|| holder.upgrade()).flatten() {
-                Some(placeholder) => return placeholder,
-                None => token = token.wrapping_add(1),
+            if (other.digest, other.shape) == (digest, shape)
+                && let Some(placeholder) = other.placeholder.upgrade()
+            {
+                return placeholder;
             }
+            token = token.wrapping_add(1);
         }
     }
 }
@@ -82,12 +94,12 @@ pub(crate) struct Span {
     pub placeholder: Arc<Placeholder>,
     /// The loaded model that the embeddings are for.
     pub model_id: u64,
-    /// It holds the image, and is dropped once it has run.
+    /// Computes the embeddings. It holds the image, so it is dropped once it has succeeded.
     encode: Mutex<Option<Encode>>,
     embeddings: OnceLock<Vec<f32>>,
 }
 
-// A panic while it is encoded leaves it as it was.
+// A panic during encoding leaves the span unchanged.
 impl std::panic::UnwindSafe for Span {}
 impl std::panic::RefUnwindSafe for Span {}
 
@@ -112,7 +124,7 @@ impl Span {
         self.embeddings.get().is_some()
     }
 
-    /// One row for each token.
+    /// The embeddings, one row for each token. The first call computes them.
     pub(crate) fn embeddings(&self) -> Result<&[f32]> {
         let mut encode = self.encode.lock();
         let encoded = encode.as_mut().map(|encode| encode()).transpose()?;

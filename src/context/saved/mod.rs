@@ -5,10 +5,10 @@ mod file;
 use std::path::Path;
 
 use self::file::{Header, SavedDraw, SavedGap, SavedModel, SavedSpan};
-use super::sequence::{Draw, Sequence};
+use super::sequence::{Sequence, StatefulDraw};
 use super::transcript::{Gap, PlacedSpan, Transcript};
 use super::{Checkpoint, Context};
-use crate::engine::{AdapterNames, Identity};
+use crate::engine::{AdapterNames, Identity, MAX_TOKENS};
 use crate::prompt::Placeholder;
 use crate::samplers::require_tokens;
 use crate::{Error, LoadError, Result, Token};
@@ -32,7 +32,7 @@ impl Context {
             digest: placeholder.digest.to_string(),
             shape: placeholder.shape,
         };
-        let draw = |Draw { position, token, sampler, state }| SavedDraw {
+        let draw = |StatefulDraw { position, token, sampler, state }| SavedDraw {
             position,
             token,
             sampler: sampler.into_owned(),
@@ -57,10 +57,10 @@ impl Context {
         file::write(path.as_ref(), &header, &memory)
     }
 
-    /// Makes any sequence the one that [`save`](Self::save) wrote, and returns its pending tokens.
+    /// Replaces a sequence with the one that [`save`](Self::save) wrote to a file, and returns its pending tokens.
     ///
-    /// To go on as it would have, give it the same chain again, and a new constraint of the same grammar. That catches
-    /// up with the output by itself.
+    /// For the sequence to go on as it would have, give it the same chain again, and a new constraint of the same
+    /// grammar. The constraint catches up with the saved output by itself.
     ///
     /// # Errors
     /// [`Error::Io`]. [`Error::Load`] if the file is damaged or newer, or was saved with another model, other
@@ -77,7 +77,7 @@ impl Context {
         self.restore(seq, &checkpoint).map(|()| pending)
     }
 
-    /// The sequence in a file, under whatever adapters made it, and its pending tokens.
+    /// Reads a saved sequence and its pending tokens. It is checked against the model, but not against the adapters.
     pub(crate) fn read_saved(&self, path: &Path) -> Result<(Checkpoint, Vec<Token>)> {
         let (mut header, memory) = file::read(path)?;
         let refused = |source| Error::Load { path: path.into(), source };
@@ -99,6 +99,7 @@ fn mismatch(what: &str, saved: impl ToString, found: impl ToString) -> LoadError
     LoadError::Mismatch { what: what.to_owned(), saved: saved.to_string(), found: found.to_string() }
 }
 
+/// Checks that a file was saved with the same model and settings as `ours`.
 fn check_origin(Header { model, settings, .. }: &Header, ours: &Identity) -> Result<(), LoadError> {
     if model.fingerprint != ours.fingerprint {
         let describe = |name, fingerprint| format!("{name} ({fingerprint:.8})");
@@ -118,17 +119,17 @@ fn check_origin(Header { model, settings, .. }: &Header, ours: &Identity) -> Res
     Ok(())
 }
 
-/// The sequence and its history, unless the header contradicts itself.
+/// Rebuilds a sequence and its history. `None` if the header contradicts itself.
 fn sequence_of(header: Header) -> Option<(Sequence, Vec<Token>)> {
     let span = |SavedSpan { start, digest, shape }| {
-        let is_sound = (1..1 << 24).contains(&shape.n_tokens)
+        let is_sound = (1..MAX_TOKENS).contains(&shape.n_tokens)
             && shape.n_columns.is_none_or(|n| (1..=shape.n_tokens).contains(&n));
         Some(PlacedSpan {
             start,
             placeholder: Placeholder::of(digest.parse().ok().filter(|_| is_sound)?, shape),
         })
     };
-    let draw = |SavedDraw { position, token, sampler, state }| Draw {
+    let draw = |SavedDraw { position, token, sampler, state }| StatefulDraw {
         position,
         token,
         sampler: sampler.into(),
