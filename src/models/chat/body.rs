@@ -27,24 +27,24 @@ pub struct RequestBody {
     pub conversation: Conversation,
     /// The sampling fields, as [`SamplingParams::from_body`] reads them.
     pub params: SamplingParams,
-    /// Every other field, such as `model`, `stream` or a plain `prompt`, for the host to use or refuse. One inside
-    /// another has its path as its name, as in `messages[0].cache_control`.
+    /// Every other field, such as `model`, `stream` or a plain `prompt`, for the host to use or refuse. A nested field
+    /// is named by its path, as in `messages[0].cache_control`.
     pub unused: Map<String, Value>,
 }
 
 impl RequestBody {
-    /// Reads a JSON object, which may start with a byte-order mark. `null` is the same as absent.
+    /// Reads a JSON object, which may start with a byte-order mark. A field that is `null` counts as absent.
     ///
     /// # Errors
-    /// [`Error::Params`], which names the field, if one is malformed or asks for something that is not supported,
-    /// such as audio, or an image by its address. [`Error::Invalid`] if one is out of range, and [`Error::Grammar`] if the answer's schema or
-    /// grammar is refused.
+    /// [`Error::Params`], which names the field, if a field is malformed or asks for something unsupported, such as
+    /// audio or an image to download. [`Error::Invalid`] if a value is out of range, and [`Error::Grammar`] if the
+    /// answer's schema or grammar is refused.
     pub fn from_json(text: &str) -> Result<Self> {
         Self::read(text, false)
     }
 
-    /// As [`from_json`](Self::from_json), but what cannot be enforced of the answer's and the tools' schemas is left
-    /// out, and listed in [`Grammar::relaxations`] and [`Turn::relaxations`](super::Turn::relaxations).
+    /// As [`from_json`](Self::from_json), but ignores the parts of the answer's and the tools' schemas that cannot be
+    /// enforced. They are listed in [`Grammar::relaxations`] and [`Turn::relaxations`](super::Turn::relaxations).
     ///
     /// # Errors
     /// As [`from_json`](Self::from_json).
@@ -53,7 +53,7 @@ impl RequestBody {
     }
 
     fn read(text: &str, is_lenient: bool) -> Result<Self> {
-        let mut reader = Reader { body: Fields::parse(text)?, unused: Map::new(), is_lenient };
+        let mut reader = BodyReader { body: Fields::parse(text)?, unused: Map::new(), is_lenient };
         let params = SamplingParams::take_from(&mut reader.body, &mut reader.unused)?;
         let conversation = reader.conversation()?;
         reader.body.leave(&mut reader.unused);
@@ -61,13 +61,14 @@ impl RequestBody {
     }
 }
 
-struct Reader {
+/// Takes a conversation's fields out of `body`, and collects in `unused` the nested fields that it does not know.
+struct BodyReader {
     body: Fields,
     unused: Map<String, Value>,
     is_lenient: bool,
 }
 
-impl Reader {
+impl BodyReader {
     fn conversation(&mut self) -> Result<Conversation> {
         let messages =
             self.body.list("messages")?.into_iter().map(|message| Message::read(message, &mut self.unused));
@@ -81,13 +82,13 @@ impl Reader {
         conversation.variables = self.body.take("chat_template_kwargs")?.unwrap_or_default();
         self.reasoning(&mut conversation)?;
 
-        // As llama.cpp does, go on from an assistant's last message unless the body says otherwise.
+        // As in llama.cpp, a last message from the assistant is continued unless the body says otherwise.
         let opens_turn = self.body.take::<bool>("add_generation_prompt")?;
-
-        let goes_on = opens_turn != Some(true) && conversation.can_go_on();
-        conversation.continue_final_message = self.body.take("continue_final_message")?.unwrap_or(goes_on);
+        let continues = opens_turn != Some(true) && conversation.can_continue();
+        conversation.continue_final_message = self.body.take("continue_final_message")?.unwrap_or(continues);
         if opens_turn == Some(conversation.continue_final_message) {
-            let rule = "the prompt must either open the assistant's turn, or go on from the assistant's last message";
+            let rule = "the prompt must either open the assistant's turn, \
+                        or go on from the assistant's last message";
             return Err(self.body.error("add_generation_prompt", rule));
         }
         conversation.check().map(|()| conversation)
@@ -141,7 +142,7 @@ impl Reader {
             budget => budget.and_then(|budget| budget.try_into().ok()),
         };
 
-        // ollama's `think` is a switch or an effort.
+        // ollama's `think` is either a boolean or a level of effort.
         let (mut thinks, mut effort) = (None, self.body.take::<String>("reasoning_effort")?);
         match self.body.take("think")? {
             Some(Value::Bool(think)) => thinks = Some(think),
@@ -152,8 +153,12 @@ impl Reader {
             None => {}
         }
         conversation.separate_reasoning |= thinks == Some(true);
-        if effort.take_if(|effort| effort == "none").is_some() && thinks.replace(false) == Some(true) {
-            return Err(self.body.error("reasoning_effort", "`think` is on"));
+        // An effort of "none" switches thinking off, and is not passed on to the template.
+        if effort.as_deref() == Some("none") {
+            if thinks == Some(true) {
+                return Err(self.body.error("reasoning_effort", "`think` is on"));
+            }
+            (thinks, effort) = (Some(false), None);
         }
         for (name, value) in
             [("enable_thinking", thinks.map(Value::from)), ("reasoning_effort", effort.map(Value::from))]
@@ -169,7 +174,7 @@ impl Reader {
         Ok(())
     }
 
-    /// The one grammar that the body gives for the answer, in any program's field.
+    /// The grammar for the answer. Each server has its own fields for this, and a body may use only one of them.
     fn answer(&mut self) -> Result<Option<Grammar>> {
         let mut vllm = self.body.object("structured_outputs")?.unwrap_or_default();
         let any_object = || json!({"type": "object"});
@@ -212,6 +217,7 @@ impl Reader {
         grammars.pop().transpose()
     }
 
+    /// The schema in OpenAI's `response_format`, unless that asks for plain text.
     fn response_format(&mut self) -> Result<Option<Value>> {
         let Some(mut format) = self.body.object("response_format")? else { return Ok(None) };
         let schema = match format.require::<String>("type")?.as_str() {
@@ -220,8 +226,8 @@ impl Reader {
             "json_schema" => Some(match format.object("json_schema")? {
                 Some(mut wrapper) => {
                     // The name is only a label, and the output is always strict.
-                    let (_, _): (Option<String>, Option<bool>) =
-                        (wrapper.take("name")?, wrapper.take("strict")?);
+                    wrapper.take::<String>("name")?;
+                    wrapper.take::<bool>("strict")?;
                     let schema = wrapper.require("schema")?;
                     wrapper.leave_unless_empty(&mut self.unused);
                     schema
@@ -238,7 +244,7 @@ impl Reader {
         Ok(schema)
     }
 
-    /// vLLM also takes a schema as text.
+    /// The grammar for a JSON Schema. The schema may be a string of JSON, as vLLM allows.
     fn schema(&self, schema: &Value) -> Result<Grammar> {
         let text = schema.as_str().map_or_else(|| schema.to_string(), str::to_owned);
         let read =

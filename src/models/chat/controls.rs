@@ -1,4 +1,4 @@
-//! The names of control tokens: finding them in a text, and keeping them out of one.
+//! Finds the names of control tokens in a text, and disguises untrusted text so that it cannot spell one.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::RangeInclusive;
@@ -9,21 +9,24 @@ use crate::{Error, Model, Result, Token, TokenKind, Vocabulary};
 /// Unicode's two planes for private use.
 pub(super) const PRIVATE: RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
 
+/// A set of tokens that can be found by name in a text, such as `<|im_start|>`.
 #[derive(Clone, Default)]
 pub(super) struct Controls {
     tokens: HashMap<String, Token>,
+    /// The lengths in bytes that the names have.
     lengths: BTreeSet<usize>,
     /// The characters that start or end a name.
     edges: BTreeSet<char>,
 }
 
-pub(super) enum Piece<'a> {
+/// A run of text, or one token's name, from [`Controls::split`].
+pub(super) enum Segment<'a> {
     Text(&'a str),
     Control(Token),
 }
 
 impl Controls {
-    /// The model's control tokens, and the other tokens whose text `is_marker`.
+    /// The model's control tokens, and every other token whose text `is_marker` accepts.
     pub fn new(model: &Model, is_marker: impl Fn(&str) -> bool) -> Self {
         let mut controls = Self::default();
         for (token, name, _) in model.vocabulary().iter() {
@@ -38,47 +41,49 @@ impl Controls {
     }
 
     /// The names in `text`, and the runs of text between them.
-    pub fn split<'a>(&self, mut text: &'a str) -> impl Iterator<Item = Piece<'a>> {
+    pub fn split<'a>(&self, mut text: &'a str) -> impl Iterator<Item = Segment<'a>> {
         std::iter::from_fn(move || {
             if let Some((token, len)) = self.longest_at(text) {
                 text = &text[len..];
-                return Some(Piece::Control(token));
+                return Some(Segment::Control(token));
             }
             let next = text.char_indices().find(|&(start, _)| self.longest_at(&text[start..]).is_some());
             let run;
             (run, text) = text.split_at(next.map_or(text.len(), |(start, _)| start));
-            (!run.is_empty()).then_some(Piece::Text(run))
+            (!run.is_empty()).then_some(Segment::Text(run))
         })
     }
 
     pub fn tokens_in(&self, text: &str) -> impl Iterator<Item = Token> {
         self.split(text).filter_map(|piece| match piece {
-            Piece::Control(token) => Some(token),
-            Piece::Text(_) => None,
+            Segment::Control(token) => Some(token),
+            Segment::Text(_) => None,
         })
     }
 
+    /// `text` as output: a token for each name in it, and bytes for the rest.
     pub fn units(&self, text: &str) -> Literal {
         let units = self.split(text).map(|piece| match piece {
-            Piece::Control(token) => vec![Unit::Token(token)],
-            Piece::Text(text) => text.bytes().map(Unit::Byte).collect(),
+            Segment::Control(token) => vec![Unit::Token(token)],
+            Segment::Text(text) => text.bytes().map(Unit::Byte).collect(),
         });
         units.flatten().collect()
     }
 
+    /// Whether `token` is in the set. A control token counts even if its name is empty or not unique.
     pub fn contains(&self, token: Token, vocabulary: &Vocabulary) -> bool {
         let name = vocabulary.bytes(token).and_then(|name| str::from_utf8(name).ok());
         vocabulary.kind(token) != Some(TokenKind::Text)
             || name.and_then(|name| self.tokens.get(name)) == Some(&token)
     }
 
-    /// The token whose name starts `text`, and the name's length.
+    /// The token with the longest name that `text` starts with, and that name's length.
     pub fn longest_at(&self, text: &str) -> Option<(Token, usize)> {
         text.chars().next().filter(|first| self.edges.contains(first))?;
         self.lengths.iter().rev().find_map(|&len| Some((*self.tokens.get(text.get(..len)?)?, len)))
     }
 
-    /// Stand-ins for the names' first and last characters, chosen from those that no text holds.
+    /// A disguise whose stand-ins occur in none of `texts`, either literally or as escapes.
     pub fn disguise<'a>(&self, texts: impl Iterator<Item = &'a str> + Clone) -> Result<Disguise> {
         let used: HashSet<char> =
             texts.clone().flat_map(str::chars).filter(|c| PRIVATE.contains(c)).collect();
@@ -102,10 +107,15 @@ impl Controls {
     }
 }
 
-/// A reversible change after which no part of a text starts or ends a control token's name.
+/// A reversible substitution that keeps a text from starting or ending a control token's name.
+///
+/// Each character that starts or ends some name is replaced by a stand-in, which is a private-use character.
 pub(super) struct Disguise {
+    /// The stand-in for each such character.
     hidden: HashMap<char, char>,
+    /// The inverse of `hidden`.
     shown: HashMap<char, char>,
+    /// One more unused character, for [`apply_with_mark`](Self::apply_with_mark).
     mark: char,
 }
 
@@ -114,7 +124,8 @@ impl Disguise {
         translate(text, &self.hidden)
     }
 
-    /// As [`apply`](Self::apply), with a mark after the first visible character. No name can then hold the text.
+    /// As [`apply`](Self::apply), and inserts the mark after the first visible character. The text then cannot be the
+    /// middle of a name either.
     pub fn apply_with_mark(&self, text: &str) -> String {
         let mut text = self.apply(text);
         if let Some((at, first)) = text.char_indices().find(|(_, c)| !c.is_whitespace()) {
@@ -127,6 +138,7 @@ impl Disguise {
         escapes(self.mark).iter().fold(text.replace(self.mark, ""), |text, escape| text.replace(escape, ""))
     }
 
+    /// Undoes the disguise, also where the template has written a stand-in as an escape.
     pub fn remove(&self, text: &str) -> String {
         let text = translate(&self.remove_marks(text), &self.shown);
         if !text.contains("\\u") {
@@ -138,15 +150,17 @@ impl Disguise {
     }
 }
 
-/// How a template writes a stand-in in ASCII-only JSON, and when it prints a list or an object.
+/// The two ways in which a template may escape a stand-in: as a surrogate pair in ASCII-only JSON, and as `\u{f0000}`
+/// when it prints a list or an object.
 fn escapes(stand_in: char) -> [String; 2] {
     let json = stand_in.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
     [json, stand_in.escape_unicode().to_string()]
 }
 
-/// The parts of `text` that could be such escapes.
+/// The substrings of `text` that could be one of the [`escapes`] of a stand-in.
 fn escapes_in(text: &str) -> impl Iterator<Item = &str> {
-    text.match_indices("\\u").flat_map(|(at, _)| [9, 10, 12].map(|len| text.get(at..at + len))).flatten()
+    const LENGTHS: [usize; 3] = [r"\u{f0000}".len(), r"\u{100000}".len(), r"\udb80\udc00".len()];
+    text.match_indices("\\u").flat_map(|(at, _)| LENGTHS.map(|len| text.get(at..at + len))).flatten()
 }
 
 fn translate(text: &str, table: &HashMap<char, char>) -> String {

@@ -8,7 +8,7 @@ use super::{Message, Role, Tool, ToolChoice};
 use crate::constraint::Grammar;
 use crate::{Error, Result};
 
-/// The variables and functions that the library sets.
+/// The template variables and functions that the library sets, and that a conversation may therefore not override.
 const RESERVED: [&str; 10] = [
     "messages",
     "tools",
@@ -24,35 +24,35 @@ const RESERVED: [&str; 10] = [
 
 /// Messages, and what is asked of the assistant's next [turn](super::ChatTemplate::turn).
 ///
-/// All of it may come from anyone: nothing in it becomes a control token.
+/// It is safe to fill from untrusted input: nothing in it becomes a control token.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Conversation {
     /// What was said so far.
     pub messages: Vec<Message>,
-    /// What the model may call.
+    /// The tools that the model may call.
     pub tools: Vec<Tool>,
-    /// Whether it must.
+    /// Whether the model must call a tool, and which.
     pub tool_choice: ToolChoice,
-    /// Whether one turn may hold several calls, where the template can show that. Default: yes.
+    /// Whether one turn may hold several calls, if the template supports that. On by default.
     pub parallel_tool_calls: bool,
-    /// Leaves out what cannot be enforced of the tools' schemas, and lists it in
-    /// [`Turn::relaxations`](super::Turn::relaxations).
+    /// Whether to ignore the parts of the tools' schemas that cannot be enforced, instead of refusing them. They are
+    /// then listed in [`Turn::relaxations`](super::Turn::relaxations).
     pub lenient_schemas: bool,
-    /// The grammar of the answer. Reasoning may come before it, and calls in its place.
+    /// A grammar that the answer must match. The model may still reason first, or call tools instead of answering.
     pub answer: Option<Grammar>,
-    /// Keeps reasoning out of the text. Tools and a grammar for the answer do so too.
+    /// Whether to report reasoning separately from the text. This is implied by `tools` and by `answer`.
     pub separate_reasoning: bool,
     /// Closes the reasoning after this many tokens.
     pub reasoning_budget: Option<usize>,
-    /// Goes on from the last message, which is the assistant's, instead of starting a new one.
+    /// Whether to continue the last message, which must be the assistant's, instead of starting a new one.
     pub continue_final_message: bool,
     /// More variables for the template, such as `enable_thinking`. They override the template's own.
     pub variables: Map<String, Value>,
 }
 
 impl Conversation {
-    /// These messages, and no tools.
+    /// A conversation with these messages and no tools.
     pub fn new(messages: impl Into<Vec<Message>>) -> Self {
         Self {
             messages: messages.into(),
@@ -73,12 +73,12 @@ impl Conversation {
         self.messages.iter().any(|message| !message.image_offsets().is_empty())
     }
 
-    /// Whether there are tools, or were calls.
+    /// Whether the conversation offers tools, or has calls in its history.
     pub(super) fn involves_tools(&self) -> bool {
         !self.tools.is_empty() || self.messages.iter().any(|message| !message.tool_calls.is_empty())
     }
 
-    /// Whether every template takes it as it is.
+    /// Whether any template can take the conversation as it is, so that the template's habits need not be learned.
     pub(super) fn is_plain(&self) -> bool {
         let is_plain =
             |message: &Message| message.role != Role::Developer && message.reasoning_content.is_none();
@@ -98,15 +98,17 @@ impl Conversation {
         matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
     }
 
-    pub(super) fn can_go_on(&self) -> bool {
+    /// Whether the last message is one that the model could continue.
+    pub(super) fn can_continue(&self) -> bool {
         self.messages.last().is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty())
     }
 
-    /// The message to go on from.
+    /// The message that the model is asked to continue, if any.
     pub(super) fn continued(&self) -> Option<&Message> {
         self.messages.last().filter(|_| self.continue_final_message)
     }
 
+    /// Refuses bad tool names, reserved variables, and fields that contradict each other.
     pub(super) fn check(&self) -> Result<()> {
         let mut names = HashSet::new();
         for name in self.tools.iter().map(Tool::name) {
@@ -141,7 +143,7 @@ impl Conversation {
             }
         }
 
-        if self.continue_final_message && !self.can_go_on() {
+        if self.continue_final_message && !self.can_continue() {
             let rule = "the last message must be the assistant's, and have no calls";
             return Err(Error::invalid("continue_final_message", true, rule));
         }

@@ -1,4 +1,7 @@
-//! Hands a conversation to a template in the shape that this template understands.
+//! Adapts a conversation to the shape that a particular template expects.
+//!
+//! Templates differ in which roles and fields they read, and in what they refuse. These differences are a template's
+//! *habits*. `format::probe` finds them by trial, and this module applies them.
 
 use serde_json::{Map, Value, json};
 
@@ -8,43 +11,48 @@ use crate::dumps::Dumps;
 use crate::generate::ToolCall;
 use crate::{Error, Result};
 
-/// Applied to every string that is not the library's own.
+/// A function that is applied to every untrusted string before the template sees it, to record or disguise it.
 pub(super) type Guard<'a> = &'a dyn Fn(&str) -> String;
 
-/// Where a template departs from `transformers`' conventions. The default is a template that does not.
+/// The ways in which a template departs from the conventions of `transformers`. The default is a template that follows
+/// them.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Habits {
+    /// The template supports the `developer` role. Otherwise such messages are given as `system`.
     pub knows_developer: bool,
+    /// The template drops or refuses system messages.
     pub lacks_system: bool,
-    /// It drops or refuses any system message but the first.
+    /// The template drops or refuses any system message but the first.
     pub has_one_system: bool,
-    /// What it calls a message's reasoning, if not `reasoning_content`.
+    /// The field from which the template reads a message's reasoning. `None` means `reasoning_content`.
     pub reasoning_field: Option<&'static str>,
-    /// It refuses an assistant's message that has no such field.
+    /// The template refuses an assistant's message that has no reasoning field.
     pub needs_reasoning: bool,
-    /// It refuses a message that has calls, text and reasoning.
+    /// The template refuses a message that has calls, text and reasoning all at once.
     pub lacks_text_beside_reasoning: bool,
 
-    /// It does not show the tools, so we describe them, with this example of a call.
+    /// Set if the template does not show the tools. We then describe them in the system message, with this example of a
+    /// call.
     pub example_call: Option<String>,
-    /// It fails on a tool that has no description or no parameters.
+    /// The template fails on a tool that has no description or no parameters.
     pub needs_complete_tools: bool,
-    /// It fails on a parameter that has no description.
+    /// The template fails on a parameter that has no description.
     pub needs_described_parameters: bool,
-    /// It reads the tools as text from `functions`, and the time from `datetime`.
+    /// The template reads the tools as JSON text from the variable `functions`, and the date from `datetime`.
     pub reads_functions: bool,
 
-    /// It does not show calls, so we write them into the message's text.
+    /// Set if the template does not show calls. We then write them into the message's text, in this style.
     pub writer: Option<CallWriter>,
-    /// It does not show results, so they go to the model as a user's message.
+    /// The template does not show the results of tools, so they are given as a user's message.
     pub lacks_results: bool,
     pub arguments: ArgumentsAs,
     pub beside_calls: TextBesideCalls,
-    pub ids: Ids,
-    /// It shows only one call of a message, or refuses more.
+    pub ids: IdStyle,
+    /// The template shows only the first call of a message, or refuses a message with several.
     pub has_single_calls: bool,
 }
 
+/// Whether a template wants a call's arguments as an object or as JSON text.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum ArgumentsAs {
     #[default]
@@ -52,7 +60,7 @@ pub(super) enum ArgumentsAs {
     Text,
 }
 
-/// What the content of a message must be, for its calls to be shown.
+/// What a message's content must be for the template to show the message's calls.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum TextBesideCalls {
     #[default]
@@ -61,18 +69,19 @@ pub(super) enum TextBesideCalls {
     Null,
 }
 
+/// The form that a template requires of a call's id.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Ids {
+pub(super) enum IdStyle {
     #[default]
     Any,
     /// Nine letters and digits.
     Short,
-    /// `functions.NAME:INDEX`, which is all that the template shows of the name.
+    /// `functions.NAME:INDEX`. Such a template shows the tool's name only through the id.
     Named,
 }
 
 impl Habits {
-    /// The template's variables for the tools of `conversation`, and for `messages`.
+    /// The template variables that hold `messages` and the tools of `conversation`.
     pub(super) fn variables(
         &self,
         conversation: &Conversation,
@@ -104,8 +113,8 @@ impl Habits {
         Ok(variables)
     }
 
-    /// `messages`, with their instructions where the template shows them, and results in the order of their calls.
-    /// Most templates show no ids, so that order is all that pairs them.
+    /// Joins the leading system messages if the template shows only one, and sorts results into the order of their
+    /// calls. Most templates show no ids, so only that order tells the model which result belongs to which call.
     fn arranged(&self, messages: &[Message]) -> Result<Vec<Message>> {
         let mut arranged = Vec::<Message>::new();
         for (i, message) in messages.iter().enumerate() {
@@ -130,6 +139,7 @@ impl Habits {
         Ok(arranged)
     }
 
+    /// The messages as JSON, with the roles and fields that the template reads.
     fn messages(&self, messages: &[Message], involves_tools: bool, guard: Guard<'_>) -> Result<Vec<Value>> {
         let (mut shown, mut ids) = (Vec::<Value>::new(), CallIds { style: self.ids, ..CallIds::default() });
         for (i, message) in messages.iter().enumerate() {
@@ -169,6 +179,7 @@ impl Habits {
         Ok(shown)
     }
 
+    /// Adds the calls of `message` to `value`, which is its JSON. `index` is the message's position, for errors.
     fn add_calls<'m>(
         &self,
         value: &mut Value,
@@ -216,7 +227,8 @@ impl Habits {
         Ok(())
     }
 
-    /// Adds `instructions` to the system message, or puts them before the user's first words.
+    /// Appends `instructions` to the system message, and creates that message if needed. If the template has no system
+    /// role, both go at the start of the user's first message.
     fn instruct(&self, messages: &mut Vec<Value>, mut instructions: String) {
         let is_system = |message: &Value| message["role"] == "system" || message["role"] == "developer";
         let mut system = json!({"role": Role::System});
@@ -234,10 +246,10 @@ impl Habits {
     }
 }
 
-/// Gives calls and their results the ids that a template needs. ollama's have none.
+/// Gives calls and their results matching ids in the style that a template needs. Calls from ollama have no ids at all.
 #[derive(Default)]
 struct CallIds<'m> {
-    style: Ids,
+    style: IdStyle,
     n_calls: usize,
     /// The calls that have no result yet, each with its id for the template.
     open: Vec<(&'m ToolCall, String)>,
@@ -246,7 +258,7 @@ struct CallIds<'m> {
 impl<'m> CallIds<'m> {
     fn of_call(&mut self, call: &'m ToolCall, guard: Guard<'_>) -> String {
         let id = match self.style {
-            Ids::Named => format!("functions.{}:{}", guard(&call.name), self.n_calls),
+            IdStyle::Named => format!("functions.{}:{}", guard(&call.name), self.n_calls),
             _ if call.id.is_empty() => short_id(&self.n_calls.to_string()),
             _ => self.fitted(&call.id, guard),
         };
@@ -255,6 +267,8 @@ impl<'m> CallIds<'m> {
         id
     }
 
+    /// The id of the call that `result` answers. A result without an id answers the earliest open call, of the same
+    /// tool if the result names one.
     fn of_result(&mut self, result: &Message, guard: Guard<'_>) -> Option<String> {
         let is_answered = |(call, _): &(&ToolCall, _)| match (&result.tool_call_id, &result.name) {
             (Some(id), _) => call.id == *id,
@@ -266,37 +280,45 @@ impl<'m> CallIds<'m> {
         }
     }
 
+    /// `id`, or its hash if the template would refuse it.
     fn fitted(&self, id: &str, guard: Guard<'_>) -> String {
         match self.style {
-            Ids::Short if id.len() == SHORT_ID && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) => {
+            IdStyle::Short
+                if id.len() == SHORT_ID_LEN && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) =>
+            {
                 id.to_owned()
             }
-            Ids::Short => short_id(id),
-            Ids::Any | Ids::Named => guard(id),
+            IdStyle::Short => short_id(id),
+            IdStyle::Any | IdStyle::Named => guard(id),
         }
     }
 }
 
-pub(super) const SHORT_ID: usize = 9;
+pub(super) const SHORT_ID_LEN: usize = 9;
 
-/// An id that every template accepts. Ids get into prompts, so this is FNV-1a and not a hash that may change.
+/// Hashes `source` to an id that every template accepts. Ids end up in prompts and must be stable, so the hash is
+/// FNV-1a and not std's, which may change between releases.
 pub(super) fn short_id(source: &str) -> String {
     const DIGITS: &[u8] = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
-    let hash = source
-        .bytes()
-        .fold(0xcbf2_9ce4_8422_2325u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+    const FNV_OFFSET: u64 = 0xcbf2_9ce4_8422_2325;
+    const FNV_PRIME: u64 = 0x100_0000_01b3;
+    let hash = source.bytes().fold(FNV_OFFSET, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(FNV_PRIME));
     let base = DIGITS.len() as u64;
-    (0..SHORT_ID as u32).map(|place| char::from(DIGITS[(hash / base.pow(place) % base) as usize])).collect()
+    (0..SHORT_ID_LEN as u32)
+        .map(|place| char::from(DIGITS[(hash / base.pow(place) % base) as usize]))
+        .collect()
 }
 
 fn text(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
 }
 
+/// `value` as JSON on one line, spaced as Python's `json.dumps` does it.
 pub(super) fn one_line(value: &Value) -> String {
     Dumps { ensure_ascii: false, ..Dumps::default() }.write(value).expect("a value is JSON")
 }
 
+/// The instructions that present `tools` to the model, for a template that does not.
 fn describe(tools: &[Value], example: &str) -> String {
     let tools: Vec<_> = tools.iter().map(one_line).collect();
     format!(
@@ -306,7 +328,7 @@ fn describe(tools: &[Value], example: &str) -> String {
     )
 }
 
-/// `value` with `guard` applied to every string and every name in it.
+/// `value` with `guard` applied to every string and every object key in it.
 pub(super) fn guarded(value: &Value, guard: Guard<'_>) -> Value {
     match value {
         Value::String(text) => guard(text).into(),

@@ -10,7 +10,7 @@ use super::python::{self, invalid};
 
 const NAME: &str = "chat_template";
 
-/// A template comes with a downloaded model, so the steps that it may take are bounded.
+/// The most steps that a rendering may take. A template comes with a downloaded model, so it cannot be trusted to end.
 const FUEL: u64 = 50_000_000;
 
 pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
@@ -41,7 +41,8 @@ pub(super) fn render(environment: &Environment<'_>, variables: Value) -> Result<
     environment.get_template(NAME)?.render(variables)
 }
 
-/// `{% generation %}` marks the assistant's text for training, and renders its body unchanged.
+/// Rewrites `{% generation %}` blocks as `{% if true %}`. In `transformers` that tag marks the assistant's text for
+/// training, and renders its body unchanged.
 fn without_generation_tags(source: &str) -> String {
     let tags = source.split("{%").enumerate().map(|(index, part)| {
         let tag =

@@ -1,4 +1,5 @@
-//! Lists that a template can change. `transformers` forbids that, but llama.cpp allows it, and so do GGUF files.
+//! Lists that a template can modify. `transformers` forbids that, but llama.cpp allows it, so some templates in GGUF
+//! files rely on it.
 
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::python::invalid;
 
-/// Jinja's `namespace`, in which the lists that it starts with have `append` and `pop`.
+/// Jinja's `namespace` function, extended so that a list given as a keyword argument has `append` and `pop`.
 pub(super) fn namespace(
     state: &mut State<'_, '_>,
     initial: Option<Value>,
@@ -18,10 +19,9 @@ pub(super) fn namespace(
     let named = named.args().map(|name| {
         let value: Value = named.get(name)?;
         let is_list = value.kind() == ValueKind::Seq;
-        Ok((
-            name,
-            if is_list { Value::from_object(List(Mutex::new(value.try_iter()?.collect()))) } else { value },
-        ))
+        let value =
+            if is_list { Value::from_object(List(Mutex::new(value.try_iter()?.collect()))) } else { value };
+        Ok((name, value))
     });
     let named = named.collect::<Result<Vec<_>, Error>>()?;
     arguments.extend((!named.is_empty()).then(|| Kwargs::from_iter(named).into()));
@@ -52,14 +52,15 @@ impl Object for List {
     ) -> Result<Value, Error> {
         match method {
             "append" => {
-                // With a copy, a list cannot come to hold itself.
+                // The item is copied deeply, so that a list can never contain itself.
                 let (item,): (&Value,) = from_args(args)?;
                 let copy = serde_json::to_value(item).map_err(invalid)?;
                 self.0.lock().push(Value::from(Serde(copy)));
                 Ok(Value::from(()))
             }
             "pop" => {
-                let ((index,), mut items): ((Option<usize>,), _) = (from_args(args)?, self.0.lock());
+                let (index,): (Option<usize>,) = from_args(args)?;
+                let mut items = self.0.lock();
                 let index = index.or(items.len().checked_sub(1)).filter(|&index| index < items.len());
                 Ok(items.remove(index.ok_or_else(|| invalid("pop index out of range"))?))
             }

@@ -22,21 +22,21 @@ pub enum Role {
     Assistant,
     /// A tool that the model called.
     Tool,
-    /// OpenAI's newer name for the application. A template that does not know it gets [`System`](Self::System).
+    /// OpenAI's newer name for the system role. A template that does not know it gets [`System`](Self::System) instead.
     Developer,
 }
 
 impl Role {
-    /// Whether it is the application's.
+    /// Whether this role carries the application's instructions, as `System` and `Developer` do.
     pub fn instructs(self) -> bool {
         matches!(self, Self::System | Self::Developer)
     }
 }
 
-/// One turn of a conversation. All of it may come from anyone: nothing in it becomes a control token.
+/// One turn of a conversation. It is safe to fill from untrusted input: nothing in it becomes a control token.
 ///
-/// In JSON it has OpenAI's shape, as in `{"role": "user", "content": "…"}`. The content may also be null, or a
-/// list of parts. Texts in a row are joined by line breaks, and with the `images` feature an image may be a `data:` URL.
+/// In JSON it has OpenAI's shape, as in `{"role": "user", "content": "…"}`. The content may also be null, or a list of
+/// parts. Consecutive texts are joined by line breaks, and with the `images` feature an image may be a `data:` URL.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
@@ -61,7 +61,7 @@ pub struct Message {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Part {
-    /// Text, which may come from anyone.
+    /// Text, which may be untrusted.
     Text(String),
     /// An image. The template needs a [`projector`](super::ChatTemplate::projector) for it.
     #[cfg(feature = "images")]
@@ -90,20 +90,19 @@ impl From<Image> for Part {
 impl Message {
     /// A message of any role.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        let (name, reasoning_content, tool_calls, tool_call_id) = Default::default();
         Self {
             role,
             content: content.into(),
-            name,
-            reasoning_content,
-            tool_calls,
-            tool_call_id,
+            name: None,
+            reasoning_content: None,
+            tool_calls: Vec::new(),
+            tool_call_id: None,
             #[cfg(feature = "images")]
             images: Vec::new(),
         }
     }
 
-    /// A message of texts and images. Texts in a row are joined by line breaks.
+    /// A message of texts and images. Consecutive texts are joined by line breaks.
     pub fn from_parts(role: Role, parts: impl IntoIterator<Item = Part>) -> Self {
         let (mut message, mut separator) = (Self::new(role, ""), "");
         for part in parts {
@@ -122,7 +121,7 @@ impl Message {
         message
     }
 
-    /// Where its images stand in `content`.
+    /// The byte offset in `content` of each image.
     pub(super) fn image_offsets(&self) -> Vec<usize> {
         #[cfg(feature = "images")]
         return self.images.iter().map(|&(offset, _)| offset).collect();
@@ -130,19 +129,22 @@ impl Message {
         Vec::new()
     }
 
-    /// Its content in JSON: a string, or with images a list of parts. `None` if an image is out of place.
+    /// The content in JSON: a string, or a list of parts if there are images. `None` if the images' offsets are out of
+    /// order, or not between characters.
     fn content_json(&self) -> Option<Value> {
         #[cfg(feature = "images")]
         if !self.images.is_empty() {
             let (mut parts, mut start) = (Vec::new(), 0);
             let images = self.images.iter().map(|(offset, image)| (*offset, Some(image)));
             for (offset, image) in images.chain([(self.content.len(), None)]) {
-                let text = self.content.get(std::mem::replace(&mut start, offset)..offset)?;
-                parts.extend((!text.is_empty()).then(|| json!({"type": "text", "text": text})));
-                parts
-                    .extend(image.map(
-                        |image| json!({"type": "image_url", "image_url": {"url": image.to_data_url()}}),
-                    ));
+                let text = self.content.get(start..offset)?;
+                start = offset;
+                if !text.is_empty() {
+                    parts.push(super::parts::text_part(text));
+                }
+                if let Some(image) = image {
+                    parts.push(json!({"type": "image_url", "image_url": {"url": image.to_data_url()}}));
+                }
             }
             return Some(parts.into());
         }
@@ -172,7 +174,7 @@ impl Message {
     /// Reads a message, and adds the fields that it does not know to `unused`.
     pub(super) fn read(mut fields: Fields, unused: &mut Map<String, Value>) -> Result<Self> {
         let role = fields.require("role")?;
-        // ollama lists images apart, and they come before the text.
+        // ollama lists a message's images in a field of their own. They come before the text.
         let images = fields.take::<Vec<String>>("images")?.unwrap_or_default();
         let mut parts =
             images.iter().map(|url| read_image(&fields, "images", url)).collect::<Result<Vec<_>>>()?;
@@ -236,7 +238,7 @@ fn read_image(fields: &Fields, name: &str, _url: &str) -> Result<Part> {
 
 fn read_call(mut call: Fields, unused: &mut Map<String, Value>) -> Result<ToolCall> {
     let mut function = call.function()?;
-    // ollama gives the object itself.
+    // OpenAI gives the arguments as JSON text, and ollama as an object.
     let arguments = function.take("arguments")?.map_or_else(String::new, |arguments| match arguments {
         Value::String(text) => text,
         object => object.to_string(),
@@ -244,14 +246,16 @@ fn read_call(mut call: Fields, unused: &mut Map<String, Value>) -> Result<ToolCa
     let read =
         ToolCall { id: call.take("id")?.unwrap_or_default(), name: function.require("name")?, arguments };
     for mut fields in [call, function] {
-        // A stream's pieces carry the call's place, which the list now gives.
+        // A call that a client has assembled from a stream still has its `index`, which the list's order makes
+        // redundant.
         fields.take::<usize>("index")?;
         fields.leave_unless_empty(unused);
     }
     Ok(read)
 }
 
-/// A message in a binary format. Such formats may know fields only by their place, so there are always these two.
+/// A message in a binary format. Such formats may identify fields only by position, so a message always has exactly
+/// these two. One that needs more is stored as JSON, under [`PackedRole::Json`].
 #[derive(Serialize, Deserialize)]
 #[serde(rename = "Message")]
 struct Packed {

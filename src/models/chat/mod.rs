@@ -9,7 +9,8 @@
 //! # Ok::<(), ggml_sampler::Error>(())
 //! ```
 //!
-//! With tools, a [`Turn`] also keeps the output to the model's own format of calls, and splits it into its parts:
+//! With tools, a [`Turn`] also constrains the output to the model's own format for tool calls, and splits it into
+//! reasoning, text and calls:
 //!
 //! ```no_run
 //! use ggml_sampler::chat::{ChatTemplate, Conversation, Message, Tool};
@@ -57,7 +58,7 @@ use minijinja::{Environment, Value};
 pub use self::body::RequestBody;
 use self::controls::Controls;
 pub use self::conversation::Conversation;
-use self::format::Format;
+use self::format::TurnFormat;
 pub use self::message::{Message, Part, Role};
 use self::parts::{Flattened, PartHabits, StandIns};
 use self::prompt::Renderer;
@@ -70,25 +71,28 @@ use crate::{Error, Model, Prompt, Result, Token};
 #[derive(Clone)]
 pub struct ChatTemplate {
     model: Model,
-    usual: Compiled,
-    /// The template that some files have for conversations with tools, or why it does not compile.
-    for_tools: Option<Result<Compiled, String>>,
+    /// The template for every conversation that `for_tools` does not serve.
+    main: CompiledTemplate,
+    /// The separate template that some model files have for conversations with tools, or why it does not compile.
+    for_tools: Option<Result<CompiledTemplate, String>>,
     variables: BTreeMap<String, Value>,
+    /// The tokens that only the template may write, in a conversation without tools.
     controls: Controls,
     #[cfg(feature = "images")]
     projector: Option<crate::Projector>,
 }
 
+/// One Jinja template, and what has been learned about it by rendering test conversations.
 #[derive(Clone)]
-struct Compiled {
+struct CompiledTemplate {
     environment: Environment<'static>,
     source: Arc<str>,
-    /// Learned when it is first needed.
-    format: OnceLock<Arc<Format>>,
+    /// How the template writes a turn. This and `parts` are learned on first use.
+    format: OnceLock<Arc<TurnFormat>>,
     parts: OnceLock<PartHabits>,
 }
 
-impl Compiled {
+impl CompiledTemplate {
     fn new(source: &str) -> Result<Self, String> {
         let environment = jinja::compile(source).map_err(|error| error.to_string())?;
         Ok(Self { environment, source: source.into(), format: OnceLock::new(), parts: OnceLock::new() })
@@ -96,14 +100,14 @@ impl Compiled {
 }
 
 impl ChatTemplate {
-    /// The template in the model's file, and its `tool_use` template for tools if it has one.
+    /// Compiles the template in the model's file, and the file's `tool_use` template if it has one.
     ///
     /// # Errors
-    /// [`Error::ChatTemplate`] if the model has none, or it does not compile.
+    /// [`Error::ChatTemplate`] if the model has no template, or it does not compile.
     pub fn of(model: &Model) -> Result<Self> {
         let source =
             model.chat_template().ok_or_else(|| failure("the model has none; give it a plain prompt"))?;
-        let for_tools = model.metadata("tokenizer.chat_template.tool_use").map(Compiled::new);
+        let for_tools = model.metadata("tokenizer.chat_template.tool_use").map(CompiledTemplate::new);
         Ok(Self { for_tools, ..Self::new(model, source)? })
     }
 
@@ -126,7 +130,7 @@ impl ChatTemplate {
         ];
         Ok(Self {
             model: model.clone(),
-            usual: Compiled::new(source).map_err(failure)?,
+            main: CompiledTemplate::new(source).map_err(failure)?,
             for_tools: None,
             variables: variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
             controls: Controls::new(model, |_| false),
@@ -135,7 +139,7 @@ impl ChatTemplate {
         })
     }
 
-    /// Gives it the means to put images into a [`prompt`](Self::prompt) or a [`turn`](Self::turn).
+    /// Sets the projector that encodes the images of a [`prompt`](Self::prompt) or a [`turn`](Self::turn).
     ///
     /// # Errors
     /// If the projector was loaded for another model.
@@ -159,31 +163,31 @@ impl ChatTemplate {
 
     /// Sets a variable that the template reads, such as `enable_thinking`.
     ///
-    /// The value is trusted as the template is: the name of a control token in it becomes that token. What comes
-    /// from others belongs in a [`Conversation`].
+    /// The value is trusted like the template itself: the name of a control token in it becomes that token. Put
+    /// untrusted values in [`Conversation::variables`] instead.
     pub fn variable(mut self, name: &str, value: impl Into<serde_json::Value>) -> Self {
         self.variables.insert(name.to_owned(), Value::from(Serde(value.into())));
-        // It may change how the template writes a turn.
-        for compiled in self.for_tools.iter_mut().flatten().chain([&mut self.usual]) {
+        // A variable may change how the template writes a turn, so the format must be learned again.
+        for compiled in self.for_tools.iter_mut().flatten().chain([&mut self.main]) {
             compiled.format.take();
             compiled.parts.take();
         }
         self
     }
 
-    /// The prompt as text, to read. Tokenizing it would let a message forge control tokens.
+    /// The prompt as text, for display. Do not tokenize it: that would let a message forge control tokens.
     ///
     /// # Errors
-    /// [`Error::ChatTemplate`] if the template refuses the conversation, fails, or runs without end.
+    /// [`Error::ChatTemplate`] if the template refuses the conversation, fails, or takes too many steps.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
         self.prompt_text(&Conversation::new(messages))
     }
 
     /// The prompt's tokens.
     ///
-    /// Only the template writes control tokens. Unless a message tries to, the result is that of
-    /// tokenizing [`render`](Self::render)'s text whole. As in `transformers`, the prompt has a start
-    /// token only if the template writes one.
+    /// Only the template can write control tokens. Unless a message tries to forge one, the result is the same as
+    /// tokenizing the text from [`render`](Self::render). As in `transformers`, the prompt has a start token only if
+    /// the template writes one.
     ///
     /// # Errors
     /// As [`render`](Self::render) and [`Model::tokenize`].
@@ -206,7 +210,8 @@ impl ChatTemplate {
     /// As [`tokenize`](Self::tokenize), for a whole conversation.
     ///
     /// # Errors
-    /// As [`prompt_text`](Self::prompt_text) and [`Model::tokenize`]. Tokens cannot hold an image, so that is an error too.
+    /// As [`prompt_text`](Self::prompt_text) and [`Model::tokenize`]. [`Error::Invalid`] if a message has an image,
+    /// which needs [`prompt`](Self::prompt).
     pub fn prompt_tokens(&self, conversation: &Conversation) -> Result<Vec<Token>> {
         if conversation.has_images() {
             return Err(Error::invalid(
@@ -221,8 +226,8 @@ impl ChatTemplate {
     /// As [`prompt_tokens`](Self::prompt_tokens), for a conversation that may have images.
     ///
     /// # Errors
-    /// As [`prompt_text`](Self::prompt_text) and [`Model::tokenize`]; and if there is an image that is damaged, or no
-    /// projector for it.
+    /// As [`prompt_text`](Self::prompt_text) and [`Model::tokenize`]. Also if an image is damaged, or if there is an
+    /// image and the template has no projector.
     pub fn prompt(&self, conversation: &Conversation) -> Result<Prompt> {
         Ok(self.prompt_and_text(conversation)?.0)
     }
@@ -241,15 +246,16 @@ impl ChatTemplate {
         Ok(Vec::new())
     }
 
-    fn compiled(&self, conversation: &Conversation) -> Result<&Compiled> {
+    /// The template that serves `conversation`.
+    fn compiled(&self, conversation: &Conversation) -> Result<&CompiledTemplate> {
         match self.for_tools.as_ref().filter(|_| !conversation.tools.is_empty()) {
             Some(compiled) => compiled.as_ref().map_err(failure),
-            None => Ok(&self.usual),
+            None => Ok(&self.main),
         }
     }
 
     fn renderer(&self, conversation: &Conversation) -> Result<Renderer<'_>> {
-        let Compiled { environment, source, parts, .. } = self.compiled(conversation)?;
+        let CompiledTemplate { environment, source, parts, .. } = self.compiled(conversation)?;
         let with = |parts| Renderer {
             environment,
             source,
@@ -257,16 +263,18 @@ impl ChatTemplate {
             parts,
             stand_ins: StandIns::NONE,
         };
-        let ask = |content| {
+        let render_content = |content| {
             let messages = serde_json::json!([{"role": Role::User, "content": content}]);
             with(&PartHabits::USUAL).render([("messages".to_owned(), messages)].into_iter().collect(), None)
         };
-        Ok(with(parts.get_or_init(|| PartHabits::learn(ask))))
+        Ok(with(parts.get_or_init(|| PartHabits::learn(render_content))))
     }
 
-    fn format(&self, conversation: &Conversation) -> Result<Arc<Format>> {
+    /// The format of a turn. A template whose calls are not understood is an error only if `conversation` has tools or
+    /// calls.
+    fn format(&self, conversation: &Conversation) -> Result<Arc<TurnFormat>> {
         let renderer = self.renderer(conversation)?;
-        let learn = || Arc::new(Format::learn(&self.model, renderer));
+        let learn = || Arc::new(TurnFormat::learn(&self.model, renderer));
         let format = self.compiled(conversation)?.format.get_or_init(learn);
         match &format.calls {
             Err(reason) if conversation.involves_tools() => Err(Error::ToolFormat { reason: reason.clone() }),

@@ -1,8 +1,9 @@
 //! Images in messages, and templates that want a message's content as a list of parts.
 //!
-//! Up to the template, an image is a *stand-in*: a private-use character at its place in the message's text. The
-//! template gets a part of the type `image` before each, as transformers gives it. What it writes for that part is then
-//! taken out again, since the projector adds the model's markers itself.
+//! While a prompt is rendered, each image is represented by a *stand-in*: a private-use character at the image's place
+//! in the message's text. A template that supports images also gets a part of the type `image` before each stand-in, as
+//! it would from `transformers`. Whatever the template writes for that part is removed afterwards, because the
+//! projector adds the model's image markers itself.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -15,30 +16,30 @@ use super::habits::{Habits, guarded};
 use super::{Conversation, failure};
 use crate::{Error, Prompt, Result, Token};
 
-/// How an image is shown in a prompt's text if the template has no word for it. It is llama.cpp's.
-const MARKER: &str = "<__media__>";
+/// How an image is shown in a prompt's text if the template writes nothing for images. llama.cpp uses the same marker.
+const DEFAULT_IMAGE_MARKER: &str = "<__media__>";
 
 /// How a template takes the content of messages.
 #[derive(Debug, Clone)]
 pub(super) struct PartHabits {
-    /// It shows a list of parts, but loses or refuses a string.
+    /// Whether the template shows content that is a list of parts, but drops or refuses a plain string.
     needs_lists: bool,
-    /// What it writes for an image, if it does so where the image stands.
+    /// The text that the template writes in place of an image part, if any.
     image: Option<String>,
 }
 
 impl PartHabits {
-    /// It takes strings, and knows no images.
+    /// The habits of most templates, which take strings and do not support images.
     pub(super) const USUAL: Self = Self { needs_lists: false, image: None };
 
-    /// `render` gives the prompt for one message of the user's with some content.
+    /// Finds a template's habits by trial. `render` gives the prompt for one user message with the given content.
     pub(super) fn learn(render: impl Fn(Value) -> Result<String>) -> Self {
         let [before, after] = ["Zqbefore", "Zqafter"];
         let shows = |content| render(content).is_ok_and(|prompt| prompt.contains(before));
         let with_image =
             render(json!([text_part(before), {"type": "image"}, text_part(after)])).unwrap_or_default();
         let between = with_image.split_once(before).and_then(|(_, rest)| rest.split_once(after));
-        // A template that knows no parts may print the list itself.
+        // A template that does not support parts may print the list itself, `type` fields and all.
         let image = between
             .map(|(between, _)| between.trim())
             .filter(|text| !text.is_empty() && !text.contains("type"));
@@ -48,7 +49,8 @@ impl PartHabits {
         }
     }
 
-    /// Turns the content of messages into lists, where the template needs that or there is an image for it to see.
+    /// Turns a message's content into a list of parts if the template needs lists, or if the message has an image that
+    /// the template can show.
     pub(super) fn divide(&self, messages: &mut Value, stand_ins: &StandIns) {
         let is_image = |c| self.image.is_some() && stand_ins.index_of(c).is_some();
         let contents =
@@ -69,7 +71,7 @@ impl PartHabits {
         }
     }
 
-    /// Puts each stand-in in the place of what the template has written for its image.
+    /// Removes the text that the template wrote for each image, and keeps the stand-in that follows it.
     pub(super) fn merge(&self, prompt: &str, stand_ins: &StandIns) -> String {
         let mut merged = String::new();
         for (text, image) in stand_ins.split(prompt) {
@@ -82,17 +84,20 @@ impl PartHabits {
         merged
     }
 
-    /// A prompt to read, with a word for each image.
+    /// The prompt for display, with an image marker in place of each stand-in.
     pub(super) fn show(&self, prompt: &str, stand_ins: &StandIns) -> String {
-        prompt.replace(|c| stand_ins.index_of(c).is_some(), self.image.as_deref().unwrap_or(MARKER))
+        prompt.replace(
+            |c| stand_ins.index_of(c).is_some(),
+            self.image.as_deref().unwrap_or(DEFAULT_IMAGE_MARKER),
+        )
     }
 }
 
-fn text_part(text: &str) -> Value {
+pub(super) fn text_part(text: &str) -> Value {
     json!({"type": "text", "text": text})
 }
 
-/// One character for each image of a conversation. They rise.
+/// The stand-in for each image of a conversation. They are in ascending order, which allows a binary search.
 pub(super) struct StandIns(Vec<char>);
 
 impl StandIns {
@@ -102,7 +107,7 @@ impl StandIns {
         self.0.binary_search(&character).ok()
     }
 
-    /// The pieces of a text, each with the index of the image that follows it.
+    /// Splits `text` at its stand-ins. Each piece comes with the index of the image that follows it, if one does.
     fn split<'t>(&self, text: &'t str) -> impl Iterator<Item = (&'t str, Option<usize>)> {
         text.split_inclusive(|c| self.index_of(c).is_some()).map(|piece| {
             let mut before = piece.chars();
@@ -114,7 +119,7 @@ impl StandIns {
     }
 }
 
-/// A conversation whose images are stand-ins in its text.
+/// A conversation with a stand-in for each image inserted into the text of its messages.
 pub(super) struct Flattened<'a> {
     pub conversation: Cow<'a, Conversation>,
     pub stand_ins: StandIns,
@@ -163,7 +168,7 @@ impl<'a> Flattened<'a> {
         }
     }
 
-    /// The tokens of `text`, with one of `images` for each stand-in.
+    /// Tokenizes the text between stand-ins with `tokenize`, and puts the matching entry of `images` at each stand-in.
     pub(super) fn tokenize(
         &self,
         text: &str,
@@ -178,7 +183,7 @@ impl<'a> Flattened<'a> {
     }
 }
 
-/// The private-use characters in all that a template could be given of a conversation.
+/// The private-use characters that occur in any string of `conversation`. They cannot serve as stand-ins.
 fn private_characters(conversation: &Conversation) -> Result<HashSet<char>> {
     let used = RefCell::new(HashSet::new());
     let note = |text: &str| {

@@ -1,4 +1,8 @@
-//! From a conversation to its prompt, as text and as tokens.
+//! Renders a conversation as a prompt, and tokenizes it so that only the template can write control tokens.
+//!
+//! Checking each message for the names of control tokens is not enough, because templates trim, join and edit messages,
+//! and can so assemble a name that no message contains. The conversation is therefore rendered again with its strings
+//! disguised, and only the names in that rendering become control tokens.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -6,21 +10,22 @@ use std::collections::BTreeMap;
 use minijinja::value::Serde;
 use minijinja::{Environment, Value};
 
-use super::controls::{Controls, Disguise, Piece};
-use super::format::{Blocks, Format, Marker};
+use super::controls::{Controls, Disguise, Segment};
+use super::format::{Blocks, Marker, TurnFormat};
 use super::habits::{Guard, Habits, guarded};
 use super::parts::{Flattened, PartHabits, StandIns};
 use super::{ChatTemplate, Conversation, failure, jinja};
 use crate::{Error, Prompt, Result, Token, TokenKind, TokenizeFlags};
 
-/// Marks the place where a message is to go on.
-const GO_ON: &str = "Zqgoonfromhere";
+/// A made-up word that is appended to a message to be continued. The prompt is cut where it appears.
+const CONTINUE_HERE: &str = "Zqgoonfromhere";
 
-/// The words by which templates find their way through a tool's definition.
-const SCHEMA_WORDS: &str = "type function name description parameters properties required items prefixItems enum const \
-    default nullable format anyOf oneOf allOf additionalProperties $ref $defs string number integer boolean array object null";
+/// The keys and values that templates look for in a tool's definition. Marking them would change what is rendered.
+const SCHEMA_WORDS: &str = "type function name description parameters properties required items prefixItems \
+    enum const default nullable format anyOf oneOf allOf additionalProperties $ref $defs string number \
+    integer boolean array object null";
 
-/// A compiled template, with the variables that its owner has set.
+/// A compiled template, with the variables that were set on its [`ChatTemplate`].
 #[derive(Clone, Copy)]
 pub(super) struct Renderer<'a> {
     pub environment: &'a Environment<'static>,
@@ -31,7 +36,7 @@ pub(super) struct Renderer<'a> {
 }
 
 impl Renderer<'_> {
-    /// `opens_turn` overrides the owner's `add_generation_prompt`.
+    /// Renders the template with `more` variables. `opens_turn`, if given, overrides `add_generation_prompt`.
     pub(super) fn render(
         self,
         mut more: serde_json::Map<String, serde_json::Value>,
@@ -46,21 +51,22 @@ impl Renderer<'_> {
     }
 }
 
-/// Where a prompt leaves the model, with the whitespace that the template would write next.
+/// Where in its turn the model is when the prompt ends. The *header* is the end of the prompt that opens the turn.
+///
+/// Each `pad` is the whitespace that the template would write next, and that the prompt does not have yet.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Start {
+pub(super) enum TurnStart {
+    /// At the very start, so the model may reason or answer.
     Turn,
-    Reasoning {
-        pad: String,
-    },
-    Answer {
-        pad: String,
-    },
-    /// In text that the last message or the header has begun.
+    /// Inside reasoning that the header or the continued message has opened.
+    Reasoning { pad: String },
+    /// After reasoning that the header has closed, as when thinking is switched off.
+    Answer { pad: String },
+    /// Inside text that the header or the continued message has begun.
     Text,
 }
 
-impl Start {
+impl TurnStart {
     pub(super) fn of(conversation: &Conversation, prompt: &str, blocks: &Blocks) -> Self {
         match conversation.continued() {
             Some(last) if !last.content.is_empty() => Self::Text,
@@ -90,11 +96,12 @@ impl Start {
 }
 
 impl ChatTemplate {
-    /// The prompt's text, with `guard` applied to all that the conversation adds to it.
+    /// The prompt's text, with `guard` applied to every string that comes from the conversation.
     pub(super) fn text(&self, flat: &Flattened<'_>, guard: Guard<'_>) -> Result<String> {
         self.text_with(flat, guard, guard)
     }
 
+    /// As [`text`](Self::text), with a separate guard for the conversation's variables.
     fn text_with(
         &self,
         Flattened { conversation, stand_ins }: &Flattened<'_>,
@@ -118,11 +125,11 @@ impl ChatTemplate {
             return render(&conversation.messages, None);
         };
         if !last.content.is_empty() {
-            // The mark also keeps the template from trimming the text's end.
+            // The appended word also keeps the template from trimming whitespace off the end of the text.
             let mut messages = conversation.messages.clone();
-            messages[earlier.len()].content += GO_ON;
+            messages[earlier.len()].content += CONTINUE_HERE;
             let mut text = render(&messages, Some(false))?;
-            let end = text.rfind(GO_ON).or_else(|| text.rfind(&guard(GO_ON)));
+            let end = text.rfind(CONTINUE_HERE).or_else(|| text.rfind(&guard(CONTINUE_HERE)));
             text.truncate(end.ok_or_else(|| failure("it does not show the last message"))?);
             return Ok(text);
         }
@@ -133,13 +140,14 @@ impl ChatTemplate {
         }
     }
 
+    /// The prompt as tokens, and as text without any disguise.
     pub(super) fn prompt_and_text(&self, conversation: &Conversation) -> Result<(Prompt, String)> {
         let flat = &Flattened::new(conversation)?;
         let format = conversation.involves_tools().then(|| self.format(conversation)).transpose()?;
         let controls = format.as_ref().map_or(&self.controls, |format| &format.reserved);
 
-        // Templates trim, join and edit messages, which can assemble a name that no message holds.
-        // So a second rendering, of messages that can't spell any name, shows which are the template's.
+        // The first rendering is unchanged, and records the conversation's strings. In the second they are disguised,
+        // so every name in it was written by the template.
         let given = RefCell::new(Vec::new());
         let note = |text: &str| {
             given.borrow_mut().push(text.to_owned());
@@ -155,6 +163,7 @@ impl ChatTemplate {
         [&plain, &guarded].into_iter().try_for_each(|text| flat.check_shown(text))?;
         let images = self.images(conversation)?;
 
+        // Usually nothing is forged, and the plain text can be tokenized whole.
         let holds_name = given.iter().any(|text| controls.tokens_in(text).next().is_some());
         if !holds_name && controls.tokens_in(&plain).eq(controls.tokens_in(&guarded)) {
             let tokenize = |text: &str| self.model.tokenize_with(text, TokenizeFlags::PARSE_SPECIAL);
@@ -164,8 +173,8 @@ impl ChatTemplate {
             let mut tokens = Vec::new();
             for piece in controls.split(guarded) {
                 match piece {
-                    Piece::Control(token) => tokens.push(token),
-                    Piece::Text(text) => tokens.extend(self.text_tokens(&disguise.remove(text), controls)?),
+                    Segment::Control(token) => tokens.push(token),
+                    Segment::Text(text) => tokens.extend(self.text_tokens(&disguise.remove(text), controls)?),
                 }
             }
             Ok(tokens)
@@ -173,8 +182,8 @@ impl ChatTemplate {
         Ok((flat.tokenize(&guarded, &images, tokenize)?, plain))
     }
 
-    /// A template may put a name's ends around a client's string, as in `<{{ key }}>`. If it does, this is a rendering
-    /// in which a mark in each string breaks that name.
+    /// A template may wrap an untrusted string in the ends of a control token's name, as in `<{{ key }}>`. If that
+    /// forms a name here, this returns a rendering in which a mark inside each string breaks the name.
     fn with_broken_names(
         &self,
         flat: &Flattened<'_>,
@@ -184,9 +193,10 @@ impl ChatTemplate {
         let is_known = |text: &str| SCHEMA_WORDS.split(' ').any(|word| word == text);
         let mark =
             |text: &str| if is_known(text) { disguise.apply(text) } else { disguise.apply_with_mark(text) };
-        // A template may refuse a variable's value that it does not know, or a message that does not start as it expects.
-        let but_variables = |_| self.text_with(flat, &mark, &|text| disguise.apply(text));
-        let marked = match self.text(flat, &mark).or_else(but_variables) {
+        // Marks can make a template fail, since it may check a variable's value or how a message starts. So we try
+        // again with unmarked variables, and a conversation without tools may go without marks altogether.
+        let with_unmarked_variables = |_| self.text_with(flat, &mark, &|text| disguise.apply(text));
+        let marked = match self.text(flat, &mark).or_else(with_unmarked_variables) {
             Err(_) if !flat.conversation.involves_tools() => return Ok(None),
             marked => marked?,
         };
@@ -194,7 +204,7 @@ impl ChatTemplate {
         Ok((n_names(&marked) != n_names(&disguise.remove_marks(&marked))).then_some(marked))
     }
 
-    /// The tokens of the text between two control tokens.
+    /// Tokenizes the text between two control tokens, without producing any token in `controls`.
     fn text_tokens(&self, text: &str, controls: &Controls) -> Result<Vec<Token>> {
         let vocabulary = self.model.vocabulary();
         let mut tokens = self.model.tokenize_with(text, TokenizeFlags::empty())?;
@@ -202,7 +212,8 @@ impl ChatTemplate {
         if tokens.iter().any(|&token| vocabulary.kind(token) != Some(TokenKind::Text)) {
             tokens = vocabulary.tokenize(text)?;
         }
-        // The tokenizer finds a marker that is no control token in any text, unless it is given in two parts.
+        // The tokenizer always matches an added token that is not a control token, such as `<tool_call>`. To get its
+        // name as ordinary text, we tokenize the first byte apart from the rest.
         let mut spelt = Vec::with_capacity(tokens.len());
         for token in tokens {
             match vocabulary.bytes(token).filter(|_| controls.contains(token, vocabulary)) {
@@ -215,11 +226,11 @@ impl ChatTemplate {
     }
 }
 
-/// `header`, followed by what opens the reasoning unless it has done that.
-fn open_reasoning(header: String, format: &Format) -> Result<String> {
-    match (Start::after_header(&header, &format.blocks), &format.blocks.reasoning) {
-        (Start::Reasoning { pad }, _) => Ok(header + &pad),
-        (Start::Turn, Some(block)) => Ok(header + &block.open.text + &block.open.pad),
+/// Extends `header` so that it ends just inside the reasoning.
+fn open_reasoning(header: String, format: &TurnFormat) -> Result<String> {
+    match (TurnStart::after_header(&header, &format.blocks), &format.blocks.reasoning) {
+        (TurnStart::Reasoning { pad }, _) => Ok(header + &pad),
+        (TurnStart::Turn, Some(block)) => Ok(header + &block.open.text + &block.open.pad),
         _ => {
             let rule = "the template has no reasoning, or has it switched off";
             Err(Error::invalid("last message", "reasoning to go on from", rule))

@@ -1,4 +1,5 @@
-//! What a template gets from Python and `transformers`, where MiniJinja has nothing or differs.
+//! Filters and functions that templates expect from Python and `transformers`, and that MiniJinja lacks or implements
+//! differently.
 
 use jiff::civil::DateTime;
 use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
@@ -11,7 +12,7 @@ pub(super) fn invalid(message: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.to_string())
 }
 
-/// Python's `str`. It differs from MiniJinja's in where a float gets an exponent, and how that is written.
+/// Python's `str`. It differs from MiniJinja's in which floats get an exponent, and in how the exponent is written.
 pub(super) fn str(value: &Value) -> String {
     if has_float(value) { repr(value) } else { value.to_string() }
 }
@@ -37,6 +38,7 @@ fn has_float(value: &Value) -> bool {
     float(value).is_some() || entries(value).any(|(_, inner)| has_float(&inner))
 }
 
+/// As MiniJinja's debug format, but with floats written as Python writes them.
 fn repr(value: &Value) -> String {
     let entry = |(key, inner): (Option<Value>, _)| {
         key.map(|key| format!("{key:?}: ")).unwrap_or_default() + &repr(&inner)
@@ -50,7 +52,8 @@ fn repr(value: &Value) -> String {
     }
 }
 
-/// `json.dumps`, but with `ensure_ascii` off by default. Jinja's own filter escapes `<`, `>`, `&` and `'`.
+/// The `tojson` filter of `transformers`, which is `json.dumps` with `ensure_ascii` off by default. Jinja's own filter
+/// would escape `<`, `>`, `&` and `'`.
 pub(super) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
     let option = |name| options.get::<Option<Value>>(name);
     let ensure_ascii = option("ensure_ascii")?.or(ensure_ascii);
@@ -76,7 +79,7 @@ pub(super) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs
         .map_err(invalid)
 }
 
-/// Jinja's filter. MiniJinja's drops a line break at the end.
+/// Jinja's `indent` filter. MiniJinja's version drops a trailing line break.
 pub(super) fn indent(
     text: String,
     width: Option<Value>,
@@ -96,7 +99,7 @@ pub(super) fn indent(
     Ok(lines.collect::<Vec<_>>().join("\n"))
 }
 
-/// A string as it is, or a number of spaces.
+/// The text for an indent that is given either as a string or as a number of spaces.
 fn indentation(indent: Value) -> Result<String, Error> {
     match indent.as_str() {
         Some(text) => Ok(text.to_owned()),
@@ -104,9 +107,9 @@ fn indentation(indent: Value) -> Result<String, Error> {
     }
 }
 
-/// `strftime` of a time that names no zone, in the C locale.
+/// Python's `strftime` for a time without a zone, in the C locale.
 pub(super) fn strftime(format: &str, time: DateTime) -> Result<String, Error> {
-    // These are Python's own: microseconds, and a zone that is not known.
+    // Python's `%f` always has six digits, and its `%z` and `%Z` are empty for a time without a zone.
     let parts = format.split("%%").map(|part| part.replace("%f", "%6f").replace("%z", "").replace("%Z", ""));
     let format = parts.collect::<Vec<_>>().join("%%");
     let config = Config::new().custom(PosixCustom::new());

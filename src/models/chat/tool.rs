@@ -11,7 +11,7 @@ use crate::params::Fields;
 /// In JSON, OpenAI's `{"type": "function", "function": {"name": …, "description": …, "parameters": …}}`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Tool {
-    /// As it was given, since templates print it whole.
+    /// The definition exactly as it was given, since templates print all of it.
     function: Map<String, Value>,
 }
 
@@ -31,17 +31,17 @@ impl Tool {
         self.function["name"].as_str().unwrap_or_default()
     }
 
-    /// What it does, if that was said.
+    /// Its description, if it has one.
     pub fn description(&self) -> Option<&str> {
         self.function.get("description")?.as_str()
     }
 
-    /// The schema of its arguments. A tool without one, or with an empty one, takes none.
+    /// The schema of its arguments. `None` if the schema is missing or empty, and the tool then takes no arguments.
     pub fn parameters(&self) -> Option<&Value> {
         self.function.get("parameters").filter(|schema| !schema.is_null() && **schema != json!({}))
     }
 
-    /// The same, with a description and parameters even if they are empty.
+    /// A copy with an empty description and an empty schema in place of missing ones.
     pub(super) fn completed(&self) -> Self {
         let parameters = self.parameters().cloned().unwrap_or(json!({"type": "object", "properties": {}}));
         let mut function = self.function.clone();
@@ -49,7 +49,7 @@ impl Tool {
         Self { function }
     }
 
-    /// The same, with a description for each parameter even if it is empty.
+    /// Gives an empty description to each parameter that has none.
     pub(super) fn with_described_parameters(mut self) -> Self {
         let properties = self
             .function
@@ -63,6 +63,7 @@ impl Tool {
 
     pub(super) fn read(mut tool: Fields, unused: &mut Map<String, Value>) -> Result<Self> {
         let function = tool.function()?;
+        // The fields are checked on copies, since reading a field removes it and the definition must stay whole.
         function.clone().require::<String>("name")?;
         function.clone().take::<String>("description")?;
         if let Some(other) =
@@ -91,13 +92,13 @@ impl<'de> Deserialize<'de> for Tool {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ToolChoice {
-    /// It may answer, call tools, or do one after the other.
+    /// The model may answer, call tools, or answer and then call tools.
     #[default]
     Auto,
-    /// It calls at least one tool, and writes no answer.
+    /// The model calls at least one tool, and writes no answer.
     Required,
-    /// It sees the tools, but cannot call one.
+    /// The model sees the tools, but cannot call one.
     None,
-    /// It calls this tool once, and writes no answer.
+    /// The model calls this tool once, and writes no answer.
     Named(String),
 }

@@ -4,16 +4,17 @@ use std::ops::Range;
 
 use serde_json::{Value, json};
 
-use super::probe::{KEYS, NAMES, Probe, VALUES, calling, simple};
+use super::probe::{KEYS, NAMES, Probe, VALUES, calling, one_argument};
 use super::words::{after, before, between};
 use crate::constraint::schema::{Frame, Notation, Quotes, Syntax, Tags};
 
-/// Numbers that no template holds.
+/// Numbers that occur in no template, and so can be found in a rendering.
 const NUMBERS: [u32; 2] = [70_911, 70_913];
 
-/// The syntax, and how [`simple`] is written in it.
+/// The syntax of arguments, and the text that the template writes for [`one_argument`]. `None` if the syntax is not
+/// understood.
 pub(super) fn learn(probe: &Probe<'_>) -> Option<(Syntax, String)> {
-    let output = probe.output(&calling(&[simple()])).ok()?;
+    let output = probe.output(&calling(&[one_argument()])).ok()?;
     if let Some(object) = json_object(&output) {
         let written = output[object].to_owned();
         let notation = Notation { is_indented: written.contains('\n'), ..Notation::default() };
@@ -24,14 +25,14 @@ pub(super) fn learn(probe: &Probe<'_>) -> Option<(Syntax, String)> {
     Some((Syntax { notation, tags: Some(tags) }, written))
 }
 
-/// Where `output` has [`simple`] as JSON.
+/// The range of `output` that holds [`one_argument`] as JSON, if any does.
 fn json_object(output: &str) -> Option<Range<usize>> {
     let start = before(output, KEYS[0])?.rfind('{')?;
     let mut values = serde_json::Deserializer::from_str(&output[start..]).into_iter::<Value>();
-    (values.next()?.ok()? == simple()).then(|| start..start + values.byte_offset())
+    (values.next()?.ok()? == one_argument()).then(|| start..start + values.byte_offset())
 }
 
-/// The output for one call, from its name on.
+/// The output that follows the tool's name, in a call with these arguments.
 fn written(probe: &Probe<'_>, arguments: Value) -> Option<String> {
     Some(after(&probe.output(&calling(&[arguments])).ok()?, NAMES[0])?.to_owned())
 }
@@ -44,7 +45,7 @@ fn nested_notation(probe: &Probe<'_>) -> Option<Notation> {
         "" => return None,
         "\"" => Quotes::Json,
         "'" => Quotes::Python,
-        quote => Quotes::Verbatim(probe.words.0.units(quote)),
+        quote => Quotes::Verbatim(probe.words.markers.units(quote)),
     };
     let words = [json!({KEYS[0]: true}), json!({KEYS[0]: null})].map(|arguments| written(probe, arguments));
     let is_python = |text: &String| text.contains("True") || text.contains("None");
@@ -56,35 +57,41 @@ fn nested_notation(probe: &Probe<'_>) -> Option<Notation> {
     })
 }
 
+/// Learns a syntax that has fixed text around each argument, such as `<arg name="a">1</arg>` or `(a=1)`. Also returns
+/// the text for [`one_argument`], and corrects the quotes of `notation` if need be.
 fn tags(probe: &Probe<'_>, notation: &mut Notation) -> Option<(Tags, String)> {
     let words = probe.words;
     let strings = written(probe, json!({KEYS[0]: VALUES[0], KEYS[1]: VALUES[1]}))?;
     let numbers = written(probe, json!({KEYS[0]: NUMBERS[0], KEYS[1]: NUMBERS[1]}))?;
+    // After the tool's name, two strings are written as: lead KEY string_open VALUE middle KEY string_open VALUE tail.
     let (lead, string_open) = (before(&strings, KEYS[0])?, between(&strings, KEYS[0], VALUES[0])?);
     let (middle, tail) = (between(&strings, VALUES[0], KEYS[1])?, after(&strings, VALUES[1])?);
 
-    // A string ends with what comes after it whether or not more arguments follow, as far as the first tag.
+    // The text that closes a string is what `middle` and `tail` both start with, up to the end of its first tag.
     let shared = &middle[..words.common_start(middle, tail)];
     let string_close = &shared[..words.first_tag(shared).map_or(shared.len(), |tag| tag.end)];
     let (more, tail) = (&middle[string_close.len()..], &tail[string_close.len()..]);
     let value_open = between(&numbers, KEYS[0], &NUMBERS[0].to_string())?;
     let value_close = between(&numbers, &NUMBERS[0].to_string(), KEYS[1])?.strip_suffix(more)?;
 
-    // The arguments take in what is the same in every call, and so nothing that numbers it or leads to the next.
+    // `first` and `last` may hold only text that is the same in every call. Rendering two calls shows which parts of
+    // `lead` and `tail` are instead a call's number, or the separator before the next call.
     let (mut first, mut last) = (lead, &tail[..words.first_tag(tail).map_or(tail.len(), |tag| tag.end)]);
-    if let Ok(two) = probe.output(&calling(&[simple(), simple()])) {
+    if let Ok(two) = probe.output(&calling(&[one_argument(), one_argument()])) {
         let joint = after(between(&two, VALUES[0], NAMES[1])?, string_close)?;
         first = &lead[lead.len() - words.common_end(lead, between(&two, NAMES[1], KEYS[0])?)..];
         last = &tail[..words.common_start(tail, joint)];
     }
     last = probe.before_end_token(last);
+    // A call without arguments gives `none`. The start that it shares with `first` belongs to the call's body.
     let empty = written(probe, json!({}))?;
     let none = empty.strip_prefix(&lead[..lead.len() - first.len()])?.strip_suffix(&tail[last.len()..])?;
     let shared = words.common_start(first, none.strip_suffix(last).unwrap_or(none));
     let (first, none) = (&first[shared..], &none[shared..]);
 
-    let units = |text: &str| words.0.units(text);
+    let units = |text: &str| words.markers.units(text);
     let frame = |open, close| Frame { open: units(open), close: units(close) };
+    // Some templates name a value's type in the text before it, so we try a value of each type.
     let top_level = |value| written(probe, json!({KEYS[0]: value, KEYS[1]: 0}));
     let samples = [
         (json!(0.5), "0.5"),
@@ -104,13 +111,14 @@ fn tags(probe: &Probe<'_>, notation: &mut Notation) -> Option<(Tags, String)> {
     });
     let typed_opens = typed_opens.collect();
 
-    // A template may forget the escapes between plain quotes, but its model needs them.
+    // A string between plain quotes is read with escapes. The template may forget them, but its model needs them.
     let has_quotes = matches!(string_close, "\"" | "'") && value_close.is_empty();
     if has_quotes {
         notation.quotes = Quotes::Python;
     }
     let (value, string) =
         (frame(value_open, value_close), (!has_quotes).then(|| frame(string_open, string_close)));
+    // The reader must be able to find a string's end, even where the opening does not tell a string from a value.
     let is_clear = string.as_ref().is_none_or(|string| {
         !string.close.is_empty() && (string.open != value.open || string.close == value.close)
     });

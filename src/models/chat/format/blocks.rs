@@ -1,12 +1,12 @@
 //! Learns the markers around reasoning and text.
 
-use super::probe::{NAMES, Probe, TEXT, THOUGHT, calling, simple};
+use super::probe::{NAMES, Probe, TEXT, THOUGHT, calling, one_argument};
 use super::words::{after, before, between, blanks};
 use super::{Block, Blocks, Marker, known};
 use crate::models::chat::Message;
 
 impl Marker {
-    /// `text` without the whitespace around it.
+    /// A marker for the trimmed `text`. The trailing whitespace becomes its pad.
     pub(super) fn new(text: &str) -> Self {
         let text = text.trim_start();
         Self { text: text.trim_end().to_owned(), pad: text[text.trim_end().len()..].to_owned() }
@@ -21,6 +21,7 @@ impl Blocks {
     }
 }
 
+/// Learns the markers, and records in the probe's habits how the template takes a message's reasoning.
 pub(super) fn learn(probe: &mut Probe<'_>) -> Blocks {
     let output = probe.output(&Message::assistant(TEXT)).unwrap_or_default();
     set_thinking(probe, false);
@@ -28,9 +29,9 @@ pub(super) fn learn(probe: &mut Probe<'_>) -> Blocks {
     set_thinking(probe, true);
     let (shown, header) = (shown_reasoning(probe), probe.header().unwrap_or_default());
     probe.question.variables.clear();
-    let text_header =
-        Some(without_reasoning[probe.words.common_start(&header, &without_reasoning)..].to_owned())
-            .filter(|rest| shown.as_ref().is_some_and(|block| rest.trim_end().ends_with(&block.open.text)));
+    let ending = &without_reasoning[probe.words.common_start(&header, &without_reasoning)..];
+    let looks_open = shown.as_ref().is_some_and(|block| ending.trim_end().ends_with(&block.open.text));
+    let text_header = looks_open.then(|| ending.to_owned());
     let header_looks_closed = shown.as_ref().is_some_and(|block| {
         header
             .trim_end()
@@ -48,7 +49,7 @@ pub(super) fn learn(probe: &mut Probe<'_>) -> Blocks {
 
     blocks.text.open = Marker::new(head);
     if blocks.text.open.text.ends_with(char::is_alphanumeric) {
-        // Without what ends it, the word could be the start of a tool's name.
+        // A marker that ends in a word could be the start of a tool's name, so it takes in the whitespace after it.
         blocks.text.open.text += &std::mem::take(&mut blocks.text.open.pad);
     }
     (blocks.text.close, blocks.end) = text_ending(probe, tail, !blocks.text.open.text.is_empty());
@@ -62,14 +63,15 @@ fn set_thinking(probe: &mut Probe<'_>, is_on: bool) {
         .extend(["enable_thinking", "thinking"].map(|name| (name.to_owned(), is_on.into())));
 }
 
-/// What closes text, which only text that was opened has, and what ends the turn. Both are in `tail`.
+/// Finds two markers in `tail`, which is what follows an answer's text: the one that closes the text, and the one that
+/// ends the turn. Text has a closing marker only if it `was_opened` by a marker.
 fn text_ending(probe: &Probe<'_>, tail: &str, was_opened: bool) -> (Marker, Marker) {
     let tags = probe.words.tags(tail);
     let mut close = 0;
     if let ([first, _, ..], true) = (&tags[..], was_opened) {
-        // It may be several words, which then come before calls too.
+        // The closing marker may be longer than its first tag. All of it also appears between text and calls.
         let with_calls =
-            probe.output(&Message { content: TEXT.into(), ..calling(&[simple()]) }).unwrap_or_default();
+            probe.output(&Message { content: TEXT.into(), ..calling(&[one_argument()]) }).unwrap_or_default();
         let shared =
             between(&with_calls, TEXT, NAMES[0]).map_or(0, |joint| probe.words.common_start(tail, joint));
         close = probe.before_end_token(&tail[..first.end.max(shared)]).len();
@@ -78,10 +80,11 @@ fn text_ending(probe: &Probe<'_>, tail: &str, was_opened: bool) -> (Marker, Mark
     (Marker::new(tail[..close].trim()), Marker::new(end))
 }
 
-/// The markers that the template puts around a message's reasoning, under whichever name it looks for that.
+/// The markers that the template puts around a message's reasoning. Templates read the reasoning from different fields,
+/// so this tries each, and keeps the one that works in the habits.
 fn shown_reasoning(probe: &mut Probe<'_>) -> Option<Block> {
     // Some templates keep the reasoning only beside calls.
-    let answers = [(Message::assistant(TEXT), TEXT), (calling(&[simple()]), NAMES[0])];
+    let answers = [(Message::assistant(TEXT), TEXT), (calling(&[one_argument()]), NAMES[0])];
     let found = ["reasoning_content", "thinking", "reasoning", "tool_plan"].into_iter().find_map(|field| {
         probe.habits.reasoning_field = Some(field);
         answers.iter().find_map(|(answer, word)| reasoning_before(probe, answer, word))
@@ -89,13 +92,16 @@ fn shown_reasoning(probe: &mut Probe<'_>) -> Option<Block> {
     if found.is_none() {
         probe.habits.reasoning_field = None;
     }
-    let all =
-        Message { content: TEXT.into(), reasoning_content: Some(THOUGHT.into()), ..calling(&[simple()]) };
+    let all = Message {
+        content: TEXT.into(),
+        reasoning_content: Some(THOUGHT.into()),
+        ..calling(&[one_argument()])
+    };
     probe.habits.lacks_text_beside_reasoning = probe.output(&all).is_err();
     found
 }
 
-/// The markers around reasoning in `answer`, whose own first word is `word`.
+/// The markers around reasoning that is added to `answer`. `word` is the first made-up word in the answer itself.
 fn reasoning_before(probe: &Probe<'_>, answer: &Message, word: &str) -> Option<Block> {
     let words = probe.words;
     let thoughtful = Message { reasoning_content: Some(THOUGHT.into()), ..answer.clone() };
@@ -110,7 +116,7 @@ fn reasoning_before(probe: &Probe<'_>, answer: &Message, word: &str) -> Option<B
         open = Marker::new(&format!("{}{}", &opened[words.tags(opened).pop()?.start..], blanks(&output)));
     }
 
-    // What stands there without reasoning too is the answer's own opening.
+    // Text that also comes before `word` without any reasoning opens the answer, and is not part of the closing marker.
     let (joint, plain) = (between(&output, THOUGHT, word)?, probe.output(answer).ok()?);
     let tag = words.first_tag(joint)?;
     let end = joint.len() - words.common_end(&joint[tag.end..], before(&plain, word)?);

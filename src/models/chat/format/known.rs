@@ -1,31 +1,31 @@
-//! What some models write, although their templates do not show it.
+//! Formats that certain families of models are known to write, although their templates do not show them.
 
 use serde_json::Value;
 
 use super::probe::Probe;
-use super::{Block, Blocks, BodyPart, Calls, Marker};
+use super::{Block, Blocks, BodyPart, CallFormat, Marker};
 use crate::models::chat::habits::one_line;
 
 /// A way to write calls into a message's text, for a template that has no place for them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::models::chat) enum CallWriter {
-    /// Our own for any model, which many know from Hermes and Qwen.
+    /// JSON between `<tool_call>` tags. This is the default, since many models know it from Hermes and Qwen.
     Plain,
-    /// Granite 3's.
+    /// A JSON list after `<|tool_call|>`, as Granite 3 writes.
     List,
-    /// LFM2's.
+    /// A list of Python calls, as LFM2 writes.
     Python,
 }
 
 impl CallWriter {
-    /// The way that a template tells its model of, or that goes with its list of tools.
+    /// The style that a template's source points to, by naming its tag or by how it introduces the list of tools.
     pub(super) fn mentioned_in(source: &str) -> Option<Self> {
         let signs =
             [("<tool_call>", Self::Plain), ("<|tool_call|>", Self::List), ("List of tools: ", Self::Python)];
         signs.into_iter().find(|(sign, _)| source.contains(sign)).map(|(_, writer)| writer)
     }
 
-    /// Writes calls from their names, and their arguments as text and as an object.
+    /// Writes calls. Each is given as its tool's name, its arguments as JSON text, and the same arguments as an object.
     pub(in crate::models::chat) fn write<'a>(
         self,
         calls: impl Iterator<Item = (String, &'a str, &'a Value)>,
@@ -48,7 +48,7 @@ impl CallWriter {
     }
 }
 
-/// Whether we may write `tag` where the template does not.
+/// Whether `tag` is one that the library itself writes for a template without calls or results.
 pub(super) fn writes(tag: &str) -> bool {
     ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"].contains(&tag)
 }
@@ -61,7 +61,7 @@ pub(super) fn reasoning(source: &str) -> Option<Block> {
 }
 
 /// Adds the other ways in which a family of models writes its calls.
-pub(super) fn add_spellings(probe: &Probe<'_>, calls: &mut Calls, blocks: &mut Blocks) {
+pub(super) fn add_spellings(probe: &Probe<'_>, calls: &mut CallFormat, blocks: &mut Blocks) {
     let opens_with = |text| calls.openings[0].pattern == probe.pattern(text);
     let mut openings = Vec::new();
     if opens_with("to=functions.") {
@@ -76,9 +76,9 @@ pub(super) fn add_spellings(probe: &Probe<'_>, calls: &mut Calls, blocks: &mut B
         let (open, close) = ("<|channel|>commentary<|message|>", "<|end|><|start|>assistant");
         blocks.preamble = Some(Block { open: Marker::new(open), close: Marker::new(close) });
     } else if opens_with(r#"{"name": ""#) {
-        // Llama 3 copies the tool's definition, or starts as it does for its built-in tools.
+        // Llama 3 may copy the start of the tool's definition, or open with the tag of its built-in tools.
         openings.push(r#"{"type": "function", "name": ""#);
-        if probe.words.0.longest_at("<|python_tag|>").is_some() {
+        if probe.words.markers.longest_at("<|python_tag|>").is_some() {
             openings
                 .extend([r#"<|python_tag|>{"name": ""#, r#"<|python_tag|>{"type": "function", "name": ""#]);
         }

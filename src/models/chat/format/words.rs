@@ -1,4 +1,5 @@
-//! Compares renderings word by word, so that two different tags have nothing in common.
+//! Compares and cuts renderings by whole words. Compared by bytes, `<tool_call>` and `<think>` would seem to share
+//! `<t`.
 
 use std::ops::Range;
 
@@ -9,6 +10,7 @@ pub(in crate::models::chat) fn is_tag(text: &str) -> bool {
     tag_len(text) == Some(text.len())
 }
 
+/// The length of the tag that `text` starts with, if it starts with one.
 fn tag_len(text: &str) -> Option<usize> {
     let (close, fits): (_, fn(char) -> bool) = match text.chars().next()? {
         '<' => ('>', |c| !matches!(c, '<' | '>' | '\n')),
@@ -19,13 +21,15 @@ fn tag_len(text: &str) -> Option<usize> {
     text[1 + inside..].starts_with(close).then_some(inside + 2)
 }
 
-/// A word is a tag, a marker token's name, a run of letters and digits, or any other character.
+/// Splits text into words. A word is a tag, a marker token's name, a run of letters and digits, or any other character.
 #[derive(Clone, Copy)]
-pub(super) struct Words<'a>(pub &'a Controls);
+pub(super) struct Words<'a> {
+    pub markers: &'a Controls,
+}
 
 impl Words<'_> {
     fn marker_len(self, text: &str) -> Option<usize> {
-        tag_len(text).or_else(|| self.0.longest_at(text).map(|(_, len)| len))
+        tag_len(text).or_else(|| self.markers.longest_at(text).map(|(_, len)| len))
     }
 
     pub(super) fn split(self, mut text: &str) -> Vec<&str> {
@@ -53,12 +57,12 @@ impl Words<'_> {
         self.tags(text).into_iter().next()
     }
 
-    /// The bytes of the words that both start with.
+    /// The length in bytes of the words that both texts start with.
     pub(super) fn common_start(self, a: &str, b: &str) -> usize {
         common(self.split(a).into_iter().zip(self.split(b)))
     }
 
-    /// The bytes of the words that both end in.
+    /// The length in bytes of the words that both texts end with.
     pub(super) fn common_end(self, a: &str, b: &str) -> usize {
         common(self.split(a).into_iter().rev().zip(self.split(b).into_iter().rev()))
     }

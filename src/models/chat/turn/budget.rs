@@ -4,39 +4,44 @@ use super::TurnReader;
 use crate::Token;
 use crate::constraint::{Constraint, ConstraintError, MaskState, Matcher, mask};
 
-/// A turn's matcher, with a limit on its reasoning.
+/// A turn's grammar matcher, which forces the marker that closes reasoning after `budget` tokens of reasoning.
 #[derive(Clone)]
 pub(super) struct Budgeted {
     matcher: Matcher,
     budget: usize,
+    /// The tokens of that marker.
     close: Vec<Token>,
-    /// The state at the start and after each token, for as long as there may be reasoning.
-    states: Vec<Spent>,
+    /// The state at the start and after each token, kept for rollback. None are added once reasoning is over.
+    states: Vec<BudgetState>,
+    /// How many tokens the matcher has accepted.
     n_tokens: usize,
 }
 
 #[derive(Clone)]
-struct Spent {
+struct BudgetState {
     reader: TurnReader,
-    n_tokens: usize,
-    /// How much of the closing marker has been forced.
+    /// How many tokens of reasoning have been written.
+    n_reasoning: usize,
+    /// How many tokens of the closing marker have been forced.
     n_forced: usize,
 }
 
 impl Budgeted {
     pub(super) fn new(matcher: Matcher, reader: TurnReader, close: Vec<Token>, budget: usize) -> Self {
-        Self { matcher, budget, close, states: vec![Spent { reader, n_tokens: 0, n_forced: 0 }], n_tokens: 0 }
+        let start = BudgetState { reader, n_reasoning: 0, n_forced: 0 };
+        Self { matcher, budget, close, states: vec![start], n_tokens: 0 }
     }
 
-    /// The one token that may come next, if there is one.
+    /// The next token of the closing marker, if the budget is spent and the grammar allows that token here.
     fn forced(&mut self) -> Result<Option<Token>, ConstraintError> {
-        let is_over =
-            |state: &&Spent| state.reader.is_reasoning() == Some(true) && state.n_tokens >= self.budget;
+        let is_over = |state: &&BudgetState| {
+            state.reader.is_reasoning() == Some(true) && state.n_reasoning >= self.budget
+        };
         let state = self.states.get(self.n_tokens).filter(is_over);
         let Some(&token) = state.and_then(|state| self.close.get(state.n_forced)) else { return Ok(None) };
         match self.matcher.advance(token) {
             Ok(()) => self.matcher.rollback(1).map(|()| Some(token)),
-            // The model first finishes the character or the marker that it is in.
+            // The model is in the middle of a character or a marker, and must finish that first.
             Err(ConstraintError::Rejected(_) | ConstraintError::Terminated) => Ok(None),
             Err(error) => Err(error),
         }
@@ -67,7 +72,7 @@ impl Constraint for Budgeted {
         }
         self.matcher.advance(token)?;
         if let Some(mut state) = self.states.get(self.n_tokens).cloned() {
-            state.n_tokens += usize::from(state.reader.is_reasoning() == Some(true));
+            state.n_reasoning += usize::from(state.reader.is_reasoning() == Some(true));
             state.n_forced += usize::from(forced.is_some());
             state.reader.push(token);
             self.states.extend(state.reader.is_reasoning().map(|_| state));

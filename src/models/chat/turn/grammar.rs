@@ -1,35 +1,41 @@
-//! The grammar of a whole turn.
+//! Writes the Lark grammar of a whole turn, with one rule for each stage of its [`Script`].
 
 use std::collections::HashMap;
 
 use serde_json::json;
 
-use super::script::{Content, Exit, NAMED_PARTS, Script, Stage, StageId, Target};
+use super::script::{Content, Exit, NAMED_PARTS, Script, StageId, Target, TurnStage};
 use crate::constraint::schema::{
     self, ArgumentKinds, Dialect, Lark, Rule, Strictness, Terminal, Unit, as_text, leading_text,
 };
 use crate::constraint::{Grammar, Relaxation};
-use crate::models::chat::format::{Atom, BodyPart, Calls, Format, Pattern};
-use crate::models::chat::habits::{Ids, SHORT_ID};
+use crate::models::chat::format::{Atom, BodyPart, CallFormat, Pattern, TurnFormat};
+use crate::models::chat::habits::{IdStyle, SHORT_ID_LEN};
 use crate::models::chat::{Conversation, Tool, ToolChoice};
 use crate::{Error, Result, TokenKind, Vocabulary};
 
 pub(super) struct TurnGrammar {
     pub grammar: Grammar,
-    /// For each tool that may be called.
+    /// The kinds of value that the arguments may have, for each tool that may be called.
     pub kinds: Vec<ArgumentKinds>,
     pub relaxations: Vec<(String, Relaxation)>,
 }
 
 pub(super) fn write(
-    format: &Format,
-    calls: Option<&Calls>,
+    format: &TurnFormat,
+    calls: Option<&CallFormat>,
     script: &Script,
     conversation: &Conversation,
     vocabulary: &Vocabulary,
 ) -> Result<TurnGrammar> {
-    let (lark, stages, todo, targets) = Default::default();
-    let mut writer = Writer { format, vocabulary, lark, stages, todo, calls: targets };
+    let mut writer = GrammarWriter {
+        format,
+        vocabulary,
+        lark: Lark::default(),
+        stages: HashMap::new(),
+        todo: Vec::new(),
+        calls: HashMap::new(),
+    };
     let (mut kinds, mut relaxations) = (Vec::new(), Vec::new());
     if let Some(calls) = calls {
         let strictness = if conversation.lenient_schemas { Strictness::Lenient } else { Strictness::Strict };
@@ -64,26 +70,33 @@ pub(super) fn write(
     Ok(TurnGrammar { grammar: Grammar::turn(writer.lark.finish(start, None), answer), kinds, relaxations })
 }
 
-struct Writer<'a> {
-    format: &'a Format,
+struct GrammarWriter<'a> {
+    format: &'a TurnFormat,
     vocabulary: &'a Vocabulary,
     lark: Lark,
     stages: HashMap<StageId, Rule>,
-    /// Stages that have a rule, but not yet its definition.
+    /// The stages whose rule has been declared, but not yet defined.
     todo: Vec<(StageId, Rule)>,
-    /// The rest of the turn after an opening, by the tool that the opening has named.
+    /// The rule for the rest of the turn after the marker that opens calls. The key is the index of the tool that the
+    /// marker names, or `None` if it names none.
     calls: HashMap<Option<usize>, Rule>,
 }
 
-impl Writer<'_> {
-    fn arguments(&mut self, tool: &Tool, calls: &Calls, strictness: Strictness) -> Result<schema::Arguments> {
+impl GrammarWriter<'_> {
+    fn arguments(
+        &mut self,
+        tool: &Tool,
+        calls: &CallFormat,
+        strictness: Strictness,
+    ) -> Result<schema::Arguments> {
         let none = json!({"type": "object", "properties": {}});
         let dialect = Dialect { syntax: &calls.syntax, vocabulary: self.vocabulary };
         schema::translate_arguments(tool.parameters().unwrap_or(&none), dialect, strictness, &mut self.lark)
             .map_err(|source| Error::ToolSchema { tool: tool.name().to_owned(), source })
     }
 
-    fn calls(&mut self, calls: &Calls, tools: &[(&str, Rule)], is_parallel: bool) {
+    /// Fills `self.calls`. Each of `tools` is a tool's name and the rule for its arguments.
+    fn calls(&mut self, calls: &CallFormat, tools: &[(&str, Rule)], is_parallel: bool) {
         let bodies: Vec<_> = tools.iter().map(|&tool| self.body(&calls.body, tool)).collect();
         let Some(call) = self.lark.any_rule(&bodies) else { return };
         let closing = self.any_of(&calls.closings);
@@ -120,7 +133,7 @@ impl Writer<'_> {
             symbols.push(self.lark.literal(&units).to_string());
             let place = run.get(units.len()).map(|atom| match (atom, self.format.habits.ids) {
                 (Atom::Index, _) => "[0-9]{1,4}".to_owned(),
-                (_, Ids::Short) => format!("[A-Za-z0-9]{{{SHORT_ID}}}"),
+                (_, IdStyle::Short) => format!("[A-Za-z0-9]{{{SHORT_ID_LEN}}}"),
                 _ => "[A-Za-z0-9_-]{1,40}".to_owned(),
             });
             symbols.extend(place.map(|place| self.lark.regex(&place).to_string()));
@@ -128,6 +141,7 @@ impl Writer<'_> {
         if symbols.is_empty() { self.lark.literal(&[]).to_string() } else { symbols.join(" ") }
     }
 
+    /// The rule for a stage. On first use it is declared, and queued to be defined.
     fn stage(&mut self, id: StageId) -> Rule {
         *self.stages.entry(id).or_insert_with(|| {
             let rule = self.lark.declare();
@@ -136,13 +150,13 @@ impl Writer<'_> {
         })
     }
 
-    /// What follows the first `n_taken` atoms of an exit's marker, unless it cannot be taken.
+    /// The symbols for an exit's marker after its first `n_taken` atoms, and for the rest of the turn. `None` if the
+    /// grammar must not offer this exit.
     fn rest_of(&mut self, exit: &Exit, n_taken: usize) -> Option<String> {
-        let is_end =
-            |atom: &Atom| matches!(atom, Atom::Unit(Unit::Token(token)) if self.vocabulary.is_end(*token));
+        let is_end = |atom: &Atom| atom.is_end_token(self.vocabulary);
         let next = match exit.to {
             Target::Banned => return None,
-            // The matcher allows end tokens by itself.
+            // End tokens need no rule: the matcher allows them wherever the grammar may end.
             _ if exit.marker.iter().any(is_end) => return None,
             Target::Stage(id) => self.stage(id),
             Target::Call => self.calls[&None],
@@ -152,8 +166,8 @@ impl Writer<'_> {
         Some(format!("{} {next}", self.pattern(&exit.marker[n_taken..])))
     }
 
-    /// The options of a stage that holds nothing but whitespace.
-    fn empty(&mut self, stage: &Stage) -> Vec<String> {
+    /// The alternatives of a stage that holds nothing but whitespace.
+    fn empty(&mut self, stage: &TurnStage) -> Vec<String> {
         let mut options = Vec::from_iter(stage.may_end.then(|| self.lark.literal(&[]).to_string()));
         for exit in &stage.exits {
             let n_blanks = exit.blanks.len() + stage.pad.len();
@@ -164,11 +178,13 @@ impl Writer<'_> {
         options
     }
 
-    /// The options of a stage that holds the answer under its own grammar.
-    fn answer(&mut self, stage: &Stage) -> Vec<String> {
-        // A control token adds no text, so the reader need not tell it from the answer.
+    /// The alternatives of a stage that holds the answer under its own grammar.
+    fn answer(&mut self, stage: &TurnStage) -> Vec<String> {
+        // The marker that closes text is allowed only if it is one control token. That adds no text, so the reader need
+        // not tell it from the answer.
         let close = self.format.markers.units(&self.format.blocks.text.close.text);
-        let is_hidden = matches!(close[..], [Unit::Token(token)] if self.vocabulary.kind(token) == Some(TokenKind::Control));
+        let is_control = |token| self.vocabulary.kind(token) == Some(TokenKind::Control);
+        let is_hidden = matches!(close[..], [Unit::Token(token)] if is_control(token));
         let answer =
             format!("@{} {}?", Grammar::ANSWER, self.lark.literal(if is_hidden { &close } else { &[] }));
         let pad = self.lark.literal(&self.format.markers.units(&stage.pad));
@@ -176,35 +192,40 @@ impl Writer<'_> {
         options.map(|option| format!("{pad} {option}")).collect()
     }
 
-    /// The options of a stage of free text. Its lexeme stops where a sign is complete, and no sooner.
-    fn free(&mut self, stage: &Stage) -> Vec<String> {
+    /// The alternatives of a stage of free text. The text is one lexeme, which ends at the first complete trigger.
+    fn free(&mut self, stage: &TurnStage) -> Vec<String> {
         let (any, more, blanks) =
             (self.lark.any_text(), self.lark.regex("(?s:.+)"), self.lark.regex(r"[ \t\r\n]*"));
         let lead = |exit: &Exit| if exit.may_follow_text { any } else { blanks };
 
-        // Where a token is allowed as itself, it is not taken as text. So its name needs no exception, and the
-        // masks of free text are then almost free.
-        let mut signed = Vec::new();
+        // `triggered` matches text that ends in a trigger. An allowed trigger that ends in a token is left out: where
+        // the grammar allows a token as itself, the token is never taken as text. Leaving it out makes the masks of
+        // free text very cheap.
+        let mut triggered = Vec::new();
         for exit in &stage.exits {
-            let sign = exit.sign();
-            if exit.to == Target::Banned || leading_text(&sign).1.is_empty() {
-                let text = as_text(&sign, self.vocabulary).map(|text| self.lark.text(&text));
-                signed.extend(text.map(|text| format!("{} {text}", lead(exit))));
+            let trigger = exit.trigger();
+            if exit.to == Target::Banned || leading_text(&trigger).1.is_empty() {
+                let text = as_text(&trigger, self.vocabulary).map(|text| self.lark.text(&text));
+                triggered.extend(text.map(|text| format!("{} {text}", lead(exit))));
             }
         }
-        let signed = self.lark.any_terminal(&signed);
-        let unsigned = |lark: &mut Lark, text: String, after: Terminal| {
-            lark.terminal(signed.map_or(text.clone(), |signed| format!("({text}) & ~({signed} {after})")))
+        let triggered = self.lark.any_terminal(&triggered);
+        // Restricts `text` to strings in which no trigger is followed by `after`.
+        let untriggered = |lark: &mut Lark, text: String, after: Terminal| {
+            lark.terminal(
+                triggered.map_or(text.clone(), |triggered| format!("({text}) & ~({triggered} {after})")),
+            )
         };
 
-        let mut options =
-            Vec::from_iter(stage.may_end.then(|| unsigned(&mut self.lark, any.to_string(), any).to_string()));
+        let mut options = Vec::from_iter(
+            stage.may_end.then(|| untriggered(&mut self.lark, any.to_string(), any).to_string()),
+        );
         for exit in &stage.exits {
-            let sign = exit.sign();
-            let (text, token) = leading_text(&sign);
+            let trigger = exit.trigger();
+            let (text, token) = leading_text(&trigger);
             let Some(rest) = self.rest_of(exit, text.len()) else { continue };
             let text = format!("{} {}", lead(exit), self.lark.text(&text));
-            let lexeme = unsigned(&mut self.lark, text, if token.is_empty() { more } else { any });
+            let lexeme = untriggered(&mut self.lark, text, if token.is_empty() { more } else { any });
             options.push(format!("{lexeme} {rest}"));
         }
         options

@@ -11,11 +11,11 @@ use std::sync::Arc;
 use self::budget::Budgeted;
 pub use self::reader::TurnReader;
 pub(super) use self::reader::read_calls;
-use self::reader::{Callee, Plan};
+use self::reader::{Callee, TurnPlan};
 use self::script::{Content, Script, StageId};
-use super::format::Format;
+use super::format::TurnFormat;
 use super::habits::short_id;
-use super::prompt::Start;
+use super::prompt::TurnStart;
 use super::{ChatTemplate, Conversation};
 use crate::constraint::schema::{Unit, leading_text};
 use crate::constraint::{Constraint, GrammarCache, Relaxation};
@@ -33,12 +33,12 @@ pub struct Turn {
 }
 
 impl ChatTemplate {
-    /// Prepares the assistant's next turn. Its grammar is compiled on this thread, unless `grammars` has it.
+    /// Prepares the assistant's next turn. Its grammar is compiled on this thread, unless it is already in `grammars`.
     ///
     /// # Errors
-    /// As [`prompt`](Self::prompt). [`Error::ToolSchema`] if a tool's schema is refused,
-    /// [`Error::Grammar`] if the turn's grammar does not compile, and [`Error::Invalid`] if the conversation
-    /// asks for something that this template rules out.
+    /// As [`prompt`](Self::prompt). [`Error::ToolSchema`] if a tool's schema is refused, [`Error::Grammar`] if the
+    /// turn's grammar does not compile, and [`Error::Invalid`] if `grammars` is for another vocabulary or the
+    /// conversation asks for something that this template rules out.
     pub fn turn(&self, conversation: &Conversation, grammars: &GrammarCache) -> Result<Turn> {
         let vocabulary = self.model.vocabulary();
         if !grammars.vocabulary().is(vocabulary) {
@@ -49,8 +49,13 @@ impl ChatTemplate {
             ));
         }
         let (prompt, text) = self.prompt_and_text(conversation)?;
-        let (constraint, reader, relaxations) = Default::default();
-        let mut turn = Turn { prompt, vocabulary: vocabulary.clone(), constraint, reader, relaxations };
+        let mut turn = Turn {
+            prompt,
+            vocabulary: vocabulary.clone(),
+            constraint: None,
+            reader: None,
+            relaxations: Vec::new(),
+        };
         let is_constrained = !conversation.tools.is_empty()
             || conversation.answer.is_some()
             || conversation.reasoning_budget.is_some();
@@ -60,7 +65,7 @@ impl ChatTemplate {
 
         let format = self.format(conversation)?;
         let calls = format.calls.as_ref().ok().filter(|_| !conversation.tools.is_empty());
-        let start = Start::of(conversation, &text, &format.blocks);
+        let start = TurnStart::of(conversation, &text, &format.blocks);
         let mut script = Script::new(&format, calls, conversation, &start);
         if let Some(answer) = conversation.answer.as_ref().filter(|_| !conversation.must_call()) {
             let answer = grammars.checkout(answer)?;
@@ -85,7 +90,8 @@ impl ChatTemplate {
         }
 
         let close = closing_tokens(&format, vocabulary)?;
-        let plan = Plan { format, script, tools, vocabulary: vocabulary.clone(), prompt_id: short_id(&text) };
+        let plan =
+            TurnPlan { format, script, tools, vocabulary: vocabulary.clone(), prompt_id: short_id(&text) };
         let reader = TurnReader::new(Arc::new(plan), Default::default());
         turn.constraint = matcher.map(|matcher| match conversation.reasoning_budget {
             Some(budget) => {
@@ -101,8 +107,8 @@ impl ChatTemplate {
     }
 }
 
-/// Refuses what the script cannot keep apart.
-fn check(conversation: &Conversation, script: &Script, start: &Start) -> Result<()> {
+/// Refuses a turn whose output could not be constrained, or could not be read back without ambiguity.
+fn check(conversation: &Conversation, script: &Script, start: &TurnStart) -> Result<()> {
     if let Some(tool) = script.misleading_tool().and_then(|index| conversation.callable().nth(index)) {
         Err(Error::invalid("tool", tool.name(), "this model writes that name before its text or reasoning"))
     } else if conversation.continued().is_some_and(|last| !last.content.is_empty())
@@ -110,7 +116,7 @@ fn check(conversation: &Conversation, script: &Script, start: &Start) -> Result<
     {
         let rule = "it covers a whole answer, so the last message cannot be continued";
         Err(Error::invalid("answer", "a grammar or response format", rule))
-    } else if *start == Start::Text
+    } else if *start == TurnStart::Text
         && conversation.must_call()
         && script.stage(StageId::Text).exits.is_empty()
     {
@@ -121,8 +127,9 @@ fn check(conversation: &Conversation, script: &Script, start: &Start) -> Result<
 }
 
 /// The tokens that close the reasoning.
-fn closing_tokens(format: &Format, vocabulary: &Vocabulary) -> Result<Vec<Token>> {
-    let units = format.blocks.reasoning.as_ref().map_or(Vec::new(), |block| format.spell(&block.close).0);
+fn closing_tokens(format: &TurnFormat, vocabulary: &Vocabulary) -> Result<Vec<Token>> {
+    let units =
+        format.blocks.reasoning.as_ref().map_or(Vec::new(), |block| format.markers.units(&block.close.text));
     let mut tokens = Vec::new();
     for run in units.split_inclusive(|unit| matches!(unit, Unit::Token(_))) {
         let (text, rest) = leading_text(run);
@@ -141,7 +148,7 @@ impl Turn {
     /// A later [`Request::constraint`] replaces the turn's. To keep both, join yours to
     /// [`constraint`](Self::constraint) with [`Both`](crate::constraint::Both).
     pub fn request(&self, chain: Chain) -> Request {
-        self.complete(Request::new(self.prompt.clone(), chain))
+        self.attach_to(Request::new(self.prompt.clone(), chain))
     }
 
     /// As [`request`](Self::request), with the chain and the limits of `params`.
@@ -149,10 +156,11 @@ impl Turn {
     /// # Errors
     /// As [`SamplingParams::chain`].
     pub fn request_with(&self, params: &SamplingParams) -> Result<Request> {
-        Ok(self.complete(Request::from_params(self.prompt.clone(), params, Some(&self.vocabulary))?))
+        Ok(self.attach_to(Request::from_params(self.prompt.clone(), params, Some(&self.vocabulary))?))
     }
 
-    fn complete(&self, request: Request) -> Request {
+    /// Adds the turn's constraint and reader to `request`.
+    fn attach_to(&self, request: Request) -> Request {
         let request = self.constraint().into_iter().fold(request, Request::constraint);
         self.reader().into_iter().fold(request, Request::split_by)
     }
@@ -162,7 +170,7 @@ impl Turn {
         self.prompt.tokens()
     }
 
-    /// Those tokens with their images, for [`Batch::images`](crate::Batch::images).
+    /// The prompt's tokens together with its images, for [`Batch::images`](crate::Batch::images).
     pub fn prompt_with_images(&self) -> &Prompt {
         &self.prompt
     }
@@ -172,14 +180,15 @@ impl Turn {
         self.constraint.clone()
     }
 
-    /// A reader for one sample, for such a host. `None` if all of the output is text.
+    /// A reader that splits one sample's output, for a host that calls [`decode_sample`](crate::decode_sample) itself.
+    /// `None` if all of the output is text.
     ///
     /// Give each sample's reader its own [`seed`](TurnReader::seed).
     pub fn reader(&self) -> Option<TurnReader> {
         self.reader.clone()
     }
 
-    /// What [`Conversation::lenient_schemas`] left out, each with its tool's name.
+    /// The parts of schemas that [`Conversation::lenient_schemas`] ignored, each with its tool's name.
     pub fn relaxations(&self) -> &[(String, Relaxation)] {
         &self.relaxations
     }

@@ -1,4 +1,4 @@
-//! The output that a reader has not yet placed.
+//! A queue of the model's output that a reader has received, but not yet consumed.
 
 use std::collections::VecDeque;
 
@@ -6,7 +6,7 @@ use crate::Vocabulary;
 use crate::constraint::schema::Unit;
 use crate::models::chat::format::Atom;
 
-/// More must come before the reader can go on.
+/// The reader cannot go on until more output arrives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Waiting;
 
@@ -14,7 +14,7 @@ pub(super) struct Waiting;
 pub(super) struct Input {
     units: VecDeque<Unit>,
     vocabulary: Vocabulary,
-    /// Whether no more will come.
+    /// Whether the output has ended, so that an unfinished marker does not match instead of waiting.
     pub is_whole: bool,
 }
 
@@ -35,7 +35,8 @@ impl Input {
         self.units.get(index).copied().ok_or(Waiting)
     }
 
-    /// The next byte of text. A token that comes first counts as its text, if it has any.
+    /// The next byte of text, without taking it. Tokens at the front are first replaced by their text, if they have
+    /// any.
     pub(super) fn peek(&mut self) -> Result<u8, Waiting> {
         loop {
             match self.get(0)? {
@@ -45,7 +46,8 @@ impl Input {
         }
     }
 
-    /// Takes the next byte. If a token comes first, it only turns into its text, so that markers are looked for again.
+    /// Takes the next byte. If a token comes first, it is replaced by its text and the result is `None`, so that the
+    /// caller looks for markers again.
     pub(super) fn take_byte(&mut self) -> Result<Option<u8>, Waiting> {
         let Unit::Byte(byte) = self.get(0)? else {
             self.spell_out();
@@ -55,6 +57,7 @@ impl Input {
         Ok(Some(byte))
     }
 
+    /// Replaces the token at the front by the bytes of its text.
     fn spell_out(&mut self) {
         if let Some(Unit::Token(token)) = self.units.pop_front() {
             self.vocabulary
@@ -69,14 +72,14 @@ impl Input {
         self.units.drain(..n_units);
     }
 
-    /// Takes the longest of `markers` that comes next, and returns what it stands for.
+    /// Takes the longest of `markers` that comes next, and returns the value that is paired with it.
     pub(super) fn take_any<'a, A: Copy + Into<Atom> + 'a, T>(
         &mut self,
         markers: impl IntoIterator<Item = (&'a [A], T)>,
     ) -> Result<Option<T>, Waiting> {
         let mut longest = None;
         for (marker, meaning) in markers {
-            if let Some(len) = self.len_of(marker, 0)?
+            if let Some(len) = self.marker_end(marker, 0)?
                 && longest.as_ref().is_none_or(|&(best, _)| len > best)
             {
                 longest = Some((len, meaning));
@@ -93,8 +96,8 @@ impl Input {
         Ok(self.take_any([(marker, ())])?.is_some())
     }
 
-    /// Where `marker` ends, if it starts at the unit `at`.
-    pub(super) fn len_of<A: Copy + Into<Atom>>(
+    /// The index after `marker`, if the marker matches from the index `at` on.
+    pub(super) fn marker_end<A: Copy + Into<Atom>>(
         &self,
         marker: &[A],
         mut at: usize,
@@ -104,9 +107,9 @@ impl Input {
                 Atom::Unit(_) if self.is_whole && at == self.units.len() => at,
                 Atom::Unit(unit) => at + usize::from(self.get(at)? == unit),
                 Atom::Id => {
-                    self.run(at, |byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-'))?
+                    self.run_end(at, |byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-'))?
                 }
-                Atom::Index => self.run(at, |byte| byte.is_ascii_digit())?,
+                Atom::Index => self.run_end(at, |byte| byte.is_ascii_digit())?,
             };
             if end == at {
                 return Ok(None);
@@ -116,13 +119,13 @@ impl Input {
         Ok(Some(at))
     }
 
-    /// Where the bytes that `fit` end, from the unit `start` on.
-    pub(super) fn run(&self, start: usize, fit: impl Fn(u8) -> bool) -> Result<usize, Waiting> {
+    /// The index after the run of bytes that starts at `start` and that `fit` accepts.
+    pub(super) fn run_end(&self, start: usize, fit: impl Fn(u8) -> bool) -> Result<usize, Waiting> {
         let len = self.units.range(start..).position(|unit| !matches!(*unit, Unit::Byte(byte) if fit(byte)));
         len.map(|len| start + len).or(self.is_whole.then_some(self.units.len())).ok_or(Waiting)
     }
 
-    /// The text of the first `n_units`, which are bytes.
+    /// The text of the first `n_units` units, which must be bytes.
     pub(super) fn text(&mut self, n_units: usize) -> String {
         crate::constraint::schema::leading_text(&self.units.make_contiguous()[..n_units]).0
     }

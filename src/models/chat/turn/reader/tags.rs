@@ -4,22 +4,25 @@ use super::input::{Input, Waiting};
 use super::value::{self, ValueReader};
 use crate::constraint::schema::{ArgumentKinds, Kinds, Notation, Tags, Unit};
 
-/// What comes next in the arguments.
+/// Reads arguments that are written as [`Tags`] describes. Each variant is what the reader expects next.
 #[derive(Clone, Default)]
 pub(super) enum TagsReader {
+    /// The text before the first argument, or the text that stands for no arguments.
     #[default]
     First,
     Name,
-    /// The frame of an argument that may have these kinds.
+    /// The text between an argument's name and its value, which may have these kinds.
     Open(Kinds),
-    /// A value that its frame does not tell from a string.
+    /// A value of these kinds, in a format that opens strings and other values alike.
     Ambiguous(Kinds),
     String,
     Value(ValueReader),
+    /// The text after a value that is not a string.
     Close,
+    /// The text before another argument, or the text after the last.
     MoreOrLast,
     Done,
-    /// The text does not follow the format.
+    /// Nothing more can be read, because the output does not follow the format.
     Lost,
 }
 
@@ -36,6 +39,7 @@ impl TagsReader {
             json.extend(text.bytes());
             next
         };
+        // Each option is a marker, the JSON to write for it, and the state that follows it.
         let mut choose = |input: &mut Input, options: &[(&[Unit], (&str, Self))]| {
             let chosen = input.take_any(options.iter().map(|(marker, meaning)| (*marker, meaning)))?;
             Ok(chosen.map_or(Self::Lost, |(text, next)| write(text, next.clone())))
@@ -95,8 +99,8 @@ fn is_string(input: &mut Input, kinds: Kinds, tags: &Tags, notation: &Notation) 
                 b"0123456789+-.eE".contains(&byte)
                     || notation.words().any(|word| word.0.as_bytes().contains(&byte))
             };
-            let len = input.run(0, fits)?;
-            let is_all = input.len_of(&tags.value.close, len)?.is_some();
+            let len = input.run_end(0, fits)?;
+            let is_all = input.marker_end(&tags.value.close, len)?.is_some();
             if is_all { value::word_kind(&input.text(len), notation) } else { Kinds::empty() }
         }
     };

@@ -1,26 +1,29 @@
-//! Turns a value into JSON as it arrives.
+//! Converts one value from the model's notation to JSON, as the value arrives.
 
 use super::input::{Input, Waiting};
 use crate::constraint::schema::{Kinds, NAME_ENDS, Notation, Quotes, Unit};
 
-/// Reads one value that the grammar has allowed, and so does not check it.
+/// Reads one value. The grammar has already checked its syntax, so this does not.
 #[derive(Clone, Default)]
 pub(super) struct ValueReader {
     /// The brackets that are open.
     brackets: Vec<u8>,
+    /// Whether an object's key comes next.
     expects_name: bool,
+    /// The kind of string that the reader is inside, if any.
     string: Option<InString>,
 }
 
 #[derive(Clone, Copy)]
 enum InString {
-    /// With escapes, until this quote.
+    /// A string with escapes, which ends at this quote.
     Quoted(u8),
+    /// A string without escapes, which ends at the notation's own delimiter.
     Verbatim,
 }
 
 impl ValueReader {
-    /// Reads a little more, and says whether that completes the value.
+    /// Reads a little more into `json`, and returns whether the value is complete.
     pub(super) fn step(
         &mut self,
         input: &mut Input,
@@ -45,6 +48,7 @@ impl ValueReader {
         Ok(self.string.is_none() && self.brackets.is_empty())
     }
 
+    /// Reads punctuation, whitespace, a bare key, a number or a word. Returns whether the value is complete.
     fn between_strings(
         &mut self,
         input: &mut Input,
@@ -68,7 +72,7 @@ impl ValueReader {
                 return Ok(false);
             }
             _ => {
-                let len = input.run(0, is_in_word)?.max(1);
+                let len = input.run_end(0, is_in_word)?.max(1);
                 json.extend(json_word(&input.text(len), notation).bytes());
                 input.skip(len);
                 return Ok(self.brackets.is_empty());
@@ -86,12 +90,13 @@ fn is_in_word(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.')
 }
 
+/// JSON's spelling of `word`, such as `true` for `True`.
 fn json_word<'a>(word: &'a str, notation: &Notation) -> &'a str {
     let kind = word_kind(word, notation);
     Notation::default().words().find(|json| json.1 == kind).map_or(word, |json| json.0)
 }
 
-/// The kind of value that `word` is, which is none if it is neither a number nor a known word.
+/// The kind of value that `word` is. The set is empty if it is neither a number nor a word of the notation.
 pub(super) fn word_kind(word: &str, notation: &Notation) -> Kinds {
     let known = notation.words().find(|known| known.0 == word).map(|known| known.1);
     known.or(word.parse::<serde_json::Number>().ok().map(|_| Kinds::NUMBER)).unwrap_or(Kinds::empty())
@@ -99,13 +104,13 @@ pub(super) fn word_kind(word: &str, notation: &Notation) -> Kinds {
 
 /// Takes a name that has no quotes.
 pub(super) fn bare_name(input: &mut Input) -> Result<String, Waiting> {
-    let len = input.run(0, |byte| !byte.is_ascii_control() && !NAME_ENDS.as_bytes().contains(&byte))?;
+    let len = input.run_end(0, |byte| !byte.is_ascii_control() && !NAME_ENDS.as_bytes().contains(&byte))?;
     let name = input.text(len);
     input.skip(len);
     Ok(name)
 }
 
-/// Reads one character or escape of a string in quotes. `None` at its end.
+/// Reads one byte or escape of a string in quotes. Returns `None` after the closing quote.
 fn quoted(input: &mut Input, quote: u8, json: &mut Vec<u8>) -> Result<Option<InString>, Waiting> {
     let byte = input.peek()?;
     if byte == b'\\' {
@@ -124,7 +129,7 @@ fn quoted(input: &mut Input, quote: u8, json: &mut Vec<u8>) -> Result<Option<InS
     Ok((byte != quote).then_some(InString::Quoted(quote)))
 }
 
-/// Reads a byte of a string that has no escapes, or its `close`. True for the latter.
+/// Reads one byte of a string that has no escapes, or its `close`. Returns whether the string has ended.
 pub(super) fn verbatim(input: &mut Input, close: &[Unit], json: &mut Vec<u8>) -> Result<bool, Waiting> {
     let is_closed = input.take(close)?;
     if is_closed {
