@@ -1,4 +1,4 @@
-//! Compares a sampler's graph forms with its host form.
+//! A test helper that compares what a sampler does in the graph with its reference code on the host.
 
 use crate::program::noise::Key;
 use crate::samplers::{Row, Sampler};
@@ -10,12 +10,14 @@ const N_ROWS: usize = 8;
 const N_BATCHES: u64 = 8;
 const N_VOCAB: usize = 1000;
 const HISTORY_LEN: usize = 24;
-/// How far a probability may be off.
+const PROMPT_LEN: usize = HISTORY_LEN / 2;
+/// The largest difference that is allowed between a probability in the graph and on the host.
 const TOLERANCE: f64 = 1e-4;
 
-/// Checks that `sampler` gives the same distribution in the graph as on the host, in the device form
-/// and in the one that [`Form::Auto`] picks, on 64 seeded rows of 1,000 logits: peaked and flat, with
-/// and without banned tokens. It also checks that the sampler's neutral values change nothing.
+/// Checks that `sampler` gives the same distribution in the graph as on the host.
+///
+/// It tests [`Form::Device`] and the form that [`Form::Auto`] picks, on 64 seeded rows of 1,000 logits. The rows are
+/// peaked and flat, with and without banned tokens. It also checks that the sampler's neutral values change nothing.
 ///
 /// ```
 /// use ggml_sampler::{Device, check_sampler, samplers::MinP};
@@ -32,29 +34,33 @@ pub fn check_sampler(sampler: impl Sampler, device: &Device) -> Result<()> {
     let (with, without) = (finish(Chain::new().then(sampler)), finish(Chain::new()));
     for form in [Form::Auto, Form::Device] {
         let params = ContextParams::default().n_seq_max(N_ROWS).form(form);
-        let mut ctx = Context::with_forward(Logits::scripted(device, N_VOCAB, script), &with, params)?;
+        let mut ctx = Context::with_forward(Logits::scripted(device, N_VOCAB, test_logits), &with, params)?;
         let form = ctx.form();
         for seed in 0..N_BATCHES {
             let mut batch = Batch::new();
             for seq in 0..N_ROWS {
                 ctx.clear(seq)?;
+                // The power favours low ids, so that the history has repeats for penalties to act on.
                 let token =
                     |i| (Key::new(seed, seq as u32, i, 0).uniform().powi(4) * N_VOCAB as f64) as Token;
                 let history: Vec<_> = (0..HISTORY_LEN).map(token).collect();
-                let (prompt, output) = history.split_at(HISTORY_LEN / 2);
+                let (prompt, output) = history.split_at(PROMPT_LEN);
                 batch.prefill(seq, prompt).extend(seq, &output[1..]).push(seq, output[0]);
             }
-            ctx.set_chain(seed as usize % N_ROWS, Some(without.clone()))?;
+            // One row of each batch has a chain without the sampler, and so gets its neutral values.
+            let neutral_seq = seed as usize % N_ROWS;
+            ctx.set_chain(neutral_seq, Some(without.clone()))?;
             for (seq, output) in decode_sample(&mut ctx, &batch, &with)?.iter().enumerate() {
-                let (neutral, history) = (seq == seed as usize % N_ROWS, ctx.history(seq)?);
+                let (neutral, history) = (seq == neutral_seq, ctx.history(seq)?);
                 let found = output.as_ref().ok().and_then(|sample| sample.distribution());
-                let expected = on_host(if neutral { &without } else { &with }, history)?;
+                let expected = probs_on_host(if neutral { &without } else { &with }, history)?;
                 for (token, expected) in expected.into_iter().enumerate() {
                     let found = found.map_or(0.0, |found| f64::from(found[token]));
                     if found.is_nan() || (found - expected).abs() > TOLERANCE {
                         let values = if neutral { "neutral values" } else { "its own values" };
                         return Err(Error::Mismatch(format!(
-                            "with {values} in the {form} form, token {token} has probability {found}, but {expected} on the host"
+                            "with {values} in the {form} form, token {token} has probability {found}, \
+                             but {expected} on the host"
                         )));
                     }
                 }
@@ -64,11 +70,11 @@ pub fn check_sampler(sampler: impl Sampler, device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn on_host(chain: &Chain, history: &[Token]) -> Result<Vec<f64>> {
+/// The probability of each token after `history`, by the host form of `chain`.
+fn probs_on_host(chain: &Chain, history: &[Token]) -> Result<Vec<f64>> {
     let (mut logits, mut probs) = (vec![0.0; N_VOCAB], vec![0.0; N_VOCAB]);
-    script(history, &mut logits);
-    let candidates =
-        chain.sample_on_host(Row::new(history).with_prompt_len(HISTORY_LEN / 2), &logits)?.candidates;
+    test_logits(history, &mut logits);
+    let candidates = chain.sample_on_host(Row::new(history).with_prompt_len(PROMPT_LEN), &logits)?.candidates;
     candidates
         .iter()
         .zip(candidates.probs())
@@ -76,7 +82,8 @@ fn on_host(chain: &Chain, history: &[Token]) -> Result<Vec<f64>> {
     Ok(probs)
 }
 
-fn script(history: &[Token], logits: &mut [f32]) {
+/// Fills `logits` with random values that depend only on `history`. About half of all rows also have -inf and NaN.
+fn test_logits(history: &[Token], logits: &mut [f32]) {
     let seed =
         history.iter().fold(0u64, |seed, &token| seed.wrapping_mul(1_000_003).wrapping_add(token.into()));
     let key = Key::new(seed, 0, 0, 0);

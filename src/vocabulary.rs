@@ -38,11 +38,11 @@ struct Inner {
     tokenizer: Box<dyn Tokenizer>,
     infill: Option<InfillMarkers>,
     max_token_len: usize,
-    /// The text tokens in the order of their bytes, once anything has needed that.
+    /// The text tokens sorted by their bytes, for searches by prefix. It is built on first use.
     sorted: OnceLock<Vec<Token>>,
 }
 
-/// The tokens that come before each part of a prompt for filling in the middle.
+/// The tokens that introduce each part of a fill-in-the-middle prompt.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct InfillMarkers {
     pub prefix: Token,
@@ -143,33 +143,33 @@ impl Vocabulary {
         self.0.infill
     }
 
+    /// Whether `token` is one of the [`InfillMarkers`].
     pub(crate) fn marks_infill(&self, token: Token) -> bool {
         self.0
             .infill
             .is_some_and(|InfillMarkers { prefix, suffix, middle }| [prefix, suffix, middle].contains(&token))
     }
 
-    /// Where the prefix ends, if `prompt` asks for a middle.
+    /// The index at which the prefix's text ends, if `prompt` is a fill-in-the-middle prompt in the order prefix,
+    /// suffix, middle.
     pub(crate) fn end_of_prefix(&self, prompt: &[Token]) -> Option<usize> {
         let markers = self.0.infill.filter(|markers| prompt.last() == Some(&markers.middle))?;
         let end = prompt.iter().rposition(|&token| token == markers.suffix)?;
-        prompt[..end]
-            .contains(&markers.prefix)
-            .then_some(end)
-            .filter(|_| !prompt[end..].contains(&markers.prefix))
+        let (before, after) = prompt.split_at(end);
+        (before.contains(&markers.prefix) && !after.contains(&markers.prefix)).then_some(end)
     }
 
     pub(crate) fn max_token_len(&self) -> usize {
         self.0.max_token_len
     }
 
-    /// The text tokens that start with `bytes` and have more.
+    /// The text tokens that start with `bytes` and are longer.
     pub(crate) fn extending(&self, bytes: &[u8]) -> &[Token] {
         let tokens = self.starting_with(bytes);
         &tokens[tokens.partition_point(|&token| self.text_bytes(token).len() == bytes.len())..]
     }
 
-    /// The text tokens that start with `bytes`, in the order of their own.
+    /// The text tokens that start with `bytes`, sorted by their bytes. Infill markers are left out.
     fn starting_with(&self, bytes: &[u8]) -> &[Token] {
         let sorted = self.0.sorted.get_or_init(|| {
             let tokens = 0..self.n_tokens() as Token;
@@ -183,7 +183,8 @@ impl Vocabulary {
         &sorted[..sorted.partition_point(|&token| self.text_bytes(token).starts_with(bytes))]
     }
 
-    /// Text tokens that spell `bytes`, each the longest that fits. That is far quicker than the model's tokenizer.
+    /// Spells `bytes` in text tokens by greedy longest match, which is far quicker than the model's tokenizer. `None`
+    /// if no token fits at some point.
     pub(crate) fn spell(&self, mut bytes: &[u8]) -> Option<Vec<Token>> {
         let mut tokens = Vec::new();
         while !bytes.is_empty() {
@@ -211,6 +212,7 @@ impl fmt::Debug for Vocabulary {
     }
 }
 
+/// The tokenizer of [`Vocabulary::from_pieces`].
 struct LongestMatch {
     ids: HashMap<Vec<u8>, Token>,
     longest: usize,

@@ -14,10 +14,12 @@ pub struct AdaptiveP {
 }
 
 impl AdaptiveP {
+    /// The moving average of the drawn tokens' probabilities. It starts at the target.
     fn average(&self, state: Option<State>) -> f64 {
         state.map_or(self.target.into(), |[average, _]| average)
     }
 
+    /// The probability to favour in this row. It is as far from the target as the average is, on the other side.
     fn aim(&self, row: &Row<'_>) -> f64 {
         (2.0 * f64::from(self.target) - self.average(row.state())).clamp(0.0, 1.0)
     }

@@ -7,9 +7,9 @@ use crate::{Error, Result, Token};
 /// Keeps only the listed tokens.
 #[derive(Debug, Clone)]
 pub struct AllowedTokens {
-    /// In order.
+    /// Sorted, for a binary search.
     tokens: Vec<Token>,
-    /// The mask for the first vocabulary that the sampler met.
+    /// The tokens as a bitmask, cached for the first vocabulary that the sampler is used with.
     mask: OnceLock<Vec<u32>>,
 }
 

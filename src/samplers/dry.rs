@@ -11,16 +11,16 @@ use crate::{Result, Token};
 /// followed them then loses `multiplier * base^(n - allowed_length)`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Dry {
-    /// 0 is off.
+    /// The penalty for extending a repeat of exactly `allowed_length` tokens. 0 turns the sampler off.
     pub multiplier: f32,
-    /// At least 1.
+    /// The factor by which the penalty grows with each further token of the repeat. At least 1.
     pub base: f32,
-    /// The shortest repeat that may not be extended freely.
+    /// The length from which extending a repeat is penalised.
     pub allowed_length: usize,
     /// How far back to look. `usize::MAX` is the whole history, and is the default here, while
     /// [`SamplingParams`](crate::SamplingParams) defaults to 64.
     pub last_n: usize,
-    /// What a repeat cannot reach across.
+    /// The token sequences that a repeat cannot reach across.
     pub breakers: Breakers,
 }
 
@@ -38,7 +38,8 @@ impl Default for Dry {
 }
 
 impl Dry {
-    /// Calls `penalise` for each place where a token followed the text that the history ends with.
+    /// Calls `penalise` for each earlier occurrence of the history's ending, with the token that followed it and that
+    /// token's penalty. A token may be reported several times.
     fn repeats(&self, row: &Row<'_>, mut penalise: impl FnMut(Token, f64)) {
         thread_local!(static LENGTHS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
         let window = row.last(self.last_n);
@@ -47,7 +48,8 @@ impl Dry {
         }
         let limit = self.breakers.tokens_after(window);
         let back = |distance: usize| window[window.len() - 1 - distance];
-        // The Z algorithm, backwards: lengths[shift] tokens before the end match those `shift` earlier.
+        // This is the Z algorithm, run from the end of the window. `lengths[shift]` is how many of the last tokens
+        // match the tokens `shift` places earlier, and `matched` is the match that reaches furthest back.
         LENGTHS.with_borrow_mut(|lengths| {
             lengths.clear();
             lengths.push(0);

@@ -9,17 +9,19 @@ use crate::program::{Op, neutral};
 pub struct DynamicTemperature {
     /// The middle of the range.
     pub temperature: f32,
-    /// 0 makes this a plain temperature.
+    /// How far the temperature may move from the middle. 0 makes this a plain temperature.
     pub range: f32,
-    /// The power to which the entropy is raised, as a share of its largest possible value.
+    /// The power to which the normalised entropy, from 0 to 1, is raised before it picks a temperature in the range.
     pub exponent: f32,
 }
 
 impl DynamicTemperature {
+    /// The lowest temperature, the highest, and the exponent.
     fn values(&self) -> [f32; 3] {
         let high = (self.temperature + self.range).min(f32::MAX);
-        // The entropy of several tokens is never 0, but each form rounds it to that at another point, and
-        // a temperature of 0 drops tokens that a later sampler might favour.
+        // The lowest temperature stays above 0 if the highest does. The entropy of several tokens is never truly 0, but
+        // each form rounds it to 0 at a different point, and a temperature of 0 would drop tokens that a later sampler
+        // might favour.
         let least = high.min(f32::MIN_POSITIVE);
         [(self.temperature - self.range).max(least), high, self.exponent]
     }

@@ -9,7 +9,7 @@ use crate::{Error, Result, Token};
 pub struct LogitBias(BTreeMap<Token, f32>);
 
 impl LogitBias {
-    /// The biases of a token that comes twice add up.
+    /// A sampler with these biases. If a token is listed twice, its biases add up.
     pub fn new(biases: impl IntoIterator<Item = (Token, f32)>) -> Self {
         let mut sums = BTreeMap::new();
         biases.into_iter().for_each(|(token, bias)| *sums.entry(token).or_default() += bias);

@@ -11,8 +11,8 @@ pub struct MinTokens {
 }
 
 impl MinTokens {
-    /// Bans `ends` among the first `n` output tokens. Stop strings do not count there either.
-    /// `usize::MAX` bans `ends` for good, and leaves stop strings alone.
+    /// Bans `ends` for the first `n` output tokens, during which stop strings are ignored too. An `n` of `usize::MAX`
+    /// bans `ends` for ever, but leaves stop strings in force.
     pub fn new(n: usize, ends: impl IntoIterator<Item = impl std::borrow::Borrow<Token>>) -> Self {
         let mut ends: Vec<_> = ends.into_iter().map(|end| *end.borrow()).collect();
         ends.sort_unstable();
@@ -23,6 +23,7 @@ impl MinTokens {
     fn banned(&self, row: &Row<'_>) -> &[Token] {
         let only_ends = |mask: &[u32]| {
             let words = mask.iter().zip((0..row.n_vocab()).step_by(32));
+            // The shift drops the bits of the last word that lie past the end of the vocabulary.
             let n_allowed: u32 = words
                 .map(|(word, first)| (word << 32usize.saturating_sub(row.n_vocab() - first)).count_ones())
                 .sum();

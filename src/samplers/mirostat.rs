@@ -7,10 +7,15 @@ use crate::Result;
 use crate::candidates::{Candidates, HostCandidates, Inputs, Values};
 use crate::program::{MIROSTAT_TOKENS, Op, neutral};
 
+/// The bound on the size of `mu`, which keeps it finite for any `tau` and `eta`.
+const MU_LIMIT: f64 = 1e6;
+
+/// The current level of the cut, in bits. It starts at twice the target.
 fn mu(state: Option<State>, tau: f32) -> f64 {
-    state.map_or(2.0 * f64::from(tau), |[mu, _]| mu).clamp(-1e6, 1e6)
+    state.map_or(2.0 * f64::from(tau), |[mu, _]| mu).clamp(-MU_LIMIT, MU_LIMIT)
 }
 
+/// Moves `mu` against the difference between the drawn token's surprise and the target.
 fn learn(state: Option<State>, tau: f32, eta: f32, logprob: f64) -> State {
     [mu(state, tau) - f64::from(eta) * (-logprob / LN_2 - f64::from(tau)), 0.0]
 }
@@ -25,7 +30,7 @@ fn check(tau: f32, eta: f32) -> Result<()> {
 pub struct Mirostat {
     /// The surprise to aim for, in bits.
     pub tau: f32,
-    /// How fast `mu` follows.
+    /// The learning rate of `mu`.
     pub eta: f32,
 }
 
@@ -51,6 +56,7 @@ impl Sampler for Mirostat {
     }
 
     fn apply(&self, row: &Row<'_>, candidates: &mut HostCandidates) {
+        // A least-squares fit gives the Zipf exponent, `slope`, from which the number of tokens to keep follows.
         let (mut products, mut squares) = (0.0, 0.0);
         for (pair, rank) in candidates.windows(2).zip(1..MIROSTAT_TOKENS) {
             let step = ((rank + 1) as f64 / rank as f64).ln();
@@ -73,7 +79,7 @@ impl Sampler for Mirostat {
 pub struct MirostatV2 {
     /// The surprise to aim for, in bits.
     pub tau: f32,
-    /// How fast `mu` follows.
+    /// The learning rate of `mu`.
     pub eta: f32,
 }
 

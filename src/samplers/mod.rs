@@ -59,26 +59,30 @@ bitflags::bitflags! {
         const MASKS = 1;
         /// It drops tokens by their rank or probability.
         const TRUNCATES = 1 << 1;
-        /// It has a [`State`], so it comes right before the draw and allows one output a sequence.
+        /// It has a [`State`], so it must come right before the draw, and a batch may have only one output for each
+        /// sequence.
         const STATEFUL = 1 << 2;
         /// Its inputs do not depend on which tokens the history holds, so steps can be queued.
         const TOKEN_BLIND = 1 << 3;
-        /// It edits tokens of the history, so its capacity is a window, which the context's length bounds.
+        /// It edits the logits of tokens in the history, so its capacity is a window that need not exceed the context's
+        /// length.
         const PENALISES = 1 << 4;
         /// It applies the row's [mask](Row::mask), which a constraint needs.
         const CONSTRAINS = 1 << 5;
-        /// Its capacity bounds the tokens that it leaves, so a chain without it needs an unlimited one.
+        /// It leaves at most its capacity of tokens, so a chain that lacks it fits a layout only if that capacity is
+        /// unlimited.
         const NARROWS = 1 << 6;
     }
 }
 
-/// What only the crate's own samplers can be, since it takes ops that are not public.
+/// Traits that only the crate's own samplers can have, since they need ops that are not public.
 impl Traits {
-    /// It is [`STATEFUL`](Self::STATEFUL), and learns from probabilities as they were before it.
+    /// It is [`STATEFUL`](Self::STATEFUL), and learns from the drawn token's probability as it was before this sampler
+    /// changed the logits.
     pub(crate) const RESHAPES: Self = Self::from_bits_retain(1 << 29);
     /// It leaves one token, and so ends a chain.
     pub(crate) const DRAWS: Self = Self::from_bits_retain(1 << 30);
-    /// It [`DRAWS`](Self::DRAWS) under the row's noise.
+    /// It [`DRAWS`](Self::DRAWS) at random, using the row's noise.
     pub(crate) const RANDOM: Self = Self::from_bits_retain(1 << 31);
 }
 
@@ -113,17 +117,19 @@ pub trait Sampler: Any + Debug + Send + Sync {
         Ok(())
     }
 
-    /// The room that these fields need in a layout, such as a number of edits.
+    /// The capacity that a layout needs to run this sampler with its current fields, such as a number of edits.
     fn size(&self) -> usize {
         0
     }
 
-    /// The room that a layout made from this sampler has.
+    /// The capacity that this sampler gets in a layout that is made from it. It may exceed [`size`](Self::size), to
+    /// leave room for other rows' values.
     fn capacity(&self) -> usize {
         self.size()
     }
 
-    /// The length that this sampler keeps an output from ending before. Stop strings wait for it too.
+    /// The number of output tokens before which this sampler keeps generation from ending. Stop strings are ignored
+    /// until then too.
     fn min_output(&self) -> usize {
         0
     }
@@ -134,8 +140,8 @@ pub trait Sampler: Any + Debug + Send + Sync {
         state.unwrap_or_default()
     }
 
-    /// The nodes of a subgraph that applies this sampler and draws. It is the same for any number
-    /// of rows and any values.
+    /// The number of nodes in a subgraph that applies this sampler and draws. It is the same for any number of rows and
+    /// any values.
     ///
     /// # Errors
     /// If the subgraph cannot be built on this device.

@@ -10,7 +10,7 @@ use crate::{Result, Token};
 /// token. Then `count * frequency + presence` is subtracted.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Penalties {
-    /// Above 0. 1 is off.
+    /// The factor by which a seen token's logit is penalised. It must be above 0, and 1 turns it off.
     pub repetition: f32,
     /// Subtracted once from a token that was seen.
     pub presence: f32,

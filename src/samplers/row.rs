@@ -6,16 +6,16 @@ use crate::program::noise::Key;
 /// What a stateful sampler carries from one token to the next.
 pub type State = [f64; 2];
 
-/// One output row. A sampler's inputs are a function of its fields and of this, so draft rows and
-/// tree branches need no special case.
+/// What a sampler knows about one output row. A sampler's inputs depend only on its own fields and on the row, so draft
+/// rows and tree branches need no special case.
 #[derive(Debug, Clone, Copy)]
 pub struct Row<'a> {
     history: &'a [Token],
     prompt_len: usize,
     mask: Option<&'a [u32]>,
     state: Option<State>,
-    /// The furthest that [`last`](Self::last) looks back. Inputs have room for a context's worth of tokens, and a text
-    /// can outgrow that.
+    /// The furthest that [`last`](Self::last) looks back. Inputs have room for one context's worth of tokens, and the
+    /// history can be longer than that after a context shift.
     pub(crate) reach: usize,
     pub(crate) seed: u64,
     pub(crate) stream: u32,
@@ -51,13 +51,13 @@ impl<'a> Row<'a> {
         Self { mask, ..self }
     }
 
-    /// Sets the state that the row before left.
+    /// Sets the state that a stateful sampler had after the previous token.
     #[must_use]
     pub fn with_state(self, state: Option<State>) -> Self {
         Self { state, ..self }
     }
 
-    /// Every token before the one to be drawn. Images are left out, and [discarded](crate::Context::discard) tokens are not.
+    /// Every token before the one to be drawn. It includes [discarded](crate::Context::discard) tokens, but not images.
     pub fn history(&self) -> &'a [Token] {
         self.history
     }
@@ -82,7 +82,7 @@ impl<'a> Row<'a> {
         self.state
     }
 
-    /// The fewest tokens that a cut may leave.
+    /// The fewest tokens that a truncating sampler may leave.
     pub fn min_keep(&self) -> usize {
         self.min_keep
     }
@@ -92,12 +92,13 @@ impl<'a> Row<'a> {
         self.n_vocab
     }
 
-    /// A uniform value in `[0, 1)` that depends only on the seed, the stream, the position and
-    /// `purpose`. It is independent of the draw, and of other purposes. XTC's is 0.
+    /// A uniform value in `[0, 1)` that depends only on the seed, the stream, the position and `purpose`. It is
+    /// independent of the draw, and of the values for other purposes. [`Xtc`](super::Xtc) uses the purpose 0.
     pub fn uniform(&self, purpose: u16) -> f64 {
         Key::new(self.seed, self.stream, self.history.len(), 1 + u32::from(purpose)).uniform()
     }
 
+    /// The key of the noise for this row's draw.
     pub(crate) fn draw_key(&self) -> Key {
         Key::new(self.seed, self.stream, self.history.len(), 0)
     }

@@ -1,4 +1,4 @@
-//! Samplers as a layout holds them, and as they become a subgraph.
+//! A sampler's place in a layout, and the compilation of a list of such stages into a subgraph.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -9,9 +9,10 @@ use crate::error::within;
 use crate::program::{HeadParams, Program};
 use crate::{Device, Readback, Result};
 
+/// The most logits that a row may have.
 const MAX_LOGITS: usize = 1 << 20;
 
-/// A sampler with the room that a layout gives it.
+/// A sampler, with the capacity that a layout gives it.
 #[derive(Debug, Clone)]
 pub(crate) struct Stage {
     pub sampler: Arc<dyn Sampler>,
@@ -23,7 +24,7 @@ impl Stage {
         Self { capacity: sampler.capacity(), sampler: Arc::new(sampler) }
     }
 
-    /// The bans that come before every row's chain, if there are any.
+    /// A stage that bans the suppressed tokens of `params`, if there are any. It runs before every row's chain.
     pub(crate) fn suppressing(params: &HeadParams) -> Option<Self> {
         let bans = params.suppressed.iter().map(|&token| (token, f32::NEG_INFINITY));
         (!params.suppressed.is_empty()).then(|| Self::new(LogitBias::new(bans)))
@@ -42,7 +43,7 @@ impl Stage {
         self.sampler.traits().contains(traits)
     }
 
-    /// The room that a row needs here if its chain lacks the sampler.
+    /// The capacity that this stage needs to serve a row whose chain lacks the sampler.
     pub(crate) fn size_if_absent(&self) -> usize {
         if self.has(Traits::NARROWS) { usize::MAX } else { 0 }
     }
@@ -52,7 +53,8 @@ impl Stage {
         inputs.graph().scope(self.sampler.name(), || self.sampler.build(inputs, candidates))
     }
 
-    /// The subgraph that applies `stages` and draws. `min_keep` says whether a row's may exceed 1.
+    /// Builds the subgraph that applies `stages` and draws. `min_keep` says whether any row may have a
+    /// [`min_keep`](super::Row::min_keep) above 1.
     pub(crate) fn compile(
         stages: &[Self],
         readback: Readback,

@@ -7,6 +7,7 @@ use crate::program::neutral;
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Temperature(pub f32);
 
+/// Applies the temperature `t` on the host.
 pub(super) fn divide(candidates: &mut HostCandidates, t: f64) {
     if t == 0.0 { candidates.truncate(1) } else { candidates.map_logits(|candidate| candidate.logit / t) }
 }

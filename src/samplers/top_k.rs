@@ -16,8 +16,8 @@ impl TopK {
         Self { k, max: None }
     }
 
-    /// Makes the layout narrow: it allows a `k` from 1 to `max`, and what follows it works on that
-    /// many candidates instead of the vocabulary.
+    /// Limits the layout to a `k` from 1 to `max`. The samplers after this one then work on `max` candidates instead of
+    /// the whole vocabulary.
     #[must_use]
     pub fn max(self, max: usize) -> Self {
         Self { max: Some(max), ..self }

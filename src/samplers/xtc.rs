@@ -7,13 +7,16 @@ use crate::program::{Op, neutral};
 /// reaches a threshold. It does nothing if that would leave fewer than `min_keep`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Xtc {
-    /// The share of positions where it acts. Its coin is keyed like the draw's noise.
+    /// The chance that the sampler acts at a position. Like the draw, the decision depends only on the seed, the stream
+    /// and the position.
     pub probability: f32,
-    /// The probability from which a token is a top choice. Above 0.5, no two tokens are.
+    /// The probability from which a token is a top choice. Above 0.5 the sampler does nothing, since at most one token
+    /// can reach it.
     pub threshold: f32,
 }
 
 impl Xtc {
+    /// The threshold for this row, which is neutral if the sampler does not act here.
     fn threshold(&self, row: &Row<'_>) -> f32 {
         if row.uniform(0) < f64::from(self.probability) { self.threshold } else { neutral::THRESHOLD }
     }
