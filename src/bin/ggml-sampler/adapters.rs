@@ -18,7 +18,8 @@ pub struct Flags {
     lora_scaled: Vec<Vec<(PathBuf, f32)>>,
 }
 
-/// A path may hold colons and commas too, so an entry ends only where a number does.
+/// Parses `FILE:SCALE` entries with commas between them. A path may hold colons and commas too, so a comma ends an
+/// entry only if it follows a colon and a number.
 fn scaled_list(text: &str) -> Result<Vec<(PathBuf, f32)>, &'static str> {
     let (mut list, mut start) = (Vec::new(), 0);
     for end in text.match_indices(',').map(|(at, _)| at).chain([text.len()]) {

@@ -1,4 +1,4 @@
-//! What clap lacks, such as llama.cpp's flags of several letters behind one dash.
+//! Helpers around clap: accepting llama.cpp's spellings of flags, such as `-ngl`, and advising on which flag to use.
 
 use std::ffi::OsString;
 
@@ -9,7 +9,7 @@ use clap::{Arg, Command};
 pub const HELP: &str =
     "As in llama.cpp, a long flag may have a single dash, or underscores: -ngl 99, --top_k 20.";
 
-/// Flags of llama.cpp that model cards use and we lack, and what to do about each.
+/// Flags of llama.cpp that appear in model cards and that `generate` lacks, with advice on what to do instead.
 const ADVICE: [(&[&str], &str); 10] = [
     (&["audio", "video"], "only images are supported"),
     (
@@ -29,7 +29,7 @@ const ADVICE: [(&[&str], &str); 10] = [
     (&["co", "color", "prio", "fit"], "the command has no such setting: leave it out"),
 ];
 
-/// The library's settings whose flags have other names.
+/// Settings that the library's errors may name, each with the flag that sets it.
 const FLAGS_OF_SETTINGS: [(&str, &str); 4] = [
     ("n_ctx", "--ctx-size"),
     ("n_batch", "--batch-size"),
@@ -37,8 +37,9 @@ const FLAGS_OF_SETTINGS: [(&str, &str); 4] = [
     ("n_sampling_outputs_max", "--n-sampling-outputs-max, or else by --parallel and --draft"),
 ];
 
-/// Tips on the flags that bear on an error, whose message names the library's settings.
-pub fn flags_behind(error: &ggml_sampler::Error) -> impl Iterator<Item = String> {
+/// Says which flags could fix `error`. The library's messages name its own settings, which a user of the command has
+/// never seen.
+pub fn tips_for(error: &ggml_sampler::Error) -> impl Iterator<Item = String> {
     let message = error.to_string();
     let named = FLAGS_OF_SETTINGS.iter().filter(move |(setting, _)| message.contains(setting));
     let is_full = match error {
@@ -49,43 +50,52 @@ pub fn flags_behind(error: &ggml_sampler::Error) -> impl Iterator<Item = String>
     tips.chain(is_full.then(|| "--ctx-size sets how many tokens the context holds".to_owned()))
 }
 
-/// Turns `-ngl` into `--ngl` wherever a flag may stand, and the subcommand has one of that name.
+/// Rewrites llama.cpp's spellings of flags into clap's: `-ngl` becomes `--ngl`, and `--top_k` becomes `--top-k`.
+///
+/// The values of flags are left alone, and so are flags that the subcommand lacks, which clap will refuse. An unknown
+/// flag is an error here only if there is [`advice`] for it.
 pub fn with_double_dashes(
     mut cli: Command,
     args: impl Iterator<Item = OsString>,
 ) -> Result<Vec<OsString>, clap::Error> {
     cli.build();
-    let (mut command, mut is_value) = (&cli, false);
+    let mut command = &cli;
+    let mut expects_value = false;
     let rewrite = |arg: OsString| {
-        let Some(text) = arg.to_str().filter(|_| !is_value) else {
-            is_value = false;
-            return Ok(arg);
-        };
+        let is_value = std::mem::take(&mut expects_value);
+        let Some(text) = arg.to_str().filter(|_| !is_value) else { return Ok(arg) };
         command = command.find_subcommand(text).unwrap_or(command);
         let Some(flag) = text.strip_prefix("--").or(text.strip_prefix('-')) else { return Ok(arg) };
         let (name, attached) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
         let name = name.replace('_', "-");
         let Some(known) = command.get_arguments().find(|known| is_called(known, &name)) else {
-            let refusal =
-                |advice| clap::Error::raw(ErrorKind::UnknownArgument, format!("{text}: {advice}\n"));
-            return advice(command, &name).map(refusal).map_or(Ok(arg), Err);
+            return match advice(command, &name) {
+                Some(advice) => {
+                    Err(clap::Error::raw(ErrorKind::UnknownArgument, format!("{text}: {advice}\n")))
+                }
+                None => Ok(arg),
+            };
         };
-        is_value = attached.is_empty() && known.get_num_args().is_some_and(|values| values.min_values() > 0);
+        expects_value =
+            attached.is_empty() && known.get_num_args().is_some_and(|values| values.min_values() > 0);
         Ok(if name.len() > 1 { format!("--{name}{attached}").into() } else { arg })
     };
     args.map(rewrite).collect()
 }
 
-/// What to do about a flag that `command` does not have, if there is more to say than that.
+/// Advice for a user who gave a flag that `command` does not have.
 fn advice(command: &Command, flag: &str) -> Option<&'static str> {
+    // Only the top level has subcommands, so the flag came before any.
     if let Some(generate) = command.find_subcommand("generate") {
-        let is_generates = generate.get_arguments().any(|known| is_called(known, flag));
-        return is_generates.then_some("a subcommand comes first, as in `ggml-sampler generate -p Hello`");
+        let belongs_to_generate = generate.get_arguments().any(|known| is_called(known, flag));
+        return belongs_to_generate
+            .then_some("a subcommand comes first, as in `ggml-sampler generate -p Hello`");
     }
     let known = ADVICE.iter().find(|(names, _)| command.get_name() == "generate" && names.contains(&flag));
     known.map(|&(_, advice)| advice)
 }
 
+/// Whether `name` is the long name, an alias or the letter of `arg`.
 fn is_called(arg: &Arg, name: &str) -> bool {
     arg.get_long() == Some(name)
         || arg.get_all_aliases().is_some_and(|aliases| aliases.contains(&name))
@@ -100,7 +110,7 @@ pub fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -
     }
 }
 
-/// Parses one of the names into its value.
+/// A parser for clap that accepts the names in `choices`, and gives the value beside each.
 pub fn one_of<T: Copy + Send + Sync>(
     choices: &'static [(&'static str, T)],
 ) -> impl TypedValueParser<Value = T> {

@@ -1,4 +1,4 @@
-//! `convert`: safetensors to GGUF.
+//! The `convert` subcommand, which writes a GGUF of a model in a directory or on Hugging Face.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -26,8 +26,11 @@ pub struct Args {
 
 /// Where one of the files to write comes from.
 enum Origin {
+    /// A file in the Hugging Face cache, which only has to be copied.
     Cached(PathBuf),
+    /// The language model in the local directory, which has to be converted.
     Model,
+    /// The projector in the local directory, which has to be converted.
     Projector,
 }
 
@@ -55,17 +58,17 @@ pub fn run(args: &Args) -> Result<()> {
         return Err(Error::Input(format!("{} is neither a directory nor OWNER/REPO", args.model)));
     };
     let target = args.output.clone().unwrap_or_else(|| format!("{name}-{}.gguf", args.quant).into());
-    let beside = match args.output.as_ref().and_then(|output| output.file_name()) {
+    let projector_name = match args.output.as_ref().and_then(|output| output.file_name()) {
         Some(file) => format!("mmproj-{}", file.display()),
         None => format!("mmproj-{name}-F16.gguf"),
     };
-    let projector = projector.map(|origin| (origin, target.with_file_name(beside)));
+    let projector = projector.map(|origin| (origin, target.with_file_name(projector_name)));
 
     let interruption = Interruption::watch().map_err(at(&target))?;
-    // Everything unfinished lies in one directory, which is removed on failure and on a signal.
+    // Unfinished files go in a scratch directory, which is removed on failure and on a signal.
     let scratch = tempfile::tempdir_in(target.parent().unwrap_or(Path::new("."))).map_err(at(&target))?;
     let mut made = Vec::new();
-    // The projector is the quicker to make, so a fault in it shows early.
+    // The projector goes first. It is quicker to convert, so an error in it shows early.
     for (origin, target) in projector.into_iter().chain([(model, target)]) {
         let partial = scratch.path().join(format!("{}.gguf", made.len()));
         let bar = progress::bar(Stage::Convert, &name);

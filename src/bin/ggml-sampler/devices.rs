@@ -1,4 +1,4 @@
-//! `devices`, and the flags that choose where a graph runs.
+//! The `devices` subcommand, and the flags that choose where a graph runs.
 
 use ggml_sampler::{ContextParams, Device, Form, HeadParams, Layout};
 use indicatif::BinaryBytes;
@@ -19,14 +19,14 @@ pub struct Flags {
     /// CPU threads [default: one for each processor, up to 8]
     #[arg(short, long, value_name = "N", value_parser = threads)]
     threads: Option<std::option::Option<usize>>,
-    /// Sample wholly in stock ggml ops, or from a shortlist that the CPU finishes. auto picks one of them
-    /// for a GPU, and the SIMD kernel for the CPU [default: auto]
+    /// How to sample: `device` uses only stock ggml ops, and `shortlist` reads back the best tokens and finishes on the
+    /// CPU. `auto` picks one of the two for a GPU, and the SIMD kernel for the CPU [default: auto]
     #[arg(long, value_parser = one_of(FORMS))]
     form: Option<Form>,
     /// The same as --form device
     #[arg(long, conflicts_with = "form")]
     portable: bool,
-    /// Let a node that the device cannot run go to the CPU
+    /// Run a node on the CPU if the device does not support it
     #[arg(long)]
     allow_cpu_fallback: bool,
 }
@@ -34,7 +34,7 @@ pub struct Flags {
 const FORMS: &[(&str, Form)] =
     &[("auto", Form::Auto), ("device", Form::Device), ("shortlist", Form::Shortlist)];
 
-/// -1 is llama.cpp's way to ask for the default.
+/// Parses a number of threads. As in llama.cpp, -1 asks for the default, and gives `None`.
 fn threads(text: &str) -> Result<Option<usize>, std::num::ParseIntError> {
     if text == "-1" { Ok(None) } else { text.parse().map(Some) }
 }
@@ -44,7 +44,8 @@ impl Flags {
         self.threads.flatten()
     }
 
-    /// The devices that were named, or else those of the servers and what `local` picks.
+    /// The devices that `--device` names. Without that flag, the devices of the RPC servers, and then the local ones
+    /// for which `local` is true.
     fn chosen(&self, local: impl Fn(&Device) -> bool) -> Result<Vec<Device>> {
         let remote =
             self.rpc.iter().map(|endpoint| Device::rpc(endpoint)).collect::<Result<Vec<_>, _>>()?.concat();
@@ -56,14 +57,14 @@ impl Flags {
         Ok(self.device.iter().map(by_name).collect::<Result<_, _>>()?)
     }
 
-    /// The devices for a model's layers, unless the library is to choose.
+    /// The devices for a model's layers, or `None` to let the library choose.
     pub fn for_model(&self) -> Result<Option<Vec<Device>>> {
         let is_given = !(self.device.is_empty() && self.rpc.is_empty());
         is_given.then(|| self.chosen(|device| !device.is_cpu())).transpose()
     }
 
     /// The device for a graph without a model.
-    pub fn one(&self) -> Result<Device> {
+    pub fn without_model(&self) -> Result<Device> {
         if self.device.len() > 1 {
             return Err(Error::Input("--device: without a model, a graph runs on one device".into()));
         }
@@ -74,20 +75,17 @@ impl Flags {
         if self.portable { Form::Device } else { self.form.unwrap_or_default() }
     }
 
-    pub fn has_threads(&self) -> bool {
-        self.threads.flatten().is_some()
-    }
-
+    /// The default options of a context, changed by these flags.
     pub fn context(&self) -> ContextParams {
         let params = ContextParams::default().form(self.form()).allow_cpu_fallback(self.allow_cpu_fallback);
-        set(params, self.threads.flatten(), ContextParams::threads)
+        set(params, self.threads(), ContextParams::threads)
     }
 }
 
-/// The flags that say what graph to build, where there is no model to tell.
+/// The flags of `graph` and `devices`, which describe a graph without a model.
 #[derive(clap::Args)]
 #[group(id = "shape")]
-pub struct Shape {
+pub struct GraphFlags {
     /// The number of logits in a row
     #[arg(long, visible_alias = "vocab", value_name = "N", default_value_t = 151_936)]
     n_vocab: usize,
@@ -103,11 +101,12 @@ pub struct Shape {
     sampling: sampling::Flags,
 }
 
-impl Shape {
+impl GraphFlags {
+    /// The layout of the chain that the flags describe, and the options for building its graph.
     pub fn layout(&self) -> Result<(Layout, HeadParams)> {
-        let params = self.sampling.params(false)?;
+        let params = self.sampling.params_without_model()?;
         let unused =
-            [("threads", self.devices.threads.flatten()), ("max_tokens", params.max_tokens), ("n", params.n)];
+            [("threads", self.devices.threads()), ("max_tokens", params.max_tokens), ("n", params.n)];
         if let Some((name, value)) = unused.into_iter().find_map(|(name, value)| Some((name, value?))) {
             return Err(ggml_sampler::Error::invalid(name, value, "has no effect where no graph runs").into());
         }
@@ -122,9 +121,9 @@ impl Shape {
     }
 }
 
-pub fn run(shape: &Shape) -> Result<()> {
-    let (layout, params) = shape.layout()?;
-    for device in shape.devices.chosen(|_| true)? {
+pub fn run(flags: &GraphFlags) -> Result<()> {
+    let (layout, params) = flags.layout()?;
+    for device in flags.devices.chosen(|_| true)? {
         let verdict = match layout.n_nodes(&device, &params) {
             Ok(n_nodes) => format!("runs the chain in {n_nodes} nodes"),
             Err(error @ ggml_sampler::Error::Invalid { .. }) => return Err(error.into()),

@@ -1,4 +1,4 @@
-//! `graph`: the nodes that a chain adds.
+//! The `graph` subcommand, which prints the nodes that a chain adds to the graph.
 
 use std::io::{self, Write};
 
@@ -13,7 +13,7 @@ pub struct Args {
     #[arg(long, default_value = "text")]
     format: Format,
     #[command(flatten)]
-    shape: devices::Shape,
+    graph: devices::GraphFlags,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -24,7 +24,8 @@ enum Format {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let ((layout, params), device) = (args.shape.layout()?, args.shape.devices.one()?);
+    let (layout, params) = args.graph.layout()?;
+    let device = args.graph.devices.without_model()?;
     let format = match args.format {
         Format::Text => DumpFormat::Text,
         Format::Dot => DumpFormat::Graphviz,

@@ -1,4 +1,4 @@
-//! Text from files and standard input.
+//! Reading text from files and standard input.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -17,7 +17,7 @@ pub fn open(path: &Path) -> Result<Box<dyn BufRead>> {
     Ok(Box::new(BufReader::new(File::open(path).map_err(at(path))?)))
 }
 
-/// The files of a flag that, as in llama.cpp, may list several with commas.
+/// Splits a flag's value at commas into paths, as llama.cpp does. A value that names an existing file is not split.
 pub fn paths(list: &Path) -> Vec<PathBuf> {
     match list.to_str().filter(|_| !list.exists()) {
         Some(text) => text.split_terminator(',').map(PathBuf::from).collect(),
@@ -25,7 +25,7 @@ pub fn paths(list: &Path) -> Vec<PathBuf> {
     }
 }
 
-/// A file's text, without a byte-order mark.
+/// Reads a text file, or standard input for `-`, and drops any byte-order mark.
 pub fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(at(path))?;
@@ -35,9 +35,9 @@ pub fn read(path: &Path) -> Result<String> {
     utf8(&bytes).map(str::to_owned).map_err(at(path))
 }
 
-/// `bytes` as text, without a byte-order mark.
+/// Decodes UTF-8, and drops any byte-order mark. UTF-16 gets an error of its own.
 pub fn utf8(bytes: &[u8]) -> Result<&str, String> {
-    // Without its mark, UTF-16 in most alphabets is valid UTF-8 in which every other byte is a control code.
+    // UTF-16 without a byte-order mark can pass for UTF-8. In most alphabets, every other byte of it is below a tab.
     let n_controls = bytes.iter().filter(|&&byte| byte < b'\t').count();
     if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || 3 * n_controls > bytes.len() {
         return Err("the text is UTF-16; save it as UTF-8".into());
@@ -46,7 +46,7 @@ pub fn utf8(bytes: &[u8]) -> Result<&str, String> {
     Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
 }
 
-/// Names the file in an error.
+/// Returns a function that puts the file's name before an error, for `map_err`.
 pub fn at<E: std::fmt::Display>(path: &Path) -> impl Fn(E) -> Error {
     let name = if path == "-" { Path::new("standard input") } else { path };
     move |error| Error::Input(format!("{}: {error}", name.display()))

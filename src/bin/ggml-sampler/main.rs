@@ -1,4 +1,7 @@
-//! The `ggml-sampler` command. It parses and prints; the library does the work.
+//! The `ggml-sampler` command. It parses flags and prints results, and the library does the work.
+//!
+//! Each subcommand has a module with its `Args` and a `run` function. The other modules hold groups of `Flags` that
+//! several subcommands share, and helpers for input and output.
 
 mod adapters;
 mod arguments;
@@ -32,6 +35,7 @@ enum Error {
     Library(#[from] ggml_sampler::Error),
     #[error("could not write the output: {0}")]
     Output(#[from] io::Error),
+    /// A flag or an input file is wrong. The text is the whole message.
     #[error("{0}")]
     Input(String),
 }
@@ -45,7 +49,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
 
-    /// Show llama.cpp's log; twice for every step
+    /// Show llama.cpp's log; -vv also logs every step
     #[arg(short, long, global = true, action = clap::ArgAction::Count)]
     verbose: u8,
 }
@@ -66,7 +70,7 @@ enum Command {
     Graph(Box<graph::Args>),
     /// List the devices, and whether each runs a chain
     #[command(allow_negative_numbers = true)]
-    Devices(Box<devices::Shape>),
+    Devices(Box<devices::GraphFlags>),
     /// Convert a model of Llama's or SmolVLM's architecture from safetensors to GGUF
     Convert(convert::Args),
     /// Serve this machine's devices to `--rpc` clients
@@ -76,7 +80,7 @@ enum Command {
 fn main() -> ExitCode {
     let args = arguments::with_double_dashes(Cli::command(), std::env::args_os());
     let cli = Cli::parse_from(args.unwrap_or_else(|error| error.exit()));
-    log(cli.verbose);
+    start_logging(cli.verbose);
     let result = match cli.command {
         Command::Generate(args) => generate::run(*args),
         Command::Score(args) => score::run(*args),
@@ -88,24 +92,25 @@ fn main() -> ExitCode {
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
-        // The reader has all that it wants, as in `| head`.
+        // The program that reads our output has closed the pipe, as `| head` does. That is not a failure.
         Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(error) => {
             let _ = writeln!(io::stderr(), "error: {}", output::printable(&error.to_string()));
             if let Error::Library(error) = &error {
-                arguments::flags_behind(error).for_each(|tip| output::aside(&format!("tip: {tip}\n")));
+                arguments::tips_for(error).for_each(|tip| output::aside(&format!("tip: {tip}\n")));
             }
             ExitCode::FAILURE
         }
     }
 }
 
-fn log(verbosity: u8) {
+/// Sends the log to standard error. `verbosity` is the number of `-v` flags.
+fn start_logging(verbosity: u8) {
     use tracing_subscriber::filter::{LevelFilter, Targets};
     use tracing_subscriber::prelude::*;
 
     let levels = match verbosity {
-        // The library's errors repeat whatever matters in llama.cpp's log.
+        // llama.cpp's log is left out, since the library's errors repeat whatever matters in it.
         0 => Targets::new().with_target("ggml_sampler", Level::WARN).with_default(LevelFilter::OFF),
         1 => Targets::new().with_default(Level::INFO),
         _ => Targets::new().with_default(Level::DEBUG),

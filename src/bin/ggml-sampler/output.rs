@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use ggml_sampler::{Ranking, Sample, Token};
 use serde::Serialize;
 
-/// `text` with its control characters spelt out, but for line feeds and tabs.
+/// Replaces the control characters in `text` with escapes such as `\u{1b}`. Line feeds and tabs are kept.
 pub fn printable(text: &str) -> String {
     let spell = |c: char| match c {
         '\n' | '\t' => c.to_string(),
@@ -15,7 +15,7 @@ pub fn printable(text: &str) -> String {
     text.chars().map(spell).collect()
 }
 
-/// Prints at once: exactly to a file or a pipe, and harmlessly to a terminal.
+/// Prints to standard output, and flushes. A terminal gets the [`printable`] form, and a file or a pipe the exact text.
 pub fn text(text: &str) -> io::Result<()> {
     let mut out = io::stdout().lock();
     if out.is_terminal() {
@@ -26,7 +26,7 @@ pub fn text(text: &str) -> io::Result<()> {
     out.flush()
 }
 
-/// Prints to standard error, and dimly on a terminal.
+/// Prints a side note to standard error. On a terminal it is dimmed.
 pub fn aside(text: &str) {
     let (dim, plain) = if io::stderr().is_terminal() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
     let _ = write!(io::stderr(), "{dim}{}{plain}", printable(text));
@@ -40,7 +40,8 @@ pub fn warn(message: &str) {
 pub fn json(value: &impl Serialize) -> io::Result<()> {
     let mut line = String::new();
     for c in serde_json::to_string(value)?.chars() {
-        // JSON itself lets DEL and the 8-bit controls through, and some readers split lines at the last two.
+        // serde_json does not escape DEL, the 8-bit control characters, or Unicode's line and paragraph separators.
+        // Some readers would split a line at those separators.
         if c.is_control() || matches!(c, '\u{2028}' | '\u{2029}') {
             line += &format!("\\u{:04x}", u32::from(c));
         } else {
@@ -59,7 +60,7 @@ pub struct Logprobs {
 }
 
 impl Logprobs {
-    /// Whichever of the raw and the final ones were read back.
+    /// Takes the model's raw log-probabilities if they were read back, and otherwise those after the samplers.
     pub fn of(sample: &Sample) -> Self {
         let ranking = if sample.logprob(Ranking::Raw).is_some() { Ranking::Raw } else { Ranking::Final };
         let top = sample.top(ranking).iter().map(|entry| (entry.token, entry.logprob)).collect();

@@ -1,4 +1,4 @@
-//! Progress bars on standard error, which show only on a terminal.
+//! Progress bars, and fetching a model while they are shown. The bars go to standard error, and only to a terminal.
 
 use std::path::PathBuf;
 
@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::{Result, output};
 
-/// A bar that disappears when it is dropped.
+/// A bar for one stage of work on the file `name`. It disappears when it is dropped.
 pub fn bar(stage: Stage, name: &str) -> ProgressBar {
     let template = match stage {
         Stage::Download => "downloading {msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
@@ -17,7 +17,7 @@ pub fn bar(stage: Stage, name: &str) -> ProgressBar {
     styled(template, 0).with_message(output::printable(name))
 }
 
-/// Likewise, for so many tokens.
+/// A bar for scoring `n_tokens` tokens.
 pub fn scoring(n_tokens: usize) -> ProgressBar {
     styled("scoring {wide_bar} {pos}/{len} tokens {eta}", n_tokens as u64)
 }
@@ -27,7 +27,7 @@ fn styled(template: &str, len: u64) -> ProgressBar {
     ProgressBar::new(len).with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
-/// The model's GGUF, fetched and converted if need be.
+/// Returns the path of the model's GGUF, after downloading and converting it if need be.
 pub fn resolve(source: &ModelSource, offline: bool) -> Result<PathBuf> {
     Ok(match source {
         ModelSource::Repo(_) => hub(offline)?.resolve(source, bars())?,
@@ -35,23 +35,31 @@ pub fn resolve(source: &ModelSource, offline: bool) -> Result<PathBuf> {
     })
 }
 
-/// Likewise, with its projector.
+/// As [`resolve`], but returns the paths of both the model and its projector.
 pub fn resolve_with_projector(repo: &Repo, offline: bool) -> ggml_sampler::Result<(PathBuf, PathBuf)> {
     hub(offline)?.resolve_with_projector(repo, bars())
 }
 
+/// The hub that the environment describes. `offline` can turn offline mode on, but not off.
 fn hub(offline: bool) -> ggml_sampler::Result<Hub> {
     Hub::from_env().map(|hub| if offline { hub.offline(true) } else { hub })
 }
 
-/// Shows a bar for each piece of work in turn.
+/// The bar on the screen, and the work that it stands for.
+struct ShownBar {
+    stage: Stage,
+    file: String,
+    bar: ProgressBar,
+}
+
+/// A progress callback for the hub, which starts a new bar whenever the stage or the file changes.
 fn bars() -> impl FnMut(Progress<'_>) {
-    let mut shown: Option<(Stage, String, ProgressBar)> = None;
-    move |progress| {
-        shown.take_if(|(stage, file, _)| (*stage, file.as_str()) != (progress.stage, progress.file));
-        let start = || (progress.stage, progress.file.to_owned(), bar(progress.stage, progress.file));
-        let (.., bar) = shown.get_or_insert_with(start);
-        bar.set_length(progress.total);
-        bar.set_position(progress.done);
+    let mut shown: Option<ShownBar> = None;
+    move |Progress { stage, file, done, total, .. }| {
+        shown.take_if(|shown| shown.stage != stage || shown.file != file);
+        let shown =
+            shown.get_or_insert_with(|| ShownBar { stage, file: file.to_owned(), bar: bar(stage, file) });
+        shown.bar.set_length(total);
+        shown.bar.set_position(done);
     }
 }

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 #[command(next_help_heading = "Images")]
 #[group(id = "projecting")]
 pub struct Flags {
-    /// The model's projector for images [default: the one that a model by name brings]
+    /// The model's projector for images [default: the one in the model's Hugging Face repository]
     #[arg(long, visible_alias = "mm", value_name = "FILE")]
     pub mmproj: Option<PathBuf>,
     /// Encode images on the CPU, even if the model is on a GPU
@@ -23,7 +23,7 @@ pub struct Flags {
 }
 
 impl Flags {
-    /// Refuses options that have no projector to apply to.
+    /// Refuses the projector's options. It is called when no projector will be loaded.
     pub fn check_unused(&self) -> Result<()> {
         match self.no_mmproj_offload || self.image_max_tokens.is_some() {
             true => Err(Error::Input("--image-max-tokens and --no-mmproj-offload need an image".into())),

@@ -23,10 +23,11 @@ pub struct Flags {
     /// The prompt, from a file, without its last line break
     #[arg(short, long, conflicts_with = "prompt")]
     file: Option<PathBuf>,
-    /// An image for it; may be repeated. Images come before its text, unless that has a <__media__> for each
+    /// An image for the prompt; may be repeated. Images come before the text, unless the text has a <__media__> marker
+    /// for each
     #[arg(long, value_name = "FILE")]
     image: Vec<PathBuf>,
-    /// A system message before it
+    /// A system message to put before the prompt
     #[arg(long, visible_alias = "sys", value_name = "TEXT", allow_hyphen_values = true, group = "chat")]
     system_prompt: Option<String>,
     /// Continue the prompt as it is, without the chat template
@@ -40,13 +41,15 @@ pub struct Flags {
     chat_template_kwargs: Option<Map<String, Value>>,
 }
 
+/// Parses a JSON object.
 fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
     serde_json::from_str(text)
 }
 
-/// A conversation, and the path and text of a template that replaces the model's.
+/// A conversation, ready for a chat template.
 pub struct Chat {
     pub conversation: Conversation,
+    /// The path and the Jinja source of `--chat-template-file`, which replaces the model's template.
     template: Option<(PathBuf, String)>,
 }
 
@@ -56,6 +59,7 @@ impl Flags {
         self.prompt.iter_mut().chain(&mut self.system_prompt)
     }
 
+    /// Whether a flag gives the prompt, as opposed to standard input or a request.
     pub fn is_given(&self) -> bool {
         self.prompt.is_some() || self.file.is_some()
     }
@@ -80,7 +84,7 @@ impl Flags {
             .collect::<Result<_, _>>()?)
     }
 
-    /// The prompt's text, with the images in their places.
+    /// Puts the images at their markers in `text`, or before it if it has no markers.
     pub fn with_images(&self, text: String) -> Result<Vec<Part>> {
         let images = self.images()?.into_iter().map(Part::from);
         match (text.matches(IMAGE_MARKER).count(), images.len()) {
@@ -95,7 +99,10 @@ impl Flags {
         }
     }
 
-    /// The flags over `conversation`.
+    /// Applies the flags to `conversation`, which is empty or comes from a request.
+    ///
+    /// A prompt replaces all messages after the leading system messages, and `--system-prompt` replaces those. Without
+    /// a prompt, images go at the start of the user's last message.
     pub fn chat(&self, mut conversation: Conversation) -> Result<Chat> {
         let n_system = conversation.messages.iter().take_while(|message| message.role.instructs()).count();
         if self.is_given() || conversation.messages.is_empty() {
@@ -117,14 +124,17 @@ impl Flags {
         Ok(Chat { conversation, template: self.chat_template_file.as_ref().map(read).transpose()? })
     }
 
-    /// As in llama.cpp, the line break that ends a file is not part of the prompt.
+    /// The prompt's text. As in llama.cpp, the line break that ends a file or standard input is dropped.
     pub fn text(&self) -> Result<String> {
         let text = self.exact_text(false)?;
         let line = text.strip_suffix("\r\n").or(text.strip_suffix('\n')).filter(|_| self.prompt.is_none());
         Ok(line.map(str::to_owned).unwrap_or(text))
     }
 
-    /// An empty file is most likely a mistake, unless it is a prefix that `has_suffix`.
+    /// The prompt's text, with any final line break.
+    ///
+    /// Empty input is most likely a mistake, and is refused. The exception is an empty `--file` when the prompt
+    /// `has_suffix`, since there may be no text before the part to fill in.
     pub fn exact_text(&self, has_suffix: bool) -> Result<String> {
         let file = match (&self.prompt, &self.file) {
             (Some(prompt), _) => return Ok(prompt.clone()),
@@ -141,7 +151,7 @@ impl Flags {
     }
 }
 
-/// The Jinja in a file, which may also be a `tokenizer_config.json`.
+/// Reads a chat template from a Jinja file, or from the `chat_template` of a `tokenizer_config.json`.
 fn template_source(path: &Path) -> Result<String> {
     let text = input::read(path)?;
     let source = match object(&text) {
@@ -153,7 +163,7 @@ fn template_source(path: &Path) -> Result<String> {
     })
 }
 
-/// The tokens of a raw prompt, in which the names of control tokens count.
+/// Tokenizes a raw prompt. The name of a control token in its text becomes that token.
 pub fn raw_prompt(parts: &[Part], Loaded { model, projector, .. }: &Loaded) -> Result<Prompt> {
     let tokenize = |text: &str, flags| model.tokenize_with(text, flags | TokenizeFlags::PARSE_SPECIAL);
     let (start, rest) = match parts {
@@ -169,12 +179,13 @@ pub fn raw_prompt(parts: &[Part], Loaded { model, projector, .. }: &Loaded) -> R
     })
 }
 
-/// A raw prompt to read.
+/// A raw prompt as text for `--print-prompt`, with a marker in place of each image.
 pub fn raw_text(parts: &[Part]) -> String {
     parts.iter().map(|part| if let Part::Text(text) = part { text } else { IMAGE_MARKER }).collect()
 }
 
 impl Chat {
+    /// The template to render the conversation with. It encodes images with the projector, if one was loaded.
     pub fn template(&self, loaded: &Loaded) -> Result<ChatTemplate> {
         let template = self.compile(&loaded.model)?;
         Ok(loaded.projector.iter().try_fold(template, ChatTemplate::projector)?)

@@ -14,30 +14,30 @@ pub struct Flags {
     /// Make the context N times as long
     #[arg(long, value_name = "N", conflicts_with = "rope_freq_scale", value_parser = positive)]
     rope_scale: Option<f32>,
-    /// Make it 1/N times as long
+    /// Make the context 1/N times as long
     #[arg(long, value_name = "N")]
     rope_freq_scale: Option<f32>,
-    /// The base of the frequencies
+    /// The base of RoPE's frequencies
     #[arg(long, value_name = "N")]
     rope_freq_base: Option<f32>,
-    /// The context that the model was trained for, before any stretching
+    /// The context length that the model was trained for, before any stretching
     #[arg(long, value_name = "N")]
     yarn_orig_ctx: Option<usize>,
-    /// How far high frequencies are spared, from 0 to 1
+    /// How much YaRN spares the high frequencies from stretching, from 0 to 1
     #[arg(long, value_name = "N")]
     yarn_ext_factor: Option<f32>,
-    /// What rotated queries and keys are multiplied by. Under YaRN that follows from the scale, and cannot be set
+    /// The factor on rotated queries and keys. With YaRN it follows from the scale, and cannot be set
     #[arg(long, value_name = "N")]
     yarn_attn_factor: Option<f32>,
-    /// Frequencies that turn more often than this in the original context are not stretched
+    /// YaRN does not stretch the frequencies that make more than N turns in the original context
     #[arg(long, value_name = "N")]
     yarn_beta_fast: Option<f32>,
-    /// Frequencies that turn less often than this are stretched in full
+    /// YaRN fully stretches the frequencies that make fewer than N turns in the original context
     #[arg(long, value_name = "N")]
     yarn_beta_slow: Option<f32>,
 }
 
-/// The library's limit.
+/// The longest context that the library accepts.
 const MAX_CTX: f32 = (1 << 24) as f32;
 
 const SCALINGS: &[(&str, RopeScaling)] =
@@ -48,14 +48,16 @@ fn positive(text: &str) -> Result<f32, &'static str> {
 }
 
 impl Flags {
-    /// How long a context the flags make of the one that the model was trained for.
+    /// The context length, after stretching, of a model that was trained for `n_trained` tokens. It is never less than
+    /// that.
     pub fn stretch(&self, n_trained: usize) -> usize {
         let factor = self.rope_scale.or(self.rope_freq_scale.filter(|&scale| scale > 0.0).map(f32::recip));
         let n_original = self.yarn_orig_ctx.filter(|&n| n > 0).unwrap_or(n_trained);
         n_trained.max((n_original as f32 * factor.unwrap_or(0.0)).min(MAX_CTX) as usize)
     }
 
-    /// llama.cpp's ways to ask for the file's value are 0, and for YaRN's factors -1.
+    /// The flags as the library's options. As in llama.cpp, a value of 0, or -1 for YaRN's factors, leaves what the
+    /// model's file says.
     pub fn rope(&self) -> RopeParams {
         let unless = |value: Option<f32>, unset: f32| value.filter(|&value| value != unset);
         let rope = set(RopeParams::default(), self.rope_scaling, RopeParams::scaling);

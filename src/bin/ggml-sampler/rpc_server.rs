@@ -1,4 +1,4 @@
-//! `rpc-server`: this machine's devices, for `--rpc`.
+//! The `rpc-server` subcommand, which serves this machine's devices to clients that use `--rpc`.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
@@ -39,5 +39,6 @@ pub fn run(args: &Args) -> Result<()> {
         devices.push(Device::cpu());
     }
     let threads = args.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+    // `serve` returns only with an error, so there is no value to match.
     match serve(SocketAddrV4::new(args.host, args.port), &devices, threads, args.cache.as_deref())? {}
 }

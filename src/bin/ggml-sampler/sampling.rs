@@ -18,7 +18,8 @@ pub struct Flags {
     #[arg(long)]
     order: Option<Order>,
     /// These samplers in this order, as in "top_k;top_p;temperature". It drops the defaults of the others
-    #[arg(long, aliases = ["sampler-seq", "sampling-seq"], value_name = "NAME;…", value_parser = SamplerName::parse_list)]
+    #[arg(long, aliases = ["sampler-seq", "sampling-seq"], value_name = "NAME;…")]
+    #[arg(value_parser = SamplerName::parse_list)]
     samplers: Option<std::vec::Vec<SamplerName>>,
     /// The seed, or -1 for a random one [default: -1]
     #[arg(short, long)]
@@ -29,7 +30,7 @@ pub struct Flags {
     /// Keep the best K tokens; 0 is off [default: 40]
     #[arg(long, value_name = "K")]
     top_k: Option<i64>,
-    /// Keep the best tokens that add up to P; 1 is off [default: 0.95]
+    /// Keep the best tokens until their probabilities add up to P; 1 is off [default: 0.95]
     #[arg(long, value_name = "P")]
     top_p: Option<f32>,
     /// Keep the tokens at least P times as likely as the best; 0 is off [default: 0.05]
@@ -38,7 +39,7 @@ pub struct Flags {
     /// The fewest tokens that top-p, min-p, typical and XTC leave
     #[arg(long, value_name = "N")]
     min_keep: Option<usize>,
-    /// Locally typical sampling
+    /// Keep the most typical tokens until their probabilities add up to P; 1 is off
     #[arg(long, visible_alias = "typical-p", value_name = "P")]
     typical: Option<f32>,
     /// Keep the logits within N standard deviations of the best
@@ -47,43 +48,43 @@ pub struct Flags {
     /// How often XTC removes the top choices
     #[arg(long, value_name = "P")]
     xtc_probability: Option<f32>,
-    /// The probability from which a token is a top choice [default: 0.1]
+    /// XTC counts a token as a top choice if it has at least this probability [default: 0.1]
     #[arg(long, value_name = "P")]
     xtc_threshold: Option<f32>,
-    /// How far the temperature follows the entropy
+    /// Let the temperature rise or fall by up to X with the entropy
     #[arg(long, value_name = "X")]
     dynatemp_range: Option<f32>,
-    /// The exponent of that entropy [default: 1]
+    /// The exponent on the entropy for --dynatemp-range [default: 1]
     #[arg(long, visible_alias = "dynatemp-exponent", value_name = "X")]
     dynatemp_exp: Option<f32>,
     /// Repetition penalty; 1 is off
     #[arg(long, visible_alias = "repetition-penalty", value_name = "X")]
     repeat_penalty: Option<f32>,
-    /// The tokens that the penalties see; -1 is all [default: 64]
+    /// How many of the last tokens the penalties see; -1 is all [default: 64]
     #[arg(long, value_name = "N")]
     repeat_last_n: Option<i64>,
-    /// Subtracted once from a token seen before
+    /// Subtract X from the logit of each token that was seen before
     #[arg(long, value_name = "X")]
     presence_penalty: Option<f32>,
-    /// Subtracted for each time that a token was seen
+    /// Subtract X from a token's logit for each time that it was seen
     #[arg(long, value_name = "X")]
     frequency_penalty: Option<f32>,
     /// DRY's penalty for extending a repeated sequence
     #[arg(long, value_name = "X")]
     dry_multiplier: Option<f32>,
-    /// Its growth with each further token [default: 1.75]
+    /// The factor by which DRY's penalty grows with each further repeated token [default: 1.75]
     #[arg(long, value_name = "X")]
     dry_base: Option<f32>,
-    /// The length of repetition from which it applies [default: 2]
+    /// The length of repetition from which DRY's penalty applies [default: 2]
     #[arg(long, value_name = "N")]
     dry_allowed_length: Option<usize>,
-    /// The tokens that DRY sees; -1 is all [default: 64]
+    /// How many of the last tokens DRY sees; -1 is all [default: 64]
     #[arg(long, value_name = "N")]
     dry_penalty_last_n: Option<i64>,
-    /// A string that a repetition cannot span, or `none`; may be repeated [default: line feed : " *]
+    /// A string that ends a repetition for DRY, or `none`; may be repeated [default: line feed : " *]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub dry_sequence_breaker: Option<Vec<String>>,
-    /// Mirostat 1 or 2, which drops the defaults of top-k, top-p and min-p
+    /// Use Mirostat 1 or 2. This drops the defaults of top-k, top-p and min-p
     #[arg(long, value_name = "VERSION")]
     mirostat: Option<u8>,
     /// Mirostat's target surprise [default: 5]
@@ -92,7 +93,7 @@ pub struct Flags {
     /// Mirostat's learning rate [default: 0.1]
     #[arg(long, visible_alias = "mirostat-eta", value_name = "ETA")]
     mirostat_lr: Option<f32>,
-    /// Draw with adaptive-p, near this probability
+    /// Draw with adaptive-p, which favours tokens whose probability is near P
     #[arg(long, value_name = "P")]
     adaptive_target: Option<f32>,
     /// The decay of adaptive-p's average [default: 0.9]
@@ -101,16 +102,16 @@ pub struct Flags {
     /// A bias for one token, as in 15043+1.5 or 15043-inf; may be repeated
     #[arg(short, long, value_name = "ID±BIAS", value_parser = bias)]
     logit_bias: Vec<(Token, f32)>,
-    /// Ban every other token
+    /// Allow only these tokens
     #[arg(long, value_name = "ID,…", value_delimiter = ',')]
     allowed_token_ids: Option<Vec<Token>>,
-    /// A word that is never completed; may be repeated
+    /// Never generate this word; may be repeated
     #[arg(long, visible_alias = "bad-words", value_name = "TEXT", allow_hyphen_values = true)]
     bad_word: Option<Vec<String>>,
     /// Ban end tokens for the first N tokens
     #[arg(long, value_name = "N")]
     min_tokens: Option<usize>,
-    /// Ban end tokens throughout
+    /// Ban end tokens for the whole output
     #[arg(long)]
     ignore_eos: bool,
     /// Narrow to K candidates early; top-k must be at most K
@@ -119,7 +120,7 @@ pub struct Flags {
     /// Read back each token's log-probability, and those of the best N
     #[arg(long, value_name = "N")]
     logprobs: Option<usize>,
-    /// Take log-probabilities after the samplers
+    /// Take log-probabilities after the samplers, instead of from the model's own logits
     #[arg(long)]
     post_sampling_probs: bool,
     /// Read back each token's whole distribution
@@ -127,20 +128,30 @@ pub struct Flags {
     return_pdfs: bool,
 }
 
+/// Parses a value of `--logit-bias`, such as `15043+1.5`.
 fn bias(text: &str) -> Result<(Token, f32), &'static str> {
     let parsed = text.find(['+', '-']).and_then(|at| text[..at].parse().ok().zip(text[at..].parse().ok()));
     parsed.ok_or("expected a token id, a sign and a bias, as in 15043+1.5")
 }
 
 impl Flags {
-    /// The flags over the parameter file, or else over llama.cpp's defaults.
-    pub fn params(&self, has_vocabulary: bool) -> Result<SamplingParams> {
-        self.params_over(None, None, has_vocabulary)
+    /// The parameters for a subcommand that loads no model, and so has no vocabulary.
+    pub fn params_without_model(&self) -> Result<SamplingParams> {
+        self.merge(None, None, false)
     }
 
-    /// The flags, over a request's fields, over the parameter file, over the model's `recommended` values.
-    /// Without a request or a file, llama.cpp's defaults come last.
-    pub fn params_over(
+    /// The parameters for generating with a model, whose file may have `recommended` values.
+    pub fn params_with_model(
+        &self,
+        request: Option<&SamplingParams>,
+        recommended: Option<SamplingParams>,
+    ) -> Result<SamplingParams> {
+        self.merge(request, recommended, true)
+    }
+
+    /// Takes each parameter from the first source that has it: the flags, the request, the parameter file, and the
+    /// model's `recommended` values. llama.cpp's defaults come last, and only if there is neither a request nor a file.
+    fn merge(
         &self,
         request: Option<&SamplingParams>,
         recommended: Option<SamplingParams>,
@@ -159,10 +170,12 @@ impl Flags {
         if has_defaults {
             params = params.clone().with_defaults(defaults(&params, has_vocabulary));
         }
+        // `--seed -1` asks for a random seed, even if another source gives one.
         params.seed = params.seed.filter(|_| self.seed != Some(-1));
         Ok(params)
     }
 
+    /// The parameters that were given as flags.
     fn given(&self) -> Result<SamplingParams> {
         let mut params = SamplingParams::default();
         params.order = self.order;
@@ -215,7 +228,8 @@ impl Flags {
     }
 }
 
-/// llama.cpp's defaults, as far as they apply beside `flags`.
+/// llama.cpp's defaults. DRY's breakers are among them only if `flags` turn DRY on, and there is a vocabulary to
+/// tokenize them with.
 fn defaults(flags: &SamplingParams, has_vocabulary: bool) -> SamplingParams {
     let mut params = SamplingParams::default();
     (params.temperature, params.top_k, params.top_p, params.min_p) =

@@ -1,4 +1,4 @@
-//! `score`: the probability of a text, or of each choice after a prompt.
+//! The `score` subcommand, which gives the probability of a text, or of each choice after a prompt.
 
 use ggml_sampler::chat::{Conversation, Part};
 use ggml_sampler::generate::{Generator, Scores, Scoring, TokenScore};
@@ -6,7 +6,7 @@ use ggml_sampler::{Context, Layout, Model, Prompt, Screen, Token, TokenKind, Voc
 use serde::Serialize;
 
 use crate::arguments::unescape;
-use crate::model::Loaded;
+use crate::model::{Loaded, Needs};
 use crate::prompt::{self, Chat};
 use crate::{Error, Result, model, output, progress};
 
@@ -19,7 +19,7 @@ pub const HELP: &str = "Without --choice the prompt itself is scored, as raw tex
 pub struct Args {
     #[command(flatten)]
     prompt: prompt::Flags,
-    /// Score this text as what follows the prompt, with no end token; may be repeated
+    /// Score this text as the prompt's continuation, without an end token; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     choice: Vec<String>,
     /// Leave \n, \r, \t, \\ and escaped quotes as they are in -p, -sys and --choice
@@ -35,12 +35,17 @@ pub struct Args {
     n_sampling_outputs_max: Option<usize>,
 }
 
-enum Source {
+/// The prompt before it is tokenized, which needs the model.
+enum PromptSource {
+    /// A `--raw` prompt, in which the names of control tokens are parsed.
     Raw(Vec<Part>),
+    /// Plain text, which is itself scored.
     Text(String),
+    /// A conversation for the chat template. The choices are scored as the start of the answer.
     Chat(Box<Chat>),
 }
 
+/// What `--json` prints for a text. The first token has no log-probability.
 #[derive(Serialize)]
 struct TextLine<'a> {
     tokens: &'a [Token],
@@ -48,6 +53,7 @@ struct TextLine<'a> {
     perplexity: f64,
 }
 
+/// What `--json` prints for each choice.
 #[derive(Serialize)]
 struct ChoiceLine<'a> {
     text: &'a str,
@@ -60,16 +66,16 @@ pub fn run(mut args: Args) -> Result<()> {
     if !args.no_escape {
         args.prompt.texts_mut().chain(&mut args.choice).for_each(|text| *text = unescape(text));
     }
-    // Each step is then one pass, after which the progress is shown.
+    // A batch defaults to one forward pass, so that the progress bar moves after every pass.
     args.model.batch_size = args.model.batch_size.or(Some(args.model.pass_size().max(1)));
-    // Whatever can be refused without a model is, before one is downloaded.
+    // Check the flags and read the prompt first, so that a mistake shows before a model is downloaded.
     let source = args.source()?;
-    let loaded =
-        args.model.load(args.model.devices.for_model()?.as_deref(), false, args.prompt.has_images())?;
+    let needs = Needs { mtp: false, projector: args.prompt.has_images() };
+    let loaded = args.model.load(args.model.devices.for_model()?.as_deref(), needs)?;
     let prompt = match source {
-        Source::Raw(parts) => prompt::raw_prompt(&parts, &loaded)?,
-        Source::Text(text) => loaded.model.tokenize(&text)?.into(),
-        Source::Chat(chat) => chat.template(&loaded)?.prompt(&chat.conversation)?,
+        PromptSource::Raw(parts) => prompt::raw_prompt(&parts, &loaded)?,
+        PromptSource::Text(text) => loaded.model.tokenize(&text)?.into(),
+        PromptSource::Chat(chat) => chat.template(&loaded)?.prompt(&chat.conversation)?,
     };
     if args.choice.is_empty() {
         args.score_text(&loaded, prompt.tokens())
@@ -79,7 +85,8 @@ pub fn run(mut args: Args) -> Result<()> {
 }
 
 impl Args {
-    fn source(&self) -> Result<Source> {
+    /// Reads the prompt, after refusing the flags that make no sense for a score.
+    fn source(&self) -> Result<PromptSource> {
         let refuse = |reason: &str| Err(Error::Input(reason.into()));
         if self.model.screen == Some(Screen::On) {
             return refuse("--screen on: a score needs every logit");
@@ -92,11 +99,11 @@ impl Args {
         } else if self.choice.is_empty() && self.prompt.has_images() {
             return refuse("--image: an image is not scored, so give what follows it with --choice");
         } else if self.prompt.raw {
-            return Ok(Source::Raw(self.prompt.with_images(self.prompt.text()?)?));
+            return Ok(PromptSource::Raw(self.prompt.with_images(self.prompt.text()?)?));
         } else if !self.choice.is_empty() {
-            return Ok(Source::Chat(self.prompt.chat(Conversation::new([]))?.into()));
+            return Ok(PromptSource::Chat(self.prompt.chat(Conversation::new([]))?.into()));
         }
-        Ok(Source::Text(self.prompt.text()?))
+        Ok(PromptSource::Text(self.prompt.text()?))
     }
 
     fn score_text(&self, loaded: &Loaded, tokens: &[Token]) -> Result<()> {
@@ -125,7 +132,9 @@ impl Args {
             .map(|text| model.vocabulary().tokenize(text))
             .collect::<Result<Vec<_>, _>>()?;
         let Some(&last) = prompt.tokens().last() else {
-            return Err(Error::Input("the prompt is empty, and the model has no start token for a choice to follow; use --raw -p with its end token, such as '<|endoftext|>'".into()));
+            let reason = "the prompt is empty, and the model has no start token for a choice to follow; \
+                          use --raw -p with its end token, such as '<|endoftext|>'";
+            return Err(Error::Input(reason.into()));
         };
         warn_of_split_token(model.vocabulary(), last, &self.choice);
         let all = self.score(loaded, prompt, &Vec::from_iter(choices.iter().map(Vec::as_slice)))?;
@@ -147,11 +156,11 @@ impl Args {
         Ok(())
     }
 
-    /// Scores each choice, and shows how far that has come.
+    /// Scores each choice after `prompt`, with a progress bar.
     fn score(&self, loaded: &Loaded, prompt: Prompt, choices: &[&[Token]]) -> Result<Vec<Scores>> {
         let (model, n_prompt) = (&loaded.model, prompt.tokens().len());
-        let (longest, n_tokens) =
-            choices.iter().fold((0, 0), |(max, sum), tokens| (tokens.len().max(max), sum + tokens.len()));
+        let longest = choices.iter().map(|tokens| tokens.len()).max().unwrap_or(0);
+        let n_tokens: usize = choices.iter().map(|tokens| tokens.len()).sum();
         let n_seq = self.model.n_sequences_for(model, n_prompt + longest).min(self.model.pass_size());
         let n_seq = n_seq.min(choices.len()).clamp(1, MAX_SEQUENCES);
         let n_rows = self.n_sampling_outputs_max.unwrap_or(default_rows(model).min(n_tokens));
@@ -161,10 +170,9 @@ impl Args {
             .n_seq_max(n_seq)
             .n_sampling_outputs_max(n_rows);
         let ctx = Context::new(model, Layout::default().scoring(0), params)?;
-        if let (len, n_ctx) = (n_prompt + longest, ctx.limits().n_ctx)
-            && len > n_ctx
-        {
-            let advice = if len <= self.model.longest(model) {
+        let (len, n_ctx) = (n_prompt + longest, ctx.limits().n_ctx);
+        if len > n_ctx {
+            let advice = if len <= self.model.max_len(model) {
                 "raise -c"
             } else {
                 "that is more than the model was trained for, so split the text, or see --rope-scale"
@@ -191,12 +199,14 @@ impl Args {
     }
 }
 
-/// Wider passes are faster, but llama.cpp clears 16 bytes of memory for each logit of the widest.
+/// The default for the most tokens that one pass scores. More rows are faster, but llama.cpp clears 16 bytes of memory
+/// for each logit that a pass can have, so a large vocabulary gets fewer rows.
 fn default_rows(model: &Model) -> usize {
     if model.vocabulary().n_tokens() > 1 << 17 { 128 } else { 256 }
 }
 
-/// A choice that the tokenizer would join to the prompt's `last` token is scored in a spelling that the model has hardly seen.
+/// Warns if the tokenizer would merge the start of a choice with the prompt's `last` token. Such a choice is scored as
+/// a sequence of tokens that the model has hardly seen, so its score is too low.
 fn warn_of_split_token(vocabulary: &Vocabulary, last: Token, choices: &[String]) {
     let Some(end) = vocabulary.bytes(last).filter(|_| vocabulary.kind(last) == Some(TokenKind::Text)) else {
         return;
@@ -206,7 +216,8 @@ fn warn_of_split_token(vocabulary: &Vocabulary, last: Token, choices: &[String])
     if let Some(choice) = choices.iter().find(|choice| first_token(choice) != first_token("")) {
         let end = String::from_utf8_lossy(end);
         output::warn(&format!(
-            "the prompt ends with {end:?}, which the tokenizer would join to {choice:?}, so that choice scores too low; move it to the start of the choices"
+            "the prompt ends with {end:?}, which the tokenizer would join to {choice:?}, \
+             so that choice scores too low; move it to the start of the choices"
         ));
     }
 }

@@ -1,4 +1,4 @@
-//! Putting off the signals that end a process, so that it can clean up first.
+//! Deferring the signals that end a process, so that it can remove its unfinished files first.
 
 use std::io;
 use std::sync::Arc;
@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-/// The number of the last signal that arrived, or 0.
+/// Holds the number of the last signal that arrived, or 0 if none has.
 pub struct Interruption(Arc<AtomicUsize>);
 
 impl Interruption {
-    /// From now on, Ctrl-C, a request to terminate and a closed terminal are only noted.
+    /// Installs handlers for Ctrl-C, `SIGTERM` and a closed terminal. These signals then no longer end the process, so
+    /// the caller must poll [`exit_status`](Self::exit_status).
     pub fn watch() -> io::Result<Self> {
         let last = Arc::default();
         for signal in [SIGINT, SIGTERM].into_iter().chain(hang_up()) {
@@ -19,14 +20,16 @@ impl Interruption {
         Ok(Self(last))
     }
 
-    /// If a signal has arrived, the status that shells give a process which that signal ends.
+    /// The status to exit with, if a signal has arrived. It is the one that a shell reports for a process killed by
+    /// that signal.
     pub fn exit_status(&self) -> Option<i32> {
         let signal = self.0.load(Ordering::Relaxed) as i32;
         (signal > 0).then_some(128 + signal)
     }
 }
 
-/// The signal of a closed terminal, unless the process was told to ignore it, as by `nohup`.
+/// `SIGHUP`, which a closed terminal sends. It is `None` if the process was started with that signal ignored, as under
+/// `nohup`, since a handler would undo that.
 #[cfg(unix)]
 #[allow(unsafe_code)]
 fn hang_up() -> Option<i32> {

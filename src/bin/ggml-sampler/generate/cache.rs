@@ -12,35 +12,39 @@ use crate::{Error, Result};
 #[command(next_help_heading = "Cache")]
 #[group(id = "caching")]
 pub struct Flags {
-    /// Keep the prompt's cache in this file, and start from as much of it as a later prompt shares
+    /// Save the prompt's KV cache in this file. A later run reuses it for as long a prefix as the two prompts share
     #[arg(long, value_name = "FILE")]
     prompt_cache: Option<PathBuf>,
-    /// Keep the output there too, once it is complete
+    /// Also save the output in the prompt cache, once it is complete
     #[arg(long, requires = "prompt_cache", conflicts_with_all = ["prompt_cache_ro", "context_shift"])]
     prompt_cache_all: bool,
-    /// Read that file, and leave it as it is
+    /// Read the prompt cache, but do not update it
     #[arg(long, requires = "prompt_cache")]
     prompt_cache_ro: bool,
     /// When the context is full, discard the older half of it and go on
     #[arg(long, overrides_with = "no_context_shift")]
     context_shift: bool,
-    /// Stop there [default]
+    /// Stop when the context is full [default]
     #[arg(long)]
     no_context_shift: bool,
-    /// The first tokens that are never discarded, besides a start token; -1 is the whole prompt [default: 0]
+    /// How many tokens at the start --context-shift never discards, not counting a start token; -1 is the whole prompt
+    /// [default: 0]
     #[arg(long, value_name = "N", requires = "context_shift", value_parser = clap::value_parser!(i64).range(-1..))]
     keep: Option<i64>,
 }
 
-/// What reading the prompt took, before the generator had it.
+/// The cost of decoding the prompt for `--prompt-cache`. That happens before the generator starts, so the generator's
+/// statistics lack it.
 pub struct Prefill {
+    /// How many of the prompt's tokens came from the file.
     n_cached: usize,
     n_passes: usize,
     time: Duration,
 }
 
 impl Flags {
-    /// A file holds one sequence, and one sample may take over another's when the cache is short.
+    /// Refuses `--prompt-cache-all` with several samples. The file holds one sequence, and when the context is short,
+    /// one sample may take over another's sequence.
     pub fn check(&self, n_samples: usize) -> Result<()> {
         if self.prompt_cache_all && n_samples > 1 {
             return Err(Error::Input(format!(
@@ -50,6 +54,7 @@ impl Flags {
         Ok(())
     }
 
+    /// Applies `--context-shift` and `--keep` to the request.
     pub fn with_shift(&self, request: Request, model: &Model) -> Request {
         let prompt = request.prompt().tokens();
         let n_start = usize::from(prompt.first().copied() == model.bos_token());
@@ -58,15 +63,14 @@ impl Flags {
         if self.context_shift { request.context_shift(n_keep) } else { request }
     }
 
-    /// Has the context read the prompt, from the file as far as that goes, and brings the file up to date.
+    /// With `--prompt-cache`, loads the file, decodes the part of the prompt that the file lacks, and updates the file.
     ///
     /// This is done before anything is generated, since not every model's memory can be cut back to its prompt.
     pub fn prefill(&self, ctx: &mut Context, prompt: &Prompt) -> Result<Option<Prefill>> {
-        // The generator says what is wrong with a prompt that does not fit.
+        // A prompt that does not fit is left to the generator, which gives the error.
         let fits = prompt.tokens().len() < ctx.limits().n_ctx;
-        let (Some(path), start) = (self.prompt_cache.as_ref().filter(|_| fits), Instant::now()) else {
-            return Ok(None);
-        };
+        let Some(path) = self.prompt_cache.as_ref().filter(|_| fits) else { return Ok(None) };
+        let start = Instant::now();
         // As in llama.cpp, an empty file is a new cache.
         let is_new = path.metadata().map_or(true, |file| file.is_file() && file.len() == 0);
         if !is_new || self.prompt_cache_ro {
@@ -84,7 +88,8 @@ impl Flags {
         Ok(Some(Prefill { n_cached, n_passes: ctx.stats().forward_passes, time: start.elapsed() }))
     }
 
-    /// Saves the output too, if that was asked for. It has run in the sequence that read the prompt.
+    /// With `--prompt-cache-all`, saves the prompt and the output. The only sample ran in sequence 0, which held the
+    /// prompt.
     pub fn finish(&self, mut ctx: Context) -> Result<()> {
         if let Some(path) = self.prompt_cache.as_ref().filter(|_| self.prompt_cache_all) {
             ctx.save(0, &[], path)?;
@@ -94,7 +99,8 @@ impl Flags {
 }
 
 impl Prefill {
-    /// Counts it in a sample's statistics, in which the whole prompt would otherwise have been cached.
+    /// Adds this cost to the statistics of a sample that has finished. Without it, they would count the whole prompt as
+    /// cached.
     pub fn count_in(&self, event: &mut Event) {
         let Some(finish) = &mut event.finish else { return };
         finish.stats.first_token += self.time;

@@ -7,6 +7,7 @@ use ggml_sampler::chat::{ChatTemplate, Conversation, Turn};
 use ggml_sampler::constraint::{Constraint, Grammar, GrammarCache, Reasoning, Triggered, Whitespace};
 use ggml_sampler::{Model, TokenizeFlags};
 
+use crate::arguments::set;
 use crate::{Error, Result, input, output};
 
 #[derive(clap::Args)]
@@ -20,13 +21,14 @@ pub struct Flags {
     /// Generate JSON that is valid under this schema
     #[arg(short, long, value_name = "SCHEMA", groups = ["source", "constrained", "schema"])]
     json_schema: Option<String>,
-    /// The same, from a file
+    /// As --json-schema, with the schema in a file
     #[arg(long, visible_alias = "jf", value_name = "FILE", groups = ["source", "constrained", "schema"])]
     json_schema_file: Option<PathBuf>,
-    /// The whitespace in that JSON [default: spaced]
+    /// The whitespace in the JSON that a schema allows [default: spaced]
     #[arg(long, value_name = "STYLE", requires = "schema")]
-    json_whitespace: Option<Style>,
-    /// Leave out what cannot be enforced of a schema, in tools and Lark's %json too, and name it on standard error
+    json_whitespace: Option<WhitespaceStyle>,
+    /// Skip the parts of a schema that cannot be enforced, and name them on standard error. This also covers the
+    /// schemas of tools and of Lark's %json
     #[arg(long, requires = "constrained", conflicts_with_all = ["grammar", "regex", "choice"])]
     pub json_schema_lenient: bool,
     /// A grammar in GBNF
@@ -50,40 +52,42 @@ pub struct Flags {
     /// Close the model's reasoning after N tokens, and apply any grammar after it; -1 is no limit
     #[arg(long, value_name = "N", group = "reasoning", value_parser = clap::value_parser!(i64).range(-1..))]
     reasoning_budget: Option<i64>,
-    /// What opens reasoning [default: <think>]
+    /// The text that opens the model's reasoning [default: <think>]
     #[arg(long, value_name = "TEXT", requires = "reasoning")]
     reasoning_start: Option<String>,
-    /// What closes it [default: </think>]
+    /// The text that closes the model's reasoning [default: </think>]
     #[arg(long, value_name = "TEXT", requires = "reasoning")]
     reasoning_end: Option<String>,
-    /// The most work for one mask, in units of about 10 ns [default: 400 for each token of the vocabulary]
+    /// The most work to spend on one token's mask, in units of about 10 ns [default: 400 for each token of the
+    /// vocabulary]
     #[arg(long, value_name = "WORK", requires = "constrained")]
     mask_budget: Option<NonZeroU64>,
-    /// Sample the text that the grammar forces, token by token
+    /// Sample the text that the grammar forces token by token, instead of adding it all at once
     #[arg(long)]
     pub no_jump_forward: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Style {
+enum WhitespaceStyle {
     Spaced,
     Compact,
     Flexible,
 }
 
 /// A grammar, and the flag or file to name in its errors.
-pub struct Source {
+pub struct NamedGrammar {
     grammar: Grammar,
     origin: String,
 }
 
 impl Flags {
-    /// Reads the grammar, which needs no model and so fails early. It replaces the one `of_request`.
-    pub fn source(&self, of_request: Option<Grammar>) -> Result<Option<Source>> {
+    /// Reads the grammar that a flag gives, or else takes the request's. This needs no model, so a mistake shows before
+    /// one is loaded.
+    pub fn read_grammar(&self, of_request: Option<Grammar>) -> Result<Option<NamedGrammar>> {
         let whitespace = match self.json_whitespace {
-            None | Some(Style::Spaced) => Whitespace::Spaced,
-            Some(Style::Compact) => Whitespace::Compact,
-            Some(Style::Flexible) => Whitespace::Flexible,
+            None | Some(WhitespaceStyle::Spaced) => Whitespace::Spaced,
+            Some(WhitespaceStyle::Compact) => Whitespace::Compact,
+            Some(WhitespaceStyle::Flexible) => Whitespace::Flexible,
         };
         let lenient = self.json_schema_lenient;
         let of_schema = if lenient { Grammar::json_schema_text_lenient } else { Grammar::json_schema_text };
@@ -115,12 +119,18 @@ impl Flags {
         for relaxed in grammar.relaxations() {
             output::warn(&format!("{origin}: {relaxed}"));
         }
-        Ok(Some(Source { grammar, origin }))
+        Ok(Some(NamedGrammar { grammar, origin }))
     }
 
-    pub fn constraint(&self, source: Option<Source>, model: &Model) -> Result<Option<Box<dyn Constraint>>> {
+    /// The constraint for output that does not go through a [`turn`](Self::turn): the grammar, with any triggers, after
+    /// any reasoning.
+    pub fn constraint(
+        &self,
+        source: Option<NamedGrammar>,
+        model: &Model,
+    ) -> Result<Option<Box<dyn Constraint>>> {
         let reasoning = self.reasoning(model)?;
-        let Some(Source { grammar, origin }) = source else {
+        let Some(NamedGrammar { grammar, origin }) = source else {
             return Ok(reasoning.map(|reasoning| Box::new(reasoning) as _));
         };
         let matcher = self.cache(model)?.checkout(&grammar);
@@ -132,10 +142,11 @@ impl Flags {
         Ok(Some(after(reasoning, Triggered::new(model.vocabulary(), triggers, matcher)?.repeating())))
     }
 
-    /// The next turn of `conversation`, whose template says where reasoning ends and calls begin.
+    /// Prepares the next turn of `conversation`, with the grammar as its answer's format. The template, and not the
+    /// flags, says where reasoning ends and tool calls begin.
     pub fn turn(
         &self,
-        source: Option<Source>,
+        source: Option<NamedGrammar>,
         mut conversation: Conversation,
         template: &ChatTemplate,
         model: &Model,
@@ -159,12 +170,10 @@ impl Flags {
     }
 
     fn cache(&self, model: &Model) -> Result<GrammarCache> {
-        Ok(self
-            .mask_budget
-            .into_iter()
-            .fold(GrammarCache::new(model.vocabulary(), 0)?, GrammarCache::mask_budget))
+        Ok(set(GrammarCache::new(model.vocabulary(), 0)?, self.mask_budget, GrammarCache::mask_budget))
     }
 
+    /// The constraint that follows the model's reasoning, if a flag asks for one.
     fn reasoning(&self, model: &Model) -> Result<Option<Reasoning>> {
         let budget = self.reasoning_budget.and_then(|n| usize::try_from(n).ok());
         if self.reasoning_budget.is_none() && !self.grammar_after_reasoning {
@@ -179,6 +188,7 @@ impl Flags {
     }
 }
 
+/// Applies `answer` once the reasoning has ended, or from the start if there is no `reasoning`.
 fn after(reasoning: Option<Reasoning>, answer: impl Constraint + 'static) -> Box<dyn Constraint> {
     match reasoning {
         Some(reasoning) => Box::new(reasoning.then(answer)),

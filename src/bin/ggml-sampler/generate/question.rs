@@ -1,4 +1,5 @@
-//! What `generate` asks the model: the prompt's flags, over a request's body.
+//! What `generate` asks the model. It comes from the prompt's flags and from the body of `--request`, and the flags
+//! win.
 
 use std::path::PathBuf;
 
@@ -17,52 +18,58 @@ pub struct Flags {
     /// Fill in the middle between the prompt and this text, with the model's own markers and no chat template
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "chat")]
     pub suffix: Option<String>,
-    /// Go on from the prompt's last byte, even if that is inside a token. With this or --suffix, a raw prompt keeps a file's
-    /// last line break
+    /// Continue from the prompt's last byte, even if that is in the middle of a token. With this flag or --suffix, a
+    /// raw prompt from a file keeps its last line break
     #[arg(long)]
     pub heal: bool,
     /// A chat-completions body, with messages, tools, a response format and sampling fields. Flags override it
     #[arg(long, value_name = "FILE", group = "constrained")]
     request: Option<PathBuf>,
-    /// Whether reasoning is kept out of the text, as it always is with tools or a response format [default: none]
+    /// `auto` and `deepseek` keep the model's reasoning out of the text. With tools or a response format it is always
+    /// kept out [default: none]
     #[arg(long, value_name = "FORMAT", group = "chat")]
     #[arg(value_parser = one_of(&[("none", false), ("auto", true), ("deepseek", true)]))]
     reasoning_format: Option<bool>,
     /// Print the prompt as the template renders it, and stop
     #[arg(long)]
     pub print_prompt: bool,
-    /// Flags of llama.cpp for what the command always does
+    /// Accepted for compatibility with llama.cpp. The command always behaves as these flags ask
     #[arg(long, short = 'e', hide_short_help = true)]
     #[arg(visible_aliases = ["escape", "no-display-prompt", "no-warmup"])]
     jinja: bool,
-    /// As in llama.cpp, but the command always answers one turn
+    /// Use the chat template, as in llama.cpp. The command still answers only one turn
     #[arg(long, visible_alias = "cnv", hide_short_help = true, group = "chat")]
     conversation: bool,
-    /// As in llama.cpp. The command always answers one turn
+    /// Accepted for compatibility with llama.cpp. The command always answers one turn
     #[arg(long, visible_alias = "st", hide_short_help = true)]
     single_turn: bool,
 }
 
 /// What the model is asked.
 pub enum Question {
+    /// To continue text and images as they are, without a chat template.
     Raw(Vec<Part>),
+    /// To fill in the text between a prefix and a suffix.
     Middle { prefix: String, suffix: String },
+    /// To write the next turn of a conversation.
     Chat(Box<Chat>),
 }
 
 impl Flags {
+    /// Reads the body that `--request` names, if there is one.
     pub fn body(&self, is_lenient: bool) -> Result<Option<RequestBody>> {
         let Some(path) = &self.request else { return Ok(None) };
         let read = if is_lenient { RequestBody::from_json_lenient } else { RequestBody::from_json };
         read(&input::read(path)?).map(Some).map_err(input::at(path))
     }
 
-    /// Whether the output goes through the template's format, and not only the prompt.
+    /// Whether the template's format is needed to constrain and read the output too. Otherwise the template only
+    /// renders the prompt.
     pub fn needs_turn(&self) -> bool {
         self.request.is_some() || self.reasoning_format == Some(true)
     }
 
-    /// The flags over the body.
+    /// Combines the flags with the request's body, and warns of the body's fields that are not used.
     pub fn question(&self, body: Option<RequestBody>) -> Result<Question> {
         if self.conversation && !self.single_turn {
             output::warn(
@@ -95,6 +102,7 @@ impl Flags {
                 self.reasoning_format.unwrap_or(conversation.separate_reasoning);
             return Ok(Question::Chat(self.prompt.chat(conversation)?.into()));
         }
+        // Without a template, the body may have a response format, but nothing else that belongs to a conversation.
         let mut no_chat = Conversation::new([]);
         (no_chat.answer, no_chat.lenient_schemas) =
             (conversation.answer.clone(), conversation.lenient_schemas);

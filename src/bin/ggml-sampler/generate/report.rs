@@ -1,4 +1,5 @@
-//! Prints samples in their order, each as soon as its turn has come.
+//! Printing the samples. They are generated together but printed in order, so each is held back until all earlier ones
+//! have finished.
 
 use std::io;
 use std::time::Duration;
@@ -9,9 +10,9 @@ use serde::Serialize;
 
 use crate::output::{self, Logprobs};
 
-/// What has come for one sample, and has not been printed.
+/// The output of one sample that has not been printed yet.
 #[derive(Default, Clone)]
-struct Pending {
+struct PendingSample {
     text: String,
     reasoning: String,
     calls: Vec<ToolCallDelta>,
@@ -21,28 +22,32 @@ struct Pending {
     finish: Option<Finish>,
 }
 
+/// The two kinds of streamed output. Reasoning goes to standard error, and text to standard output.
 #[derive(Clone, Copy, PartialEq)]
-enum Part {
+enum Channel {
     Reasoning,
     Text,
 }
 
+/// Takes a generation's events, and prints them as text or as JSON.
 pub struct Report {
     json: bool,
     logprobs: bool,
     pdfs: bool,
-    samples: Vec<Pending>,
-    /// The sample whose turn it is, and whether any of it is out.
+    samples: Vec<PendingSample>,
+    /// The index of the sample that is being printed.
     current: usize,
+    /// Whether printing of the current sample has begun.
     started: bool,
-    /// The part that was printed last, unless its line is complete.
-    open_line: Option<Part>,
-    /// The last sample's, whose summary comes after all else.
+    /// The channel whose last line still needs a line break, if any.
+    open_line: Option<Channel>,
+    /// How the last sample finished. Its summary is held back, so that it is the last thing printed.
     last_finish: Option<Finish>,
 }
 
+/// What `--json` prints for each sample.
 #[derive(Serialize)]
-struct Line<'a> {
+struct SampleLine<'a> {
     text: &'a str,
     tokens: &'a [Token],
     reasoning: Option<&'a str>,
@@ -50,7 +55,7 @@ struct Line<'a> {
     finish_reason: FinishReason,
     stop: Option<Stop>,
     seed: u64,
-    stats: Stats,
+    stats: JsonStats,
     #[serde(skip_serializing_if = "Option::is_none")]
     healed_prompt: Option<&'a [Token]>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -59,8 +64,9 @@ struct Line<'a> {
     pdfs: Option<Vec<Option<&'a [f32]>>>,
 }
 
+/// The library's statistics, under the names that the JSON output has for them.
 #[derive(Serialize)]
-struct Stats {
+struct JsonStats {
     seconds: f64,
     forward_passes: usize,
     sampling_nodes: usize,
@@ -81,7 +87,7 @@ impl Report {
             json,
             logprobs: params.logprobs.is_some(),
             pdfs: params.return_pdfs == Some(true),
-            samples: vec![Pending::default(); params.n.unwrap_or(1)],
+            samples: vec![PendingSample::default(); params.n.unwrap_or(1)],
             current: 0,
             started: false,
             open_line: None,
@@ -89,6 +95,7 @@ impl Report {
         }
     }
 
+    /// Takes in an event, and prints whatever can be printed in order.
     pub fn add(&mut self, event: Event) -> io::Result<()> {
         let sample = &mut self.samples[event.index];
         sample.text += &event.text;
@@ -122,12 +129,14 @@ impl Report {
         Ok(())
     }
 
-    /// Ends the report on what ran in `ctx`.
+    /// Reports on the screening in `ctx`, and then prints the last sample's summary.
     pub fn close(self, ctx: &Context, screen: Screen) {
-        screening(ctx, screen);
+        report_screening(ctx, screen);
         self.last_finish.iter().for_each(summarize);
     }
 
+    /// Prints the reasoning and the text that have arrived for the current sample. With several samples, each gets a
+    /// heading.
     fn stream(&mut self) -> io::Result<()> {
         if !std::mem::replace(&mut self.started, true) && self.samples.len() > 1 {
             output::text(&format!("--- {} ---\n", self.current + 1))?;
@@ -135,9 +144,9 @@ impl Report {
         let sample = &mut self.samples[self.current];
         if !sample.reasoning.is_empty() {
             output::aside(&std::mem::take(&mut sample.reasoning));
-            self.open_line = Some(Part::Reasoning);
+            self.open_line = Some(Channel::Reasoning);
         }
-        if !sample.text.is_empty() && self.open_line.replace(Part::Text) == Some(Part::Reasoning) {
+        if !sample.text.is_empty() && self.open_line.replace(Channel::Text) == Some(Channel::Reasoning) {
             output::aside("\n");
         }
         output::text(&std::mem::take(&mut sample.text))
@@ -146,18 +155,18 @@ impl Report {
     /// Ends the text, and prints each call as a line of JSON.
     fn end_sample(&mut self, calls: Vec<ToolCall>) -> io::Result<()> {
         let open_line = self.open_line.take();
-        if open_line == Some(Part::Reasoning) {
+        if open_line == Some(Channel::Reasoning) {
             output::aside("\n");
         }
-        if open_line == Some(Part::Text) || calls.is_empty() {
+        if open_line == Some(Channel::Text) || calls.is_empty() {
             output::text("\n")?;
         }
         calls.iter().try_for_each(output::json)
     }
 
-    fn line<'a>(&self, sample: &'a Pending, finish: &Finish) -> Line<'a> {
+    fn line<'a>(&self, sample: &'a PendingSample, finish: &Finish) -> SampleLine<'a> {
         let (stats, draws) = (&finish.stats, || sample.draws.iter().map(Option::as_ref));
-        Line {
+        SampleLine {
             text: &sample.text,
             tokens: &sample.tokens,
             reasoning: Some(sample.reasoning.as_str()).filter(|reasoning| !reasoning.is_empty()),
@@ -165,7 +174,7 @@ impl Report {
             finish_reason: finish.reason,
             stop: finish.stop.clone(),
             seed: finish.seed,
-            stats: Stats {
+            stats: JsonStats {
                 seconds: stats.elapsed.as_secs_f64(),
                 forward_passes: stats.forward_passes,
                 sampling_nodes: stats.sampling_nodes,
@@ -186,8 +195,8 @@ impl Report {
     }
 }
 
-/// Logs how screening went, and warns if it was insisted on and never tried.
-fn screening(ctx: &Context, screen: Screen) {
+/// Logs how screening went, and warns if `--screen on` was given but every output took the whole output layer.
+fn report_screening(ctx: &Context, screen: Screen) {
     let stats = ctx.stats();
     match ctx.screening() {
         Ok(screening) => tracing::info!(?screening, stats.head_rows, stats.whole_rows, "screened"),
@@ -202,7 +211,7 @@ fn screening(ctx: &Context, screen: Screen) {
     }
 }
 
-/// The seed and the speed, on standard error.
+/// Prints a sample's length, speed and seed to standard error.
 fn summarize(Finish { reason, seed, stats, .. }: &Finish) {
     let mut summary = format!("{} tokens", stats.output_tokens);
     let decoding = stats.elapsed.saturating_sub(stats.first_token);

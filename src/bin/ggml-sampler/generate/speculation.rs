@@ -7,8 +7,9 @@ use ggml_sampler::{Context, ContextParams, Device, Layout, Model, RopeParams};
 use crate::arguments::set;
 use crate::{Result, model};
 
-/// The most sequences that llama.cpp has, and the most outputs in a batch.
+/// The most sequences that a llama.cpp context can have.
 const MAX_SEQUENCES: usize = 256;
+/// The most outputs that a batch can have.
 const MAX_OUTPUTS: usize = 512;
 
 #[derive(clap::Args)]
@@ -21,23 +22,23 @@ pub struct Flags {
     #[arg(long, visible_alias = "md", alias = "spec-draft-model", value_name = "MODEL")]
     #[arg(groups = ["drafter", "draft_layers"])]
     model_draft: Option<ModelSource>,
-    /// Draft with the model's own multi-token-prediction layer. If that has a file of its own, name it with
+    /// Draft with the model's own multi-token-prediction layer. If the layer is in a separate file, name that file with
     /// --model-draft
     #[arg(long, groups = ["drafter", "draft_layers"])]
     draft_mtp: bool,
-    /// Draft by looking the last tokens up in the prompt and the output
+    /// Draft by finding the last few tokens earlier in the prompt or the output, and copying what followed them
     #[arg(long, group = "drafter", conflicts_with = "draft_layers")]
     draft_ngram: bool,
     /// The most tokens in a draft, up to 511 [default: 8]
     #[arg(long, aliases = ["draft-max", "draft-n", "spec-draft-n-max"], value_name = "N", requires = "drafter")]
     draft: Option<usize>,
-    /// The most leaves of a draft; 1 is a chain [default: 1]
+    /// The most branches in a draft; 1 is a single sequence of tokens [default: 1]
     #[arg(long, value_name = "N", requires = "drafter")]
     draft_branches: Option<usize>,
-    /// Verify every draft whole, instead of adapting its length to what pays
+    /// Verify every draft in full, instead of adapting its length to what is fastest
     #[arg(long, requires = "drafter")]
     draft_fixed: bool,
-    /// Stop a branch at a token that the draft model gives less than P [default: 0]
+    /// End a branch at a token whose probability in the draft model is below P [default: 0]
     #[arg(
         long,
         alias = "spec-draft-p-min",
@@ -46,7 +47,7 @@ pub struct Flags {
         conflicts_with = "draft_ngram"
     )]
     draft_p_min: Option<f32>,
-    /// Branch only on a token that the draft model gives at least P [default: 0]
+    /// Start a branch only at a token whose probability in the draft model is at least P [default: 0]
     #[arg(
         long,
         alias = "spec-draft-p-split",
@@ -69,16 +70,18 @@ impl Flags {
         self.draft_ngram || self.draft_mtp || self.model_draft.is_some()
     }
 
-    /// Whether the target's file is the one to load an MTP layer from.
+    /// Whether the multi-token-prediction layer is loaded from the target model's own file.
     pub fn uses_own_layer(&self) -> bool {
         self.draft_mtp && self.model_draft.is_none()
     }
 
-    /// The tokens that a recurrent state must be able to take back, for the drafter that such models come with.
+    /// How many tokens a recurrent state must be able to rewind. It is a draft's length with `--draft-mtp`, which is
+    /// the drafter that recurrent models come with.
     pub fn n_rs_seq(&self) -> Option<usize> {
         self.draft_mtp.then(|| self.draft.unwrap_or(Speculation::default().get_max_tokens()))
     }
 
+    /// Loads the model of `--model-draft`, if there is one.
     pub fn load(&self, flags: &model::Flags, devices: Option<&[Device]>) -> Result<Option<Model>> {
         self.model_draft
             .as_ref()
@@ -86,8 +89,11 @@ impl Flags {
             .transpose()
     }
 
-    /// A generator that runs as many of `n_samples` at once as fit, with some rows to spare if those fit too. Its
-    /// context goes through `prepare` first.
+    /// Makes the target's context and the generator, with the drafter that the flags ask for.
+    ///
+    /// The generator runs as many of `n_samples` at once as the limits on sequences and outputs allow. A pass gets up
+    /// to `n_spare_rows` more output rows, as far as those fit too. `prepare` is called on the target's context before
+    /// the generator takes it.
     pub fn generator(
         &self,
         (target, draft): (&Model, Option<&Model>),
@@ -106,6 +112,7 @@ impl Flags {
             .min(MAX_OUTPUTS / speculation.get_max_tokens().saturating_add(1))
             .max(1);
         let draft = draft.or(self.draft_mtp.then_some(target));
+        // Idle threads that spin would take the processors from the draft's context.
         let target_params = speculation.target_params(params.clone(), n_slots).poll(draft.is_none());
         let n_rows = speculation.get_max_tokens().saturating_add(1).saturating_mul(n_slots);
         let n_rows = n_rows.max(n_rows.saturating_add(n_spare_rows).min(MAX_OUTPUTS));
@@ -114,7 +121,7 @@ impl Flags {
         let mut ctx = Context::new(target, layout, target_params)?;
         prepare(&mut ctx)?;
         Ok(if let Some(draft) = draft {
-            // A draft's rounding cannot change the text.
+            // The draft need not be reproducible, since its rounding cannot change the text.
             let params = params.reproducible(false);
             let drafter = if self.draft_mtp {
                 ModelDrafter::mtp(draft, &mut ctx, speculation, params)?

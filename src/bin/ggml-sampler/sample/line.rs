@@ -1,4 +1,4 @@
-//! One line of input.
+//! Parsing and checking one line of the input of `sample`.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -11,9 +11,10 @@ use crate::{Error, Result};
 
 const MAX_DRAWS: usize = 10_000_000;
 
+/// A line's fields, as they are written in JSON.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Line {
+struct InputLine {
     logits: Vec<Logit>,
     params: Option<Object<SamplingParams>>,
     prompt: Option<Vec<Token>>,
@@ -22,7 +23,7 @@ struct Line {
     draws: Option<usize>,
 }
 
-/// A struct that must be a JSON object. serde would also take a list for its fields in their order.
+/// Reads `T` from a JSON object only. A derived `Deserialize` would also accept a list of the fields' values.
 struct Object<T>(T);
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
@@ -45,6 +46,7 @@ impl<'de, T: Deserialize<'de>> de::Visitor<'de> for ObjectVisitor<T> {
     }
 }
 
+/// A logit in JSON: a number, or a string for one of the values that JSON has no number for.
 struct Logit(f32);
 
 impl<'de> Deserialize<'de> for Logit {
@@ -82,14 +84,16 @@ impl de::Visitor<'_> for LogitVisitor {
     }
 }
 
-/// What a line asks for, checked.
-pub struct Job {
+/// What a line asks for, after it has been checked.
+pub struct DrawRequest {
     pub logits: Vec<f32>,
     pub chain: Chain,
-    /// Never empty.
+    /// The prompt and the generated tokens. It is never empty.
     pub history: Vec<(Token, Role)>,
+    /// The line's `allowed` tokens, as a bitmask.
     pub mask: Option<Vec<u32>>,
     pub draws: usize,
+    /// Whether the line gave no seed, so that the chain has a random one, which the answer reports.
     pub seed_was_drawn: bool,
     pub wants_logprobs: bool,
 }
@@ -98,13 +102,13 @@ fn invalid(name: &str, value: impl fmt::Display, rule: impl fmt::Display) -> Err
     ggml_sampler::Error::invalid(name, value, rule).into()
 }
 
-impl Job {
+impl DrawRequest {
     pub fn parse(text: &str) -> Result<Self> {
         let mut json = serde_json::Deserializer::from_str(text);
         let malformed =
             |error: &dyn fmt::Display| Error::Input(error.to_string().replace(" line 1 column", " column"));
-        let Object::<Line>(line) = serde_path_to_error::deserialize(&mut json).map_err(|error| {
-            // This is how Python writes them.
+        let Object::<InputLine>(line) = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+            // Python's `json` module writes `Infinity` and `NaN` without quotes, which is not JSON.
             let is_bare = error.inner().is_syntax() && (text.contains("Infinity") || text.contains("NaN"));
             let hint = if is_bare { r#"; write "-inf", "inf" and "nan", in quotes"# } else { "" };
             malformed(&format_args!("{error}{hint}"))
@@ -153,6 +157,7 @@ impl Job {
     }
 }
 
+/// Refuses the parameters that only make sense when a whole text is generated.
 fn refuse_generation(params: &SamplingParams) -> Result<()> {
     if let Some(n) = params.max_tokens {
         return Err(invalid("max_tokens", n, "has no effect on a single draw"));
@@ -168,13 +173,15 @@ fn refuse_generation(params: &SamplingParams) -> Result<()> {
     }
 }
 
-/// A row follows a token, so an empty history gets a stand-in, which no sampler may see.
+/// Turns off the samplers that read the history. Every draw must follow a token, so an empty history is given a
+/// placeholder token, and the samplers must not react to it.
 fn forget_history(params: &mut SamplingParams) {
     params.repetition_penalty = Some(1.0);
     (params.presence_penalty, params.frequency_penalty, params.dry_multiplier) = (None, None, Some(0.0));
     params.bad_words_ids.iter_mut().for_each(|words| words.retain(|word| word.len() == 1));
 }
 
+/// Packs token ids into the bitmask that [`Batch::mask`](ggml_sampler::Batch::mask) takes.
 fn mask(allowed: &[Token], n_vocab: usize) -> Vec<u32> {
     let mut mask = vec![0; n_vocab.div_ceil(32)];
     allowed.iter().for_each(|&token| mask[token as usize / 32] |= 1 << (token % 32));
