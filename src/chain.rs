@@ -1,4 +1,4 @@
-//! Samplers in order, with the values that a whole row shares.
+//! [`Chain`]: a list of samplers, with the settings that they share, such as the seed.
 
 use std::borrow::Borrow;
 
@@ -8,8 +8,8 @@ use crate::{Device, Error, HeadParams, Readback, Result, Token};
 
 /// Samplers, applied in the order given, and then a draw. Cheap to clone.
 ///
-/// A chain holds values, and also describes a [`Layout`](crate::Layout). It is checked as a whole
-/// when it is first used, or by [`check`](Self::check).
+/// A chain holds its samplers' values, and also describes a [`Layout`](crate::Layout). The methods that build it never
+/// fail: it is checked as a whole when it is first used, or by [`check`](Self::check).
 ///
 /// ```
 /// use ggml_sampler::{Chain, Row};
@@ -27,23 +27,31 @@ pub struct Chain {
     stream: Option<u32>,
     pub(crate) min_keep: usize,
     readback: Readback,
-    /// Whether only the token must be exact, and what else is read back may be an estimate.
+    /// Whether the values that are read back beside the token may be estimates. The token itself is always exact.
     pub(crate) allows_estimates: bool,
-    /// Whether this is a [`bare`](Self::bare) chain.
+    /// Whether the chain came from [`bare`](Self::bare), and so need not end in a draw.
     is_bare: bool,
-    /// The first call that made no sense.
-    misuse: Option<(&'static str, usize, &'static str)>,
+    /// The first builder method that was called out of place. [`check`](Self::check) reports it.
+    misuse: Option<Misuse>,
+}
+
+/// A call of a builder method that had no sampler to apply to.
+#[derive(Debug, Clone, Copy)]
+struct Misuse {
+    method: &'static str,
+    argument: usize,
+    rule: &'static str,
 }
 
 /// What the host form of a chain gives for one row.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct HostSample {
-    /// The token, unless none is left.
+    /// The drawn token, or `None` if the samplers left no candidate.
     pub token: Option<Token>,
-    /// What it was drawn from.
+    /// The candidates that the token was drawn from.
     pub candidates: HostCandidates,
-    /// The state for the next row, if the chain has one.
+    /// The state for the next row, if the chain has a stateful sampler.
     pub state: Option<State>,
 }
 
@@ -53,8 +61,10 @@ impl Chain {
         Self::default()
     }
 
-    /// Adds any sampler. A chain adds its samplers, and those of its seed, stream, `min_keep` and
-    /// read-back that are set.
+    /// Adds any sampler.
+    ///
+    /// If `sampler` is itself a chain, its samplers are added one by one. Its seed and stream, if it has them, replace
+    /// this chain's. The larger `min_keep` applies, and whatever either chain reads back is read back.
     pub fn then(mut self, sampler: impl Sampler) -> Self {
         let stage = Stage::new(sampler);
         let Some(chain) = stage.get::<Self>() else {
@@ -132,7 +142,7 @@ impl Chain {
     pub fn max_top_k(mut self, max: usize) -> Self {
         match self.stages.iter_mut().find_map(|stage| Some((*stage.get::<TopK>()?, stage))) {
             Some((top_k, stage)) => *stage = Stage::new(top_k.max(max)),
-            None => self.misuse = self.misuse.or(Some(("max_top_k", max, "needs a top_k before it"))),
+            None => self.note_misuse("max_top_k", max, "needs a top_k before it"),
         }
         self
     }
@@ -142,9 +152,13 @@ impl Chain {
     pub fn reserve(mut self, capacity: usize) -> Self {
         match self.stages.last_mut() {
             Some(stage) => stage.capacity = stage.capacity.max(capacity),
-            None => self.misuse = self.misuse.or(Some(("reserve", capacity, "needs a sampler before it"))),
+            None => self.note_misuse("reserve", capacity, "needs a sampler before it"),
         }
         self
+    }
+
+    fn note_misuse(&mut self, method: &'static str, argument: usize, rule: &'static str) {
+        self.misuse.get_or_insert(Misuse { method, argument, rule });
     }
 
     /// Adds [`Typical`].
@@ -202,12 +216,13 @@ impl Chain {
         self.then(AdaptiveP { target, decay }).dist(seed)
     }
 
-    /// Sets the seed of the draw and of XTC's coin.
+    /// Sets the seed of the draw, and of XTC's random choice of whether to apply.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }
 
-    /// Sets the noise stream, which keeps apart the samples of one request, or a model's codebooks.
+    /// Sets the noise stream. Different streams give independent draws for the same seed, as the samples of one request
+    /// or the codebooks of one model need.
     pub fn stream(self, stream: u32) -> Self {
         Self { stream: Some(stream), ..self }
     }
@@ -222,12 +237,12 @@ impl Chain {
         Self { readback, ..self }
     }
 
-    /// The seed.
+    /// The seed, which is 0 if none was set.
     pub fn get_seed(&self) -> u64 {
         self.seed.unwrap_or(0)
     }
 
-    /// The noise stream.
+    /// The noise stream, which is 0 if none was set.
     pub fn get_stream(&self) -> u32 {
         self.stream.unwrap_or(0)
     }
@@ -254,8 +269,8 @@ impl Chain {
     /// If a value is out of range, a mask or bias follows a truncation, or the chain does not end
     /// with exactly one draw.
     pub fn check(&self, n_vocab: usize) -> Result<()> {
-        if let Some((name, value, rule)) = self.misuse {
-            return Err(Error::invalid(name, value, rule));
+        if let Some(Misuse { method, argument, rule }) = self.misuse {
+            return Err(Error::invalid(method, argument, rule));
         }
         let mut truncation = None;
         for (i, stage) in self.stages.iter().enumerate() {
@@ -265,9 +280,10 @@ impl Chain {
                 let rule = "masks and biases must precede truncation, which could leave them no token";
                 return Err(Error::invalid("chain", format_args!("{name} after {truncation}"), rule));
             }
-            if next.is_some_and(|next| {
-                stage.has(Traits::DRAWS) || stage.has(Traits::STATEFUL) && !next.has(Traits::DRAWS)
-            }) {
+            // Nothing may follow the draw, and only the draw may follow a stateful sampler.
+            if let Some(next) = next
+                && (stage.has(Traits::DRAWS) || (stage.has(Traits::STATEFUL) && !next.has(Traits::DRAWS)))
+            {
                 return Err(Error::invalid(
                     "chain",
                     format_args!("a sampler after {name}"),
@@ -294,7 +310,8 @@ impl Chain {
         self.inspect_on_host(row, logits, |_, _| ())
     }
 
-    /// As [`sample_on_host`](Self::sample_on_host), and shows the candidates after each sampler.
+    /// As [`sample_on_host`](Self::sample_on_host), but calls `show` after each sampler with the candidates that it
+    /// left.
     ///
     /// # Errors
     /// As [`check`](Self::check).
@@ -306,6 +323,8 @@ impl Chain {
     ) -> Result<HostSample> {
         self.check(logits.len())?;
         let (row, mut candidates) = (self.bind(row, logits.len()), HostCandidates::new(logits));
+        // A random draw leaves one token, so the candidates are saved before it. Adaptive-p learns from the drawn
+        // token's probability before it reshaped the logits, so they are saved there too.
         let (mut before_dist, mut before_adaptive) = (None, None);
         for stage in &self.stages {
             if stage.has(Traits::RANDOM) {
@@ -326,15 +345,15 @@ impl Chain {
         Ok(HostSample { token, candidates, state })
     }
 
-    /// `row`, with this chain's shared values.
+    /// Fills in the values of `row` that come from the chain, and the size of the vocabulary.
     pub(crate) fn bind<'a>(&self, mut row: Row<'a>, n_vocab: usize) -> Row<'a> {
         (row.seed, row.stream, row.min_keep, row.n_vocab) =
             (self.get_seed(), self.get_stream(), self.min_keep.max(1), n_vocab);
         row
     }
 
-    /// A chain that has only the samplers with `traits`, and gives the best token that they leave. Top-k stays too,
-    /// since a narrow layout cannot do without it.
+    /// A chain with only the samplers that have any of `traits`. It has no draw of its own, and gives the best token
+    /// that they leave. Top-k is kept too, since a narrow layout needs it in every chain.
     pub(crate) fn bare(&self, traits: Traits, readback: Readback) -> Self {
         Self { readback, is_bare: true, ..self.only(|own| own.intersects(traits | Traits::NARROWS)) }
     }
@@ -361,7 +380,7 @@ impl Sampler for Chain {
 
     fn traits(&self) -> Traits {
         let any = self.samplers().fold(Traits::empty(), |traits, sampler| traits | sampler.traits());
-        // These describe one sampler's capacity or place, and a chain has neither.
+        // These traits describe a single sampler's capacity or position, so a chain does not inherit them.
         let any =
             any - (Traits::PENALISES | Traits::NARROWS | Traits::RESHAPES | Traits::DRAWS | Traits::RANDOM);
         let blind = self.stages.iter().all(|stage| stage.has(Traits::TOKEN_BLIND));

@@ -1,4 +1,4 @@
-//! The crate's one error type, and the reasons for which a row or a constraint fails alone.
+//! The crate's one error type, and the more specific reasons that its variants carry.
 
 use std::any::Any;
 use std::fmt::Display;
@@ -54,7 +54,7 @@ pub enum Error {
     Interrupted {
         /// The sequences that are shorter than before the call.
         shortened: Vec<usize>,
-        /// The failure.
+        /// The error that stopped the batch.
         source: Box<Error>,
     },
 
@@ -70,7 +70,7 @@ pub enum Error {
     #[error("the logits cannot be made reproducible: {0}")]
     Irreproducible(Irreproducible),
 
-    /// A device cannot run a node, so that it would fall back to the CPU.
+    /// A device cannot run a node, and falling back to the CPU was not allowed.
     #[error(
         "{device} cannot run {op} in `{scope}`; allow_cpu_fallback lets the CPU do it, which may copy logits"
     )]
@@ -83,7 +83,7 @@ pub enum Error {
         scope: String,
     },
 
-    /// A device has no room.
+    /// A device has too little memory for an allocation.
     #[error("{device} has no room for {what}")]
     OutOfMemory {
         /// The device.
@@ -96,7 +96,7 @@ pub enum Error {
     #[error("could not build the graph: {0}")]
     Graph(String),
 
-    /// [`check_sampler`](crate::check_sampler) found that a sampler's forms differ.
+    /// [`check_sampler`](crate::check_sampler) found that a sampler's graph and its host form give different results.
     #[error("the graph and the host disagree: {0}")]
     Mismatch(String),
 
@@ -169,7 +169,7 @@ pub enum Error {
     Load {
         /// The file.
         path: PathBuf,
-        /// Why not.
+        /// Why the file could not be loaded.
         source: LoadError,
     },
 
@@ -190,7 +190,7 @@ pub enum Error {
     #[error("the chat template's tool calls are not understood: {reason}")]
     #[non_exhaustive]
     ToolFormat {
-        /// What stands in the way.
+        /// What was not understood.
         reason: String,
     },
 
@@ -215,7 +215,7 @@ pub enum Error {
     #[error(transparent)]
     Hub(#[from] crate::models::hub::HubError),
 
-    /// Sampling parameters or a request body are not the JSON that they should be.
+    /// Sampling parameters or a request body are malformed JSON, or have a field that is unknown or of the wrong type.
     #[error("invalid {}: {reason}", field.as_deref().unwrap_or("parameters"))]
     #[non_exhaustive]
     Params {
@@ -236,19 +236,20 @@ pub enum Error {
 }
 
 impl Error {
-    /// An [`Error::Invalid`], for samplers and engines of other crates too.
+    /// Makes an [`Error::Invalid`]. It is public so that samplers and engines in other crates can report bad values
+    /// too.
     pub fn invalid(name: impl Display, value: impl Display, rule: impl Display) -> Self {
         Self::Invalid { name: name.to_string(), value: value.to_string(), rule: rule.to_string() }
     }
 }
 
-/// What a caught panic said.
+/// The message of a caught panic.
 pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {
     let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref().copied());
     text.unwrap_or("a panic without a message").to_owned()
 }
 
-/// Requires a size from 1 to `max`.
+/// Returns `value` if it is from 1 to `max`, and otherwise an error that calls it `name`.
 pub(crate) fn within(name: &str, value: usize, max: usize) -> Result<usize> {
     if (1..=max).contains(&value) {
         Ok(value)
@@ -257,7 +258,7 @@ pub(crate) fn within(name: &str, value: usize, max: usize) -> Result<usize> {
     }
 }
 
-/// How long a list of strings in a request may be.
+/// The limits on a list of strings in a request: their number, and their total length.
 #[derive(Clone, Copy)]
 pub(crate) struct TextLimit {
     pub n_strings: usize,
@@ -265,10 +266,10 @@ pub(crate) struct TextLimit {
 }
 
 impl TextLimit {
-    /// For stop strings and bad words.
+    /// The limits for stop strings and bad words.
     pub(crate) const WORDS: Self = Self { n_strings: 1 << 16, n_bytes: 1 << 20 };
 
-    /// Refuses a longer list, and an empty string.
+    /// Refuses a list that is over the limits, or that holds an empty string.
     pub(crate) fn check(self, name: &str, strings: &[impl AsRef<str>]) -> Result<()> {
         let Self { n_strings, n_bytes } = self;
         let lens = || strings.iter().map(|string| string.as_ref().len());
@@ -283,7 +284,7 @@ impl TextLimit {
     }
 }
 
-/// Why one row has no token. The other rows stand, and the row's input stays decoded.
+/// Why one row has no token. The batch's other rows are unaffected, and this row's input token stays decoded.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum RowError {
@@ -302,7 +303,7 @@ pub enum ConstraintError {
     /// The token is not in the mask.
     #[error("the constraint does not allow token {0} here")]
     Rejected(Token),
-    /// The constraint has taken its end token.
+    /// The constraint has already accepted an end token.
     #[error("the constraint has ended, and nothing may follow its end token")]
     Terminated,
     /// More tokens were to be rolled back than were taken.
@@ -324,14 +325,16 @@ pub enum ConstraintError {
     OverBudget(u64),
 }
 
-/// Why a context computes every logit. See [`Screen`](crate::Screen).
+/// Why a context computes every logit, instead of screening them with a small copy of the output layer. See
+/// [`Screen`](crate::Screen).
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Unscreened {
-    /// It was not asked to screen.
+    /// The context was not asked to screen.
     #[error("screening is off")]
     Off,
-    /// Under [`Screen::Auto`](crate::Screen::Auto), too few batches have wanted the copy so far.
+    /// Under [`Screen::Auto`](crate::Screen::Auto), too few batches so far could have used the copy to make it worth
+    /// building.
     #[error("too few batches have been decoded to pay for the set-up")]
     NotYet,
     /// Under [`Screen::Auto`](crate::Screen::Auto), the copy would save too little.
@@ -340,19 +343,19 @@ pub enum Unscreened {
     /// The context is not llama.cpp's.
     #[error("only a llama.cpp context can be screened")]
     Engine,
-    /// The model has a device, to which llama.cpp may move the layer's work.
+    /// The model was loaded with a device other than the CPU, and llama.cpp may run the output layer there.
     #[error("the model was loaded with a device other than the CPU")]
     Device,
     /// The chain is not in [`Form::Kernel`](crate::Form::Kernel).
     #[error("another form was forced on the chain, and a screen needs the one that `auto` gives a CPU")]
     Form,
-    /// A sampler takes tensors, which hold every logit.
+    /// A sampler works on tensors, which need every logit.
     #[error("a sampler in the layout takes tensors")]
     Tensors,
     /// Something other than an adapter, a scale or a soft cap stands between the weights and the logits.
     #[error("its logits go through {0}, and only adapters, a scale and a soft cap can be followed")]
     Operation(String),
-    /// The weights' type or their layout in memory.
+    /// The output layer's weights have a type, or a layout in memory, that is not supported.
     #[error("its weights are stored as {0}")]
     Storage(String),
     /// The hidden states have so few values that a copy would take over 3.5 bits a weight.
@@ -361,10 +364,11 @@ pub enum Unscreened {
     /// A weight is not finite, or is beyond 10¹⁵.
     #[error("its weights are not finite, or are huge")]
     Weights,
-    /// On this machine ggml rounds a logit otherwise when it is computed apart.
+    /// On this machine, ggml rounds a logit differently when it is computed apart from the whole layer.
     #[error("logits that are computed apart would not have the bits of the whole layer's")]
     Inexact,
-    /// ggml has repacked the weights, so the copy is made from the model's file, and that has changed or gone.
+    /// The model's file has changed or gone. The copy must be made from that file when ggml has repacked the weights in
+    /// memory.
     #[error("the model's file no longer holds the weights that were loaded")]
     Replaced,
     /// The copy could not be made, for instance because the model's file could not be read.
@@ -382,7 +386,7 @@ impl From<Error> for Unscreened {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Irreproducible {
-    /// The model has a device, to which llama.cpp may move any work.
+    /// The model was loaded with a device other than the CPU, and llama.cpp may run any work there.
     #[error("the model was loaded with a device other than the CPU")]
     Device,
     /// The model is recurrent or hybrid.
@@ -391,7 +395,7 @@ pub enum Irreproducible {
     /// The model's graph has an operation that is not known to round every token alike.
     #[error("the model uses {0}, whose rounding may depend on the batch")]
     Operation(String),
-    /// The weights' layout in memory.
+    /// The model's weights have a layout in memory that is not supported.
     #[error("the model's weights are stored as {0}")]
     Storage(String),
     /// The model's graph differs between batches in more than its number of tokens.
@@ -410,21 +414,23 @@ impl From<Irreproducible> for Error {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ImageError {
-    /// It has no bytes.
+    /// The image has no bytes.
     #[error("the image is empty")]
     Empty,
-    /// It is of another format, or no image at all.
+    /// The data is in a format that is not supported, or is no image at all.
     #[error("the image is not a PNG, JPEG, WebP, GIF or BMP file")]
     Format,
-    /// It is cut short or malformed.
+    /// The image is cut short or malformed.
     #[error("the image is damaged: {0}")]
     Damaged(String),
-    /// It is over [`MAX_BYTES`](crate::Image::MAX_BYTES).
+    /// The image's file is larger than [`MAX_BYTES`](crate::Image::MAX_BYTES).
     #[error("the image's file is over the limit of 256 MiB")]
     FileSize,
-    /// It has no pixels, or is over [`MAX_PIXELS`](crate::Image::MAX_PIXELS) or [`MAX_ASPECT`](crate::Image::MAX_ASPECT).
+    /// The image has no pixels, or is over [`MAX_PIXELS`](crate::Image::MAX_PIXELS) or
+    /// [`MAX_ASPECT`](crate::Image::MAX_ASPECT).
     #[error(
-        "the image is {width} by {height} pixels; it may have 1 to 67,108,864 of them, and one side may be 200 times the other"
+        "the image is {width} by {height} pixels; it may have 1 to 67,108,864 of them, \
+         and one side may be 200 times the other"
     )]
     #[non_exhaustive]
     Size {
@@ -433,12 +439,13 @@ pub enum ImageError {
         /// Its height.
         height: u32,
     },
-    /// The text that should hold it is not Base64. It may be an address.
+    /// The text that should hold the image is not Base64. It may be a URL or a path, and those are never fetched.
     #[error(
-        "an image must be given in standard Base64, as in `data:image/png;base64,…`; nothing is fetched from a URL or a path"
+        "an image must be given in standard Base64, as in `data:image/png;base64,…`; \
+         nothing is fetched from a URL or a path"
     )]
     Url,
-    /// The projector cannot prepare it.
+    /// The projector cannot prepare the image.
     #[error("the projector cannot take the image: {0}")]
     Refused(String),
 }
@@ -447,40 +454,40 @@ pub enum ImageError {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum LoadError {
-    /// The file is of another kind.
+    /// The file is not a saved sequence.
     #[error("it is not a saved sequence")]
     Format,
-    /// llama.cpp wrote it.
+    /// The file is one of llama.cpp's session files.
     #[error("it is llama.cpp's session file, which does not name its model and cannot be read")]
     LlamaCpp,
-    /// A later release wrote it.
+    /// The file was written by a later release of this crate.
     #[error("it is in version {version} of the format, which needs a later release")]
     #[non_exhaustive]
     Newer {
         /// The file's version.
         version: u32,
     },
-    /// It is cut short, or its checksum is wrong.
+    /// The file is cut short, or its checksum is wrong.
     #[error("the saved sequence is damaged or incomplete")]
     Damaged,
-    /// The context would not have made the same memory.
+    /// The file was saved with another model, other adapters, or a setting that changes what the model's memory holds.
     #[error("it does not suit this context ({what}: saved with {saved}, now {found})")]
     #[non_exhaustive]
     Mismatch {
-        /// The model, the adapters, or a setting.
+        /// What differs: the model, the adapters, or a setting.
         what: String,
-        /// As the file has it.
+        /// Its value in the file.
         saved: String,
-        /// As the context has it.
+        /// Its value in this context.
         found: String,
     },
-    /// The context is too short for it.
+    /// The saved sequence is longer than the context allows.
     #[error("it holds {n_tokens} tokens, and a sequence of this context has room for {n_ctx}")]
     #[non_exhaustive]
     TooLong {
         /// The saved history's length.
         n_tokens: usize,
-        /// The context's.
+        /// The most tokens that a sequence of this context can hold.
         n_ctx: usize,
     },
 }

@@ -1,4 +1,4 @@
-//! The part of a chain that fixes the graph.
+//! [`Layout`]: the part of a chain that fixes the graph, and how a chain's samplers are matched to a layout's.
 
 use std::borrow::Borrow;
 
@@ -24,14 +24,16 @@ use crate::{Chain, Error, Readback, Result};
 pub struct Layout {
     pub(crate) stages: Vec<Stage>,
     pub(crate) readback: Readback,
+    /// Whether a chain may have a `min_keep` above 1.
     pub(crate) min_keep: bool,
 }
 
-/// For each sampler of a chain, its place in a layout.
+/// For each sampler of a chain, the index of its stage in a layout.
 pub(crate) type Places = SmallVec<[usize; 16]>;
 
 impl Layout {
-    /// A layout that covers all of `chains`. It is narrow if each has a `max_top_k` at one place.
+    /// A layout that covers all of `chains`. It is narrow only if every chain has a `max_top_k`, and their top-k
+    /// samplers fall on the same place in the layout.
     pub fn covering(chains: impl IntoIterator<Item = impl Borrow<Chain>>) -> Self {
         let chains: Vec<_> = chains.into_iter().collect();
         let chains = || chains.iter().map(Borrow::borrow);
@@ -41,15 +43,16 @@ impl Layout {
             layout.readback = layout.readback.union(chain.get_readback());
             layout.min_keep |= chain.min_keep > 1;
         }
-        // What learns from the draw must see the final candidates.
+        // A stateful sampler must see the final candidates, so those samplers move to the end, just before the draws.
+        // The sort is stable, and leaves the others in order.
         layout.stages.sort_by_key(|stage| {
             [Traits::DRAWS, Traits::RESHAPES, Traits::STATEFUL].map(|traits| stage.has(traits))
         });
         layout.stages.iter_mut().for_each(|stage| stage.capacity = 0);
-        // A chain in an order that cannot be placed is refused when it is used.
-        for (chain, places) in
-            chains().filter_map(|chain| Some((chain, layout.places(chain).ok()?))).collect::<Vec<_>>()
-        {
+        // Each stage gets the largest capacity that any chain needs there.
+        for chain in chains() {
+            // A chain whose order does not fit the layout is refused later, when it is used.
+            let Ok(places) = layout.places(chain) else { continue };
             for (place, slot) in layout.stages.iter_mut().enumerate() {
                 let absent = slot.size_if_absent();
                 let own = places.iter().position(|&own| own == place);
@@ -59,8 +62,8 @@ impl Layout {
         layout
     }
 
-    /// Adds room for rows that [score](crate::Batch::score) a token, each with up to `n_top` of the model's best.
-    /// `Layout::default().scoring(0)` is all that scoring alone needs.
+    /// Adds room for rows that [score](crate::Batch::score) a token. Each may also read back the model's best `n_top`
+    /// tokens. `Layout::default().scoring(0)` is enough for a context that only scores.
     #[must_use]
     pub fn scoring(self, n_top: usize) -> Self {
         Self { readback: self.readback.union(Readback::scoring(n_top)), ..self }
@@ -99,11 +102,12 @@ impl Layout {
         self.stages.iter().any(|stage| stage.has(Traits::CONSTRAINS))
     }
 
+    /// Whether the layout can read back everything that `readback` asks for.
     fn reads_back(&self, readback: Readback) -> bool {
         self.readback.union(readback) == self.readback
     }
 
-    /// Whether the two give the same graph.
+    /// Whether the two layouts give the same graph.
     pub(crate) fn same_as(&self, other: &Self) -> bool {
         let same = |(a, b): (&Stage, &Stage)| a.same_type(b) && a.capacity == b.capacity;
         (self.stages.len(), self.readback, self.min_keep)
@@ -111,6 +115,8 @@ impl Layout {
             && self.stages.iter().zip(&other.stages).all(same)
     }
 
+    /// Finds the places of the chain's samplers, and checks that the layout has room for their values and for what the
+    /// chain reads back.
     pub(crate) fn fit(&self, chain: &Chain) -> Result<Places> {
         let places = self.places(chain)?;
         let mut own = places.iter().zip(&chain.stages).peekable();
@@ -140,6 +146,7 @@ impl Layout {
         Ok(places)
     }
 
+    /// Matches each of the chain's samplers to the next stage of the same type, without looking at capacities.
     fn places(&self, chain: &Chain) -> Result<Places> {
         let mut slots = self.stages.iter().enumerate();
         let place = |stage: &Stage| {
@@ -155,7 +162,7 @@ impl Layout {
         chain.stages.iter().map(place).collect()
     }
 
-    /// Becomes a shortest sequence that holds both itself and `new` in order.
+    /// Replaces the stages with a shortest common supersequence of them and `new`, comparing samplers by type.
     fn merge(&mut self, new: &[Stage]) {
         let old = std::mem::take(&mut self.stages);
         // shared[i][j] is the length of the longest common subsequence of old[i..] and new[j..].

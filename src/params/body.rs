@@ -1,4 +1,4 @@
-//! Sampling parameters as other programs write them.
+//! Reading sampling parameters from other programs' requests, whose names and conventions differ from ours.
 
 use serde_json::{Map, Value, json};
 
@@ -7,9 +7,12 @@ use super::json::BAN;
 use super::{SamplerName, SamplingParams};
 use crate::{Result, Token};
 
-/// Other programs' names for our fields.
+/// Other programs' names for `max_tokens`.
+const LENGTH_ALIASES: &[&str] = &["max_completion_tokens", "n_predict", "num_predict", "max_new_tokens"];
+
+/// Our fields that other programs have other names for, each with those names.
 const ALIASES: [(&str, &[&str]); 8] = [
-    ("max_tokens", &["max_completion_tokens", "n_predict", "num_predict", "max_new_tokens"]),
+    ("max_tokens", LENGTH_ALIASES),
     ("min_tokens", &["min_new_tokens"]),
     ("n", &["n_cmpl", "num_return_sequences"]),
     ("repetition_penalty", &["repeat_penalty"]),
@@ -19,20 +22,21 @@ const ALIASES: [(&str, &[&str]); 8] = [
     ("dynatemp_exponent", &["dynatemp_exp"]),
 ];
 
-/// The cuts that llama.cpp's web page and ollama send with every request, mirostat or not.
-const DEFAULT_CUTS: [(&str, f32); 5] =
+/// Values that llama.cpp's web page and ollama send with every request. Under mirostat they have no effect, and are
+/// reported as unused instead of being refused.
+const CLIENT_DEFAULTS: [(&str, f32); 5] =
     [("top_k", 40.0), ("top_p", 0.95), ("top_p", 0.9), ("min_p", 0.05), ("repetition_penalty", 1.1)];
 
-/// llama.cpp's seed for a random one.
+/// The seed with which llama.cpp's clients ask for a random one.
 const RANDOM_SEED: u32 = u32::MAX;
 
 impl SamplingParams {
     /// Reads the sampling fields of a request to OpenAI, llama.cpp's server, vLLM or ollama, of ollama's options, or
     /// of a `generation_config.json`.
     ///
-    /// It also returns the fields that it did not use: those that are not about sampling, and those that the
-    /// request itself switches off, such as `top_k` beside `"do_sample": false`. One inside `options` is named as in
-    /// `options.num_ctx`.
+    /// It also returns the fields that it did not use: those that are not about sampling, and those that the request
+    /// itself switches off, such as `top_k` beside `"do_sample": false`. A field inside `options` is returned under its
+    /// path, such as `options.num_ctx`.
     ///
     /// ```
     /// use ggml_sampler::SamplingParams;
@@ -46,8 +50,8 @@ impl SamplingParams {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Params`](crate::Error::Params), which names the field, if one has the wrong type, or two names for it disagree.
-    /// [`Error::Invalid`](crate::Error::Invalid) if one is out of range.
+    /// [`Error::Params`](crate::Error::Params), which names the field, if a field has the wrong type, or two names for
+    /// it have different values. [`Error::Invalid`](crate::Error::Invalid) if a value is out of range.
     pub fn from_body(text: &str) -> Result<(Self, Map<String, Value>)> {
         let (mut body, mut unused) = (Fields::parse(text)?, Map::new());
         let params = Self::take_from(&mut body, &mut unused)?;
@@ -55,38 +59,42 @@ impl SamplingParams {
         Ok((params, unused))
     }
 
+    /// Takes the sampling fields out of `body`, and adds those that have no effect to `unused`. The other fields of the
+    /// top level stay in `body`.
     pub(crate) fn take_from(body: &mut Fields, unused: &mut Map<String, Value>) -> Result<Self> {
         body.flatten("options")?;
-        // ollama's -2 is up to the end of the context.
-        let is_length = |name: &str| name == ALIASES[0].0 || ALIASES[0].1.contains(&name);
+        // A length of -1 means no limit, and ollama's -2 means until the context is full. Both are the same as no
+        // length.
+        let is_length = |name: &str| name == "max_tokens" || LENGTH_ALIASES.contains(&name);
         body.discard(|field| {
             is_length(&field.name) && [Some(-1.0), Some(-2.0)].contains(&field.value.as_f64())
         });
         let mut samplers = body.remove(&["samplers"])?;
-        let mut reader = Reader { ours: Vec::new(), unused };
+        let mut translator = Translator { ours: Vec::new(), unused };
         for &name in Self::FIELDS {
             let aliases = ALIASES.iter().find(|alias| alias.0 == name).map_or(&[][..], |alias| alias.1);
             let field = body.remove(&[&[name], aliases].concat())?;
-            reader.ours.extend(field.map(|field| Field { name: name.to_owned(), ..field }));
+            translator.ours.extend(field.map(|field| Field { name: name.to_owned(), ..field }));
         }
-        reader.translate_values()?;
-        reader.logprobs(body)?;
-        reader.transformers(body, &mut samplers)?;
-        body.leave_flattened(reader.unused);
-        let samplers = reader.samplers(samplers)?;
-        let params = Self { samplers, ..reader.finish()? };
+        translator.translate_values()?;
+        translator.logprobs(body)?;
+        translator.transformers(body, &mut samplers)?;
+        body.leave_flattened(translator.unused);
+        let samplers = translator.samplers(samplers)?;
+        let params = Self { samplers, ..translator.finish()? };
         params.check_ranges()?;
         Ok(params)
     }
 }
 
-/// Gathers fields under our names and in our forms, each with the path that it had.
-struct Reader<'a> {
+/// Translates a request's sampling fields into our names and our forms of their values.
+struct Translator<'a> {
+    /// The fields so far, under our names. Each keeps the path that it had in the request, for errors.
     ours: Vec<Field>,
     unused: &'a mut Map<String, Value>,
 }
 
-impl Reader<'_> {
+impl Translator<'_> {
     fn get(&self, name: &str) -> Option<&Field> {
         self.ours.iter().find(|field| field.name == name)
     }
@@ -99,12 +107,14 @@ impl Reader<'_> {
         self.ours.push(Field { name: name.to_owned(), path: path.to_owned(), value: value.into() });
     }
 
-    /// Hands the fields back that have no effect.
-    fn give_back(&mut self, is_idle: impl Fn(&Field) -> bool) {
-        self.unused
-            .extend(self.ours.extract_if(.., |field| is_idle(field)).map(|field| (field.path, field.value)));
+    /// Moves the fields that have no effect to `unused`.
+    fn mark_unused(&mut self, has_no_effect: impl Fn(&Field) -> bool) {
+        self.unused.extend(
+            self.ours.extract_if(.., |field| has_no_effect(field)).map(|field| (field.path, field.value)),
+        );
     }
 
+    /// Rewrites the values that other programs write differently: a random seed, a single stop token, and biases.
     fn translate_values(&mut self) -> Result<()> {
         for field in &mut self.ours {
             field.value = match (field.name.as_str(), &field.value) {
@@ -117,6 +127,8 @@ impl Reader<'_> {
         Ok(())
     }
 
+    /// Sets `logprobs` to a count. OpenAI's chat requests have a boolean `logprobs` and the count in `top_logprobs`,
+    /// llama.cpp has `n_probs`, and others have the count in `logprobs` itself.
     fn logprobs(&mut self, body: &mut Fields) -> Result<()> {
         let count = body.remove(&["top_logprobs", "n_probs"])?;
         let is_zero = |field: &Field| field.value.as_f64() == Some(0.0);
@@ -132,12 +144,13 @@ impl Reader<'_> {
         };
         match wanted {
             Some(field) => self.set("logprobs", &field.path, field.value),
-            None => self.give_back(|field| field.name == "post_sampling_probs" && field.value == true),
+            None => self.mark_unused(|field| field.name == "post_sampling_probs" && field.value == true),
         }
         Ok(())
     }
 
-    /// The fields that only `transformers` has.
+    /// Reads `do_sample` and `suppress_tokens`, which only transformers has. A body that comes from transformers gets
+    /// that library's order of samplers, unless it names another.
     fn transformers(&mut self, body: &mut Fields, samplers: &mut Option<Field>) -> Result<()> {
         let do_sample = body.take::<bool>("do_sample")?;
         if (do_sample.is_some() || body.peek("transformers_version").is_some()) && self.get("order").is_none()
@@ -145,7 +158,7 @@ impl Reader<'_> {
             self.set("order", "do_sample", "transformers");
         }
         if do_sample == Some(false) {
-            self.give_back(|field| {
+            self.mark_unused(|field| {
                 ["temperature", "top_k", "top_p", "min_p", "typical_p"].contains(&&*field.name)
             });
             self.unused.extend(samplers.take().map(|list| (list.path, list.value)));
@@ -159,11 +172,12 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// llama.cpp's list, which switches off what it leaves out. Mirostat takes its place.
+    /// Reads llama.cpp's list of samplers, and marks the fields of the samplers that it leaves out as unused. Under
+    /// mirostat, the list itself is unused.
     fn samplers(&mut self, list: Option<Field>) -> Result<Option<Vec<SamplerName>>> {
         if self.get("mirostat").is_some_and(|field| field.value.as_f64() != Some(0.0)) {
-            self.give_back(|field| {
-                field.value.as_f64().is_some_and(|x| DEFAULT_CUTS.contains(&(&field.name, x as f32)))
+            self.mark_unused(|field| {
+                field.value.as_f64().is_some_and(|x| CLIENT_DEFAULTS.contains(&(&field.name, x as f32)))
             });
             self.unused.extend(list.map(|list| (list.path, list.value)));
             return Ok(None);
@@ -174,11 +188,12 @@ impl Reader<'_> {
             None => list.parse::<Vec<String>>()?.iter().map(|name| name.parse()).collect::<Result<_>>()?,
         };
         for left_out in SamplerName::ALL.into_iter().filter(|name| !samplers.contains(name)) {
-            self.give_back(|field| left_out.fields().contains(&field.name.as_str()));
+            self.mark_unused(|field| left_out.fields().contains(&field.name.as_str()));
         }
         Ok(Some(samplers))
     }
 
+    /// Parses the fields one at a time, so that an error names the path that its field had in the request.
     fn finish(self) -> Result<SamplingParams> {
         self.ours.into_iter().try_fold(SamplingParams::default(), |params, field| {
             let one = Field { value: json!({&field.name: field.value}), ..field };
@@ -187,7 +202,8 @@ impl Reader<'_> {
     }
 }
 
-/// Biases in our form, from an object or from pairs, in which `false` bans a token.
+/// Rewrites logit biases as our object from token id to bias. The request may have an object or a list of pairs, and
+/// `false` as a bias bans the token.
 fn biases(field: &Field) -> Result<Value> {
     let pairs = match &field.value {
         Value::Object(biases) => biases.iter().map(|(id, bias)| (id.clone(), bias.clone())).collect(),

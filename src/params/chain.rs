@@ -1,4 +1,4 @@
-//! From parameters to samplers and layouts.
+//! Building a chain from sampling parameters, and a layout that covers the chains of all of them.
 
 use super::check::*;
 use super::{Order, SamplerName, SamplingParams};
@@ -15,8 +15,8 @@ impl Order {
         }
     }
 
-    /// A layout for a server: it covers the chain of any [`SamplingParams`] in this order that fit
-    /// `capacities`, with or without a constraint. It also covers chains in this order that end with [`Chain::greedy`].
+    /// A layout for a server. It covers the chain of any [`SamplingParams`] in this order that fit `capacities`, with
+    /// or without a constraint. It also covers chains in this order that end with [`Chain::greedy`].
     ///
     /// ```
     /// use ggml_sampler::{Capacities, Chain, Order, SamplingParams};
@@ -33,12 +33,13 @@ impl Order {
         if let Some(n) = logprobs {
             readback = readback.top(Ranking::Raw, n).top(Ranking::Final, n);
         }
-        let first = Chain::new().bitmask().allowed_tokens([0]).logit_bias([]).reserve(logit_biases);
-        let first = first.banned_sequences(Vec::new()).reserve(bad_words);
-        // One for `ignore_eos`, and one for `min_tokens`.
-        let first = (0..2).fold(first, |chain, _| chain.min_tokens(0, [0]).reserve(end_tokens));
+        // Only the samplers' types and capacities matter to a layout, so their values here are arbitrary.
+        let masks = Chain::new().bitmask().allowed_tokens([0]).logit_bias([]).reserve(logit_biases);
+        let masks = masks.banned_sequences(Vec::new()).reserve(bad_words);
+        // `ignore_eos` and `min_tokens` each add a `MinTokens`, so there is room for two.
+        let masks = masks.min_tokens(0, [0]).reserve(end_tokens).min_tokens(0, [0]).reserve(end_tokens);
 
-        let all = self.samplers().into_iter().fold(first, |chain, name| match (name, max_top_k) {
+        let all = self.samplers().into_iter().fold(masks, |chain, name| match (name, max_top_k) {
             (SamplerName::Penalties, _) => chain.penalties(Penalties::default()).reserve(usize::MAX),
             (SamplerName::Dry, _) => chain.dry(Dry::default()),
             (SamplerName::TopNSigma, _) => chain.top_n_sigma(0.0),
@@ -55,7 +56,7 @@ impl Order {
         });
         let all = all.min_keep(2).readback(readback);
         let mut chains = vec![all.clone().greedy(), all.clone().adaptive_p(0.0, ADAPTIVE_DECAY, 0)];
-        // Mirostat has no top-k, so it cannot be narrow.
+        // A request for mirostat has no top-k, so a narrow layout could not serve it.
         if max_top_k.is_none() {
             chains.push(all.clone().mirostat(MIROSTAT_TAU, MIROSTAT_ETA, 0));
             chains.push(all.mirostat_v2(MIROSTAT_TAU, MIROSTAT_ETA, 0));
@@ -68,11 +69,13 @@ impl Order {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Capacities {
-    /// Entries in `logit_bias`. Default: 1,024.
+    /// The most entries in `logit_bias`. Default: 1,024.
     pub logit_biases: usize,
-    /// Token sequences from `bad_words`, two for each word, and `bad_words_ids`. Default: 1,024.
+    /// The most banned token sequences. Each of `bad_words` counts twice, and each of `bad_words_ids` once. Default:
+    /// 1,024.
     pub bad_words: usize,
-    /// End tokens and `stop_token_ids` together, where they are banned. Default: 64.
+    /// The most tokens that `min_tokens` or `ignore_eos` may ban: the vocabulary's end tokens and `stop_token_ids`
+    /// together. Default: 64.
     pub end_tokens: usize,
     /// The largest `logprobs`, if any are allowed. Default: 20.
     pub logprobs: Option<usize>,
@@ -95,13 +98,13 @@ impl Default for Capacities {
     }
 }
 
-/// A window's length, where -1 is the whole history.
+/// The number of tokens that a `last_n` parameter stands for. -1 is the whole history.
 fn window(last_n: Option<i64>) -> usize {
     last_n.unwrap_or(LAST_N).try_into().unwrap_or(usize::MAX)
 }
 
 impl SamplingParams {
-    /// The chain of those samplers that are not neutral, which ends in a draw.
+    /// Builds a chain of the samplers that are not neutral, followed by a draw.
     ///
     /// [`Chain::get_seed`] tells the seed, which is drawn at random if it is absent. `max_tokens`,
     /// `stop` and `n` are no part of a chain; see [`Request::from_params`](crate::generate::Request::from_params).
@@ -135,6 +138,7 @@ impl SamplingParams {
         })
     }
 
+    /// Starts a chain with the samplers that ban or bias given tokens, which must come before all others.
     fn add_masks(&self, vocabulary: Option<&Vocabulary>) -> Result<Chain> {
         let mut chain = Chain::new();
         if let Some(tokens) = &self.allowed_token_ids {
@@ -151,7 +155,7 @@ impl SamplingParams {
             let bare = if bare.is_empty() { word } else { bare };
             let unspellable = |_| Error::invalid("bad_words", format_args!("{word:?}"), "no tokens spell it");
             banned.push(vocabulary.tokenize(bare).map_err(unspellable)?);
-            // A vocabulary that has no space cannot produce this form.
+            // The word is also banned after a space. If the vocabulary cannot spell that, there is nothing to ban.
             banned.extend(vocabulary.tokenize(format!(" {bare}")));
         }
         if !banned.is_empty() {
@@ -159,22 +163,23 @@ impl SamplingParams {
         }
 
         let ends = vocabulary.map_or(&[][..], Vocabulary::end_tokens);
-        let mut ban = |name, value: &dyn std::fmt::Display, n, tokens: Vec<Token>| {
+        let ban = |chain: Chain, name, value: &dyn std::fmt::Display, n, tokens: Vec<Token>| {
             if tokens.is_empty() {
                 return Err(Error::invalid(name, value, "there is no end token to ban"));
             }
-            chain = std::mem::take(&mut chain).min_tokens(n, tokens);
-            Ok(())
+            Ok(chain.min_tokens(n, tokens))
         };
         if self.ignore_eos == Some(true) {
-            ban("ignore_eos", &true, usize::MAX, ends.to_vec())?;
+            chain = ban(chain, "ignore_eos", &true, usize::MAX, ends.to_vec())?;
         }
         if let Some(n) = self.min_tokens.filter(|&n| n > 0) {
-            ban("min_tokens", &n, n, [ends, self.stop_token_ids.as_deref().unwrap_or_default()].concat())?;
+            let tokens = [ends, self.stop_token_ids.as_deref().unwrap_or_default()].concat();
+            chain = ban(chain, "min_tokens", &n, n, tokens)?;
         }
         Ok(chain)
     }
 
+    /// Adds the sampler `name` to `chain`, unless its parameters are neutral.
     fn add_sampler(&self, chain: Chain, name: SamplerName, vocabulary: Option<&Vocabulary>) -> Result<Chain> {
         let unless = |value: Option<f32>, neutral| value.filter(|&value| value != neutral);
         Ok(match name {
@@ -238,6 +243,7 @@ impl SamplingParams {
     }
 }
 
+/// Adds `sampler` to `chain` if there is a value for it.
 fn add<T>(chain: Chain, value: Option<T>, sampler: impl FnOnce(Chain, T) -> Chain) -> Chain {
     match value {
         Some(value) => sampler(chain, value),
@@ -245,7 +251,8 @@ fn add<T>(chain: Chain, value: Option<T>, sampler: impl FnOnce(Chain, T) -> Chai
     }
 }
 
-/// 53 bits, so that a reader that takes JSON's numbers for doubles can still repeat the run.
+/// Draws a seed of 53 bits. A program that reads JSON numbers as doubles keeps such a seed exactly, and can repeat the
+/// run.
 fn random_seed() -> Result<u64> {
     let failed =
         |error| Error::invalid("seed", "absent", format_args!("the system gave no random one: {error}"));

@@ -1,4 +1,4 @@
-//! The rules for each parameter, and between them.
+//! Checking sampling parameters: that each value is in range, and that it can have an effect beside the others.
 
 use std::fmt::{Debug, Display};
 use std::ops::RangeBounds;
@@ -8,6 +8,7 @@ use crate::error::TextLimit;
 use crate::samplers::Breakers;
 use crate::{Error, Readback, Result};
 
+// The defaults of the samplers' secondary settings, which are llama.cpp's.
 pub(super) const LAST_N: i64 = 64;
 pub(super) const XTC_THRESHOLD: f32 = 0.1;
 pub(super) const DYNATEMP_EXPONENT: f32 = 1.0;
@@ -17,10 +18,11 @@ pub(super) const MIROSTAT_TAU: f32 = 5.0;
 pub(super) const MIROSTAT_ETA: f32 = 0.1;
 pub(super) const ADAPTIVE_DECAY: f32 = 0.9;
 
-/// The longest list of samplers. One may come twice.
+/// The most names in `samplers`. This is more than there are samplers, since a name may be repeated.
 const MAX_LISTED: usize = 32;
 
-fn within<T: PartialOrd + Display>(
+/// Refuses a value outside `range`. `rule` describes the range, and follows "must be" in the error.
+fn check_range<T: PartialOrd + Display>(
     name: &str,
     value: Option<T>,
     range: impl RangeBounds<T>,
@@ -34,18 +36,23 @@ fn within<T: PartialOrd + Display>(
     }
 }
 
-/// A field's name and value, if it is present and is not `usual`.
-fn changed<T: PartialEq + Debug>(
-    name: &'static str,
-    value: Option<T>,
-    usual: &[T],
-) -> Option<(&'static str, String)> {
-    value.filter(|value| !usual.contains(value)).map(|value| (name, format!("{value:?}")))
+/// A field that was set, with its value as an error shows it.
+struct Setting {
+    field: &'static str,
+    value: String,
 }
 
-/// Refuses the first of the fields that are changed.
-fn refuse<const N: usize>(fields: [Option<(&str, String)>; N], rule: &str) -> Result<()> {
-    fields.into_iter().flatten().next().map_or(Ok(()), |(name, value)| Err(Error::invalid(name, value, rule)))
+/// The field's setting, if the field is present and has none of the `usual` values.
+fn changed<T: PartialEq + Debug>(field: &'static str, value: Option<T>, usual: &[T]) -> Option<Setting> {
+    value.filter(|value| !usual.contains(value)).map(|value| Setting { field, value: format!("{value:?}") })
+}
+
+/// Fails with `rule` on the first of `settings` that is present.
+fn refuse<const N: usize>(settings: [Option<Setting>; N], rule: &str) -> Result<()> {
+    match settings.into_iter().flatten().next() {
+        Some(Setting { field, value }) => Err(Error::invalid(field, value, rule)),
+        None => Ok(()),
+    }
 }
 
 impl SamplingParams {
@@ -68,7 +75,7 @@ impl SamplingParams {
             ("xtc_probability", self.xtc_probability),
             ("xtc_threshold", self.xtc_threshold),
         ] {
-            within(name, value, 0.0..=1.0, "from 0 to 1")?;
+            check_range(name, value, 0.0..=1.0, "from 0 to 1")?;
         }
         for (name, value) in [
             ("temperature", self.temperature),
@@ -78,38 +85,43 @@ impl SamplingParams {
             ("mirostat_tau", self.mirostat_tau),
             ("mirostat_eta", self.mirostat_eta),
         ] {
-            within(name, value, 0.0..=MAX, "finite, and 0 or more")?;
+            check_range(name, value, 0.0..=MAX, "finite, and 0 or more")?;
         }
-        within("presence_penalty", self.presence_penalty, -MAX..=MAX, "finite")?;
-        within("frequency_penalty", self.frequency_penalty, -MAX..=MAX, "finite")?;
-        within(
+        check_range("presence_penalty", self.presence_penalty, -MAX..=MAX, "finite")?;
+        check_range("frequency_penalty", self.frequency_penalty, -MAX..=MAX, "finite")?;
+        check_range(
             "repetition_penalty",
             self.repetition_penalty,
             f32::MIN_POSITIVE..=MAX,
             "finite, and above 0",
         )?;
-        within("dry_base", self.dry_base, 1.0..=MAX, "finite, and 1 or more")?;
-        within("adaptive_decay", self.adaptive_decay, 0.0..=0.99, "from 0 to 0.99")?;
+        check_range("dry_base", self.dry_base, 1.0..=MAX, "finite, and 1 or more")?;
+        check_range("adaptive_decay", self.adaptive_decay, 0.0..=0.99, "from 0 to 0.99")?;
 
         let on = |value: Option<f32>| value.filter(|&value| value != -1.0);
-        within("top_n_sigma", on(self.top_n_sigma), 0.0..=MAX, "finite and 0 or more, or -1 for off")?;
-        within("adaptive_target", on(self.adaptive_target), 0.0..=1.0, "from 0 to 1, or -1 for off")?;
-        within("top_k", self.top_k, -1.., "0 or more, or -1 for off")?;
-        within("repeat_last_n", self.repeat_last_n, -1.., "0 or more, or -1 for all")?;
-        within("dry_penalty_last_n", self.dry_penalty_last_n, -1.., "0 or more, or -1 for all")?;
-        within("mirostat", self.mirostat, 0..=2, "0, 1 or 2")?;
-        within(
+        check_range("top_n_sigma", on(self.top_n_sigma), 0.0..=MAX, "finite and 0 or more, or -1 for off")?;
+        check_range("adaptive_target", on(self.adaptive_target), 0.0..=1.0, "from 0 to 1, or -1 for off")?;
+        check_range("top_k", self.top_k, -1.., "0 or more, or -1 for off")?;
+        check_range("repeat_last_n", self.repeat_last_n, -1.., "0 or more, or -1 for all")?;
+        check_range("dry_penalty_last_n", self.dry_penalty_last_n, -1.., "0 or more, or -1 for all")?;
+        check_range("mirostat", self.mirostat, 0..=2, "0, 1 or 2")?;
+        check_range(
             "samplers",
             self.samplers.as_ref().map(Vec::len),
             ..=MAX_LISTED,
             &format!("at most {MAX_LISTED} names"),
         )?;
-        within("max_top_k", self.max_top_k, 1.., "1 or more")?;
-        within("logprobs", self.logprobs, ..=Readback::MAX_TOP, &format!("at most {}", Readback::MAX_TOP))?;
-        within("n", self.n, 1..=MAX_SAMPLES, &format!("from 1 to {MAX_SAMPLES}"))?;
+        check_range("max_top_k", self.max_top_k, 1.., "1 or more")?;
+        check_range(
+            "logprobs",
+            self.logprobs,
+            ..=Readback::MAX_TOP,
+            &format!("at most {}", Readback::MAX_TOP),
+        )?;
+        check_range("n", self.n, 1..=MAX_SAMPLES, &format!("from 1 to {MAX_SAMPLES}"))?;
 
         for &bias in self.logit_bias.iter().flat_map(|biases| biases.values()) {
-            within("logit_bias", Some(bias), ..=MAX, "finite, or -inf to ban a token")?;
+            check_range("logit_bias", Some(bias), ..=MAX, "finite, or -inf to ban a token")?;
         }
         if self.allowed_token_ids.as_ref().is_some_and(Vec::is_empty) {
             return Err(Error::invalid("allowed_token_ids", "[]", "must allow a token"));
@@ -124,6 +136,7 @@ impl SamplingParams {
             .try_for_each(|((name, strings), limit)| limit.check(name, strings))
     }
 
+    /// The fields that hold strings, each with its name.
     fn texts(&self) -> [(&'static str, &[String]); 3] {
         [
             ("dry_sequence_breakers", &self.dry_sequence_breakers),
@@ -135,8 +148,8 @@ impl SamplingParams {
 
     /// Refuses a value that could have no effect.
     ///
-    /// A setting of a sampler that is switched off in so many words is let through, as is a default:
-    /// many clients send every field with every request.
+    /// Many clients send every field with every request. So a default value is accepted, and so is any setting of a
+    /// sampler that the request explicitly switches off, such as `dry_base` beside `"dry_multiplier": 0`.
     fn check_effects(&self) -> Result<()> {
         let last_n = |name, value| changed(name, value, &[LAST_N, -1]);
         if self.order.unwrap_or_default() != Order::LlamaCpp {
@@ -183,23 +196,19 @@ impl SamplingParams {
             refuse([after], "has no effect without logprobs")?;
         }
         if let Some(max) = self.max_tokens {
-            within("min_tokens", self.min_tokens, ..=max, &format!("at most max_tokens, {max}"))?;
+            check_range("min_tokens", self.min_tokens, ..=max, &format!("at most max_tokens, {max}"))?;
         }
         if let Some(max) = self.max_top_k {
             let rule = format!("from 1 to max_top_k, {max}");
-            within(
+            check_range(
                 "top_k",
                 Some(self.top_k.unwrap_or(0)),
                 1..=i64::try_from(max).unwrap_or(i64::MAX),
                 &rule,
             )?;
         }
-        if let Some((name, field, value)) = self.left_out_by(self.samplers.as_deref()) {
-            return Err(Error::invalid(
-                field,
-                value,
-                format_args!("has no effect unless samplers lists {name}"),
-            ));
+        if let Some((name, setting)) = self.left_out_by(self.samplers.as_deref()) {
+            refuse([Some(setting)], &format!("has no effect unless samplers lists {name}"))?;
         }
         if self.mirostat.is_some_and(|version| version > 0) {
             refuse(
@@ -210,8 +219,10 @@ impl SamplingParams {
         Ok(())
     }
 
-    /// As [`or`](Self::or), but without the defaults that would have no effect: those of samplers that mirostat or a
-    /// list of `samplers` switches off. A default list that leaves out a sampler of these values is dropped too.
+    /// Fills absent fields from `defaults`, as [`or`](Self::or) does, but skips the defaults that would have no effect.
+    ///
+    /// Those are the defaults of samplers that mirostat or a list of `samplers` switches off. A list in `defaults` is
+    /// itself skipped if it leaves out a sampler that `self` turns on.
     #[must_use]
     pub fn with_defaults(self, mut defaults: Self) -> Self {
         let has_mirostat = self.mirostat.or(defaults.mirostat).is_some_and(|version| version > 0);
@@ -231,16 +242,20 @@ impl SamplingParams {
         self.or(defaults)
     }
 
-    /// A sampler that is not neutral and not `listed`, with the field and the value that set it.
-    fn left_out_by(&self, listed: Option<&[SamplerName]>) -> Option<(SamplerName, &'static str, String)> {
-        let (listed, temperature) = (listed?, changed("temperature", self.temperature, &[1.0]));
-        self.skipped_by_mirostat().into_iter().chain([temperature]).flatten().find_map(|(field, value)| {
-            let is_left_out = |name: &SamplerName| name.fields().contains(&field) && !listed.contains(name);
-            Some((SamplerName::ALL.into_iter().find(is_left_out)?, field, value))
+    /// Finds a sampler that these parameters turn on and that `listed` leaves out, with the setting that turns it on.
+    fn left_out_by(&self, listed: Option<&[SamplerName]>) -> Option<(SamplerName, Setting)> {
+        let listed = listed?;
+        let temperature = changed("temperature", self.temperature, &[1.0]);
+        self.skipped_by_mirostat().into_iter().chain([temperature]).flatten().find_map(|setting| {
+            let is_left_out =
+                |name: &SamplerName| name.fields().contains(&setting.field) && !listed.contains(name);
+            let name = SamplerName::ALL.into_iter().find(is_left_out)?;
+            Some((name, setting))
         })
     }
 
-    fn skipped_by_mirostat(&self) -> [Option<(&'static str, String)>; 12] {
+    /// The settings that turn on a sampler which mirostat skips. That is every sampler but the plain temperature.
+    fn skipped_by_mirostat(&self) -> [Option<Setting>; 12] {
         [
             changed("top_k", self.top_k, &[0, -1]),
             changed("top_p", self.top_p, &[1.0]),
@@ -257,11 +272,13 @@ impl SamplingParams {
         ]
     }
 
+    /// Refuses the fields that hold text, which cannot be tokenized without a vocabulary.
     pub(super) fn check_without_vocabulary(&self) -> Result<()> {
         let texts = self.texts().map(|(name, strings)| changed(name, Some(strings), &[&[]]));
         refuse(texts, "text needs a vocabulary")
     }
 
+    /// Refuses a token id that is outside the vocabulary.
     pub(super) fn check_ids(&self, n_vocab: usize) -> Result<()> {
         let highest = [
             ("logit_bias", self.logit_bias.iter().flat_map(|biases| biases.keys()).max()),
@@ -272,6 +289,6 @@ impl SamplingParams {
         let rule = format!("a token id below {n_vocab}");
         highest
             .into_iter()
-            .try_for_each(|(name, id)| within(name, id.map(|&id| id as usize), ..n_vocab, &rule))
+            .try_for_each(|(name, id)| check_range(name, id.map(|&id| id as usize), ..n_vocab, &rule))
     }
 }

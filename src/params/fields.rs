@@ -1,6 +1,6 @@
-//! A JSON object whose fields are taken one by one, so that it is known which are left.
+//! Reading a JSON object field by field, so that the fields that nobody read can be reported.
 
-// Only `chat` reads the objects inside a body.
+// The methods for nested objects and lists are used only by `chat`.
 #![cfg_attr(not(feature = "chat"), allow(dead_code))]
 
 use std::fmt::{self, Display};
@@ -12,17 +12,19 @@ use serde_json::{Map, Value};
 use super::json::explain;
 use crate::{Error, Result};
 
-/// A field whose value is `null` counts as absent.
+/// The fields of a JSON object that have not been taken yet. A field whose value is `null` counts as absent.
 #[derive(Clone, Default)]
 pub(crate) struct Fields {
-    /// Where the object is, as in `messages[2].`.
+    /// The object's path in the body, as in `messages[2].`. Errors put it before a field's name.
     prefix: String,
     fields: Vec<Field>,
 }
 
+/// One field of a JSON object.
 #[derive(Clone)]
 pub(super) struct Field {
     pub name: String,
+    /// The field's full path as the request wrote it, which is what errors name.
     pub path: String,
     pub value: Value,
 }
@@ -69,10 +71,12 @@ impl Fields {
             .map_or(Ok(value), |name| Err(de::Error::custom(format_args!("unknown field `{name}`"))))
     }
 
+    /// An error about this object's field `name`.
     pub(crate) fn error(&self, name: &str, reason: impl Display) -> Error {
         Error::Params { field: Some(format!("{}{name}", self.prefix)), reason: reason.to_string() }
     }
 
+    /// A field's value, without taking the field.
     pub(crate) fn peek(&self, name: &str) -> Option<&Value> {
         self.fields
             .iter()
@@ -80,13 +84,13 @@ impl Fields {
             .map(|field| &field.value)
     }
 
-    /// Takes the field that has any of `names`. If there are several, they must agree.
+    /// Takes the field that has any of `names`, which are aliases. If several are present, their values must be equal.
     pub(super) fn remove(&mut self, names: &[&str]) -> Result<Option<Field>> {
         let found: Vec<_> =
             self.fields.extract_if(.., |field| names.contains(&field.name.as_str())).collect();
         let mut found = found.into_iter().filter(|field| !field.value.is_null());
         let Some(first) = found.next() else { return Ok(None) };
-        // 40 and 40.0 are equal, but two large integers may round to one double.
+        // 40 equals 40.0. Two integers are compared exactly, since different large ones may round to the same double.
         let is_equal = |a: &Value, b: &Value| a == b || a.is_f64() != b.is_f64() && a.as_f64() == b.as_f64();
         match found.find(|other| !is_equal(&other.value, &first.value)) {
             Some(other) => {
@@ -96,6 +100,7 @@ impl Fields {
         }
     }
 
+    /// Takes and parses the field that has any of `names`.
     pub(crate) fn take_any<T: DeserializeOwned>(&mut self, names: &[&str]) -> Result<Option<T>> {
         self.remove(names)?.map(|field| field.parse()).transpose()
     }
@@ -108,11 +113,12 @@ impl Fields {
         self.take(name)?.ok_or_else(|| self.error(name, "it is missing"))
     }
 
+    /// Takes a field whose value is an object.
     pub(crate) fn object(&mut self, name: &str) -> Result<Option<Self>> {
         self.remove(&[name])?.map(Field::into_fields).transpose()
     }
 
-    /// The objects in a list.
+    /// Takes a field whose value is a list of objects. An absent field gives an empty list.
     pub(crate) fn list(&mut self, name: &str) -> Result<Vec<Self>> {
         let items = self.take::<Vec<Value>>(name)?.unwrap_or_default().into_iter().enumerate();
         let item =
@@ -120,7 +126,7 @@ impl Fields {
         items.map(item).map(Field::into_fields).collect()
     }
 
-    /// The function in OpenAI's `{"type": "function", "function": {…}}`.
+    /// Takes the inner object from OpenAI's `{"type": "function", "function": {…}}`.
     pub(crate) fn function(&mut self) -> Result<Self> {
         match self.take::<String>("type")?.filter(|kind| kind != "function") {
             Some(kind) => {
@@ -142,14 +148,14 @@ impl Fields {
         Ok(())
     }
 
-    /// Adds what is left of such an object to `unused`.
+    /// Moves the fields that came from [`flatten`](Self::flatten) and were not taken to `unused`.
     pub(super) fn leave_flattened(&mut self, unused: &mut Map<String, Value>) {
         let inner =
             self.fields.extract_if(.., |field| field.path.len() > self.prefix.len() + field.name.len());
         unused.extend(inner.map(|field| (field.path, field.value)));
     }
 
-    /// Removes the fields that say no more than their absence does.
+    /// Drops the fields for which `is_void` holds, so that they are neither read nor reported as unused.
     pub(super) fn discard(&mut self, is_void: impl Fn(&Field) -> bool) {
         self.fields.retain(|field| !is_void(field));
     }
@@ -163,14 +169,15 @@ impl Fields {
         unused.extend(self.fields.into_iter().map(|field| (field.path, field.value)));
     }
 
-    /// The same, but for those that say nothing, as when a client sends a response's message back.
+    /// As [`leave`](Self::leave), but drops nulls and empty lists. A client that sends a response's message back
+    /// includes such fields.
     pub(crate) fn leave_unless_empty(mut self, unused: &mut Map<String, Value>) {
         self.discard(|field| field.value.is_null() || field.value.as_array().is_some_and(Vec::is_empty));
         self.leave(unused);
     }
 }
 
-/// A map would let the last of two equal names win.
+/// Unlike a map, this keeps both of two fields with the same name, so that a conflict between them is an error.
 impl<'de> Deserialize<'de> for Fields {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(Self::default())

@@ -1,4 +1,4 @@
-//! The parameters' JSON forms.
+//! Reading sampling parameters from our own JSON, and serde's helpers for the fields that have a special form.
 
 use std::fmt;
 
@@ -15,11 +15,11 @@ impl SamplingParams {
     /// Reads a JSON object, which may start with a byte-order mark. `null` is the same as absent.
     ///
     /// # Errors
-    /// [`Error::Params`], which names the field, if one is unknown, repeated or of the wrong type.
-    /// [`Error::Invalid`] if one is out of range.
+    /// [`Error::Params`], which names the field, if a field is unknown, repeated or of the wrong type.
+    /// [`Error::Invalid`] if a value is out of range.
     pub fn from_json(text: &str) -> Result<Self> {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-        // serde would take a list for the fields in their order.
+        // A derived `Deserialize` would also accept a list of the fields' values.
         if text.trim_start().starts_with('[') {
             return Err(Error::Params { field: None, reason: "expected an object, found a list".into() });
         }
@@ -35,7 +35,8 @@ impl SamplingParams {
     }
 }
 
-/// serde_json says only that it "expected value" where a comment, a code fence or Python's `NaN` stands.
+/// The message of `error`, with a hint if it may help. At a comment, a code fence or Python's `NaN`, serde_json says
+/// only "expected value".
 pub(super) fn explain(error: &serde_json::Error) -> String {
     let hint = if error.to_string().starts_with("expected value") {
         "; JSON has no comments, NaN or Infinity"
@@ -45,7 +46,7 @@ pub(super) fn explain(error: &serde_json::Error) -> String {
     format!("{error}{hint}")
 }
 
-/// An integer, also where it is written as `40.0`, as writers with one type of number do.
+/// Reads an integer. It may be written as `40.0`, as languages with a single type of number do.
 pub(super) fn whole<'de, D: Deserializer<'de>, T: TryFrom<i128>>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
@@ -59,6 +60,7 @@ pub(super) fn whole<'de, D: Deserializer<'de>, T: TryFrom<i128>>(
     }
 }
 
+/// Reads a seed. -1 asks for a random one, and so is the same as absent.
 pub(super) fn seed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
     let seed = whole::<_, i128>(deserializer)?.filter(|&seed| seed != -1);
     seed.map(u64::try_from)
@@ -66,6 +68,7 @@ pub(super) fn seed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<
         .map_err(|_| de::Error::custom("must be 0 or more, or -1 for a random one"))
 }
 
+/// Reads a list of strings, or a single string as a list of one.
 pub(super) fn strings<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
     match Value::deserialize(deserializer)? {
         Value::String(one) => Ok(Some(vec![one])),
@@ -73,6 +76,7 @@ pub(super) fn strings<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Opti
     }
 }
 
+/// `logit_bias` in JSON: an object from token id to a number, or to [`BAN`].
 pub(super) mod logit_bias {
     use std::collections::BTreeMap;
 
@@ -101,13 +105,13 @@ pub(super) mod logit_bias {
     pub(in crate::params) fn deserialize<'de, D: Deserializer<'de>>(
         deserializer: D,
     ) -> Result<Biases, D::Error> {
-        deserializer.deserialize_any(Entries)
+        deserializer.deserialize_any(BiasesVisitor)
     }
 
-    /// A map on its own would let the last of two equal keys win.
-    struct Entries;
+    /// Refuses a token with two biases, where a plain map would silently keep the last.
+    struct BiasesVisitor;
 
-    impl<'de> Visitor<'de> for Entries {
+    impl<'de> Visitor<'de> for BiasesVisitor {
         type Value = Biases;
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,4 +1,7 @@
-//! One set of parameters for those used to llama.cpp, vLLM or transformers.
+//! Sampling parameters as one flat set of fields, for users who know llama.cpp, vLLM or transformers.
+//!
+//! `json` reads our own strict JSON, and `body` the requests of other programs. `check` holds the rules for the values,
+//! and `chain` turns the values into samplers.
 
 mod body;
 mod chain;
@@ -19,10 +22,10 @@ pub(crate) use self::fields::Fields;
 pub use self::names::SamplerName;
 use crate::{Error, Result, Token};
 
-/// The largest `n`.
+/// The most samples that one request may ask for with `n`.
 pub(crate) const MAX_SAMPLES: usize = 4096;
 
-/// The order of the samplers, after masks and logit bias, and what the penalties see.
+/// The order in which the samplers run, after any masks and logit bias. It also decides which tokens the penalties see.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Order {
@@ -34,12 +37,12 @@ pub enum Order {
     LlamaCpp,
     /// Penalties, DRY, top-n-sigma, temperature, min-p, top-k, typical, top-p, XTC.
     ///
-    /// The repetition penalty sees the prompt and the output, and the other two the output alone.
+    /// The repetition penalty sees the prompt and the output. The presence and frequency penalties see only the output.
     #[serde(rename = "vllm")]
     Vllm,
     /// Penalties, DRY, top-n-sigma, temperature, top-k, top-p, min-p, typical, XTC.
     ///
-    /// The penalties see what they do under [`Vllm`](Self::Vllm).
+    /// The penalties see the same tokens as under [`Vllm`](Self::Vllm).
     #[serde(rename = "transformers")]
     Transformers,
 }
@@ -54,7 +57,7 @@ impl FromStr for Order {
     }
 }
 
-/// Declares the fields once, for the struct and for merging.
+/// Defines [`SamplingParams`] with each field wrapped in an `Option`, and the methods that must visit every field.
 macro_rules! sampling_params {
     ($(#[$outer:meta])* pub struct SamplingParams { $($(#[$meta:meta])* $field:ident: $type:ty,)* }) => {
         $(#[$outer])*
@@ -65,13 +68,14 @@ macro_rules! sampling_params {
         impl SamplingParams {
             const FIELDS: &[&str] = &[$(stringify!($field)),*];
 
+            /// Makes the field with this name absent.
             fn clear(&mut self, field: &str) {
                 $(if field == stringify!($field) {
                     self.$field = None;
                 })*
             }
 
-            /// These values, and those of `defaults` where these are absent.
+            /// Fills each absent field from `defaults`.
             #[must_use]
             pub fn or(self, defaults: Self) -> Self {
                 Self { $($field: self.$field.or(defaults.$field),)* }
@@ -103,7 +107,8 @@ sampling_params! {
     pub struct SamplingParams {
         /// The order of the samplers. Default: llama.cpp's.
         order: Order,
-        /// These samplers in this order, in place of those of `order`, which still says what the penalties see.
+        /// The samplers to run, in order. The list replaces that of `order`, which still decides which tokens the
+        /// penalties see.
         ///
         /// [`from_body`](Self::from_body) reads it, and [`from_json`](Self::from_json) does not.
         #[serde(skip_deserializing)]
@@ -131,33 +136,33 @@ sampling_params! {
         xtc_probability: f32,
         /// XTC's threshold. Default: 0.1.
         xtc_threshold: f32,
-        /// Lets the temperature follow the entropy this far in both directions.
+        /// Lets the temperature rise or fall by up to this much with the entropy.
         dynatemp_range: f32,
-        /// The exponent of that entropy. Default: 1.
+        /// The exponent on the entropy for `dynatemp_range`. Default: 1.
         dynatemp_exponent: f32,
         /// Divides the positive logit of a token seen before, and multiplies a negative one.
         #[serde(alias = "repeat_penalty")]
         repetition_penalty: f32,
-        /// How many tokens the penalties see in llama.cpp's order. Default: 64. -1 is all.
+        /// How many of the last tokens the penalties see in llama.cpp's order. Default: 64. -1 is all.
         #[serde(deserialize_with = "json::whole")]
         repeat_last_n: i64,
-        /// Subtracted once from a token seen before.
+        /// Subtracted from the logit of each token that was seen before.
         presence_penalty: f32,
-        /// Subtracted for each time that a token was seen.
+        /// Subtracted from a token's logit for each time that it was seen.
         frequency_penalty: f32,
-        /// The penalty for extending a repeated sequence. 0 is off.
+        /// DRY's penalty for extending a repeated sequence. 0 is off.
         dry_multiplier: f32,
-        /// Its growth with each further token. Default: 1.75.
+        /// The factor by which DRY's penalty grows with each further repeated token. Default: 1.75.
         dry_base: f32,
-        /// The length of repetition from which it applies. Default: 2.
+        /// The length of repetition from which DRY's penalty applies. Default: 2.
         #[serde(deserialize_with = "json::whole")]
         dry_allowed_length: usize,
-        /// How many tokens DRY sees. Default: 64. -1 is all.
+        /// How many of the last tokens DRY sees. Default: 64. -1 is all.
         #[serde(deserialize_with = "json::whole")]
         dry_penalty_last_n: i64,
-        /// Strings that a repetition cannot span. Needs a vocabulary.
+        /// Strings that end a repetition for DRY. Needs a vocabulary.
         dry_sequence_breakers: Vec<String>,
-        /// Mirostat's version, 1 or 2. 0 is off. It follows the temperature alone.
+        /// Mirostat's version, 1 or 2. 0 is off. Apart from masks and biases, only the temperature may come before it.
         #[serde(deserialize_with = "json::whole")]
         mirostat: u8,
         /// Mirostat's target surprise, in bits. Default: 5.
@@ -171,7 +176,7 @@ sampling_params! {
         /// Added to these tokens' logits. Minus infinity, which is `"-inf"` in JSON, bans a token.
         #[serde(with = "json::logit_bias")]
         logit_bias: BTreeMap<Token, f32>,
-        /// Bans every other token.
+        /// Allows only these tokens.
         allowed_token_ids: Vec<Token>,
         /// Words that are never completed, with or without a space before them. Needs a vocabulary.
         bad_words: Vec<String>,
@@ -190,12 +195,12 @@ sampling_params! {
         /// Bans end and stop tokens until the output is this long.
         #[serde(deserialize_with = "json::whole")]
         min_tokens: usize,
-        /// Bans end tokens throughout. Needs a vocabulary.
+        /// Bans end tokens for the whole output. Needs a vocabulary.
         ignore_eos: bool,
         /// Ends the output at this length.
         #[serde(deserialize_with = "json::whole")]
         max_tokens: usize,
-        /// Strings that end the output. In JSON, one may stand without a list.
+        /// Strings that end the output. In JSON, a single string need not be in a list.
         #[serde(deserialize_with = "json::strings")]
         stop: Vec<String>,
         /// Tokens that end the output, besides the vocabulary's end tokens.

@@ -1,4 +1,4 @@
-//! The samplers that can be put in any order.
+//! The names of the samplers that a request can list in an order of its own.
 
 use std::fmt;
 use std::str::FromStr;
@@ -39,7 +39,7 @@ impl SamplerName {
         [Penalties, Dry, TopNSigma, TopK, Typical, TopP, MinP, Xtc, Temperature, AdaptiveP]
     };
 
-    /// Its letter in llama.cpp, and its names there, the usual one first.
+    /// The sampler's letter in llama.cpp, and its names there, with the usual name first.
     fn spellings(self) -> (char, &'static [&'static str]) {
         match self {
             Self::Penalties => ('e', &["penalties"]),
@@ -55,7 +55,7 @@ impl SamplerName {
         }
     }
 
-    /// The fields that set it.
+    /// The fields of [`SamplingParams`](super::SamplingParams) that configure the sampler.
     pub(super) fn fields(self) -> &'static [&'static str] {
         match self {
             Self::Penalties => {
@@ -97,8 +97,9 @@ impl FromStr for SamplerName {
 
     /// Case, `-` and `_` make no difference.
     fn from_str(text: &str) -> Result<Self> {
-        let is_it = |name: &&str| name.replace('_', "").eq_ignore_ascii_case(&text.replace(['_', '-'], ""));
-        Self::ALL.into_iter().find(|name| name.spellings().1.iter().any(is_it)).ok_or_else(|| {
+        let matches_text =
+            |name: &&str| name.replace('_', "").eq_ignore_ascii_case(&text.replace(['_', '-'], ""));
+        Self::ALL.into_iter().find(|name| name.spellings().1.iter().any(matches_text)).ok_or_else(|| {
             let known = Self::ALL.map(|name| name.to_string()).join(", ");
             Error::invalid("samplers", text, format_args!("the samplers are {known}"))
         })
