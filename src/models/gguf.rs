@@ -5,6 +5,7 @@
 
 use std::io::{self, Write};
 
+/// GGUF's default alignment, in bytes, of each tensor's data.
 const ALIGNMENT: u64 = 32;
 
 /// A metadata value, or an element of an array.
@@ -75,7 +76,7 @@ pub enum TensorType {
 }
 
 impl TensorType {
-    /// The elements in a block, and its bytes.
+    /// The number of elements in a block, and the block's size in bytes.
     pub fn block(self) -> (usize, usize) {
         match self {
             Self::F32 => (1, 4),
@@ -89,9 +90,13 @@ impl TensorType {
 /// A file's metadata and its list of tensors.
 #[derive(Debug, Default)]
 pub struct Header {
+    /// Each key, with its encoded type and value.
     metadata: Vec<(String, Vec<u8>)>,
+    /// The encoded list of tensors.
     tensors: Vec<u8>,
+    /// Each tensor's size in bytes, without padding.
     sizes: Vec<u64>,
+    /// The padded size of all tensors so far, which is the next tensor's offset.
     data_len: u64,
 }
 
@@ -123,6 +128,9 @@ impl Header {
     }
 
     /// Writes the header, and returns the writer of the tensors' data.
+    ///
+    /// # Errors
+    /// If writing to `out` fails.
     pub fn write<W: Write>(self, mut out: W) -> io::Result<Writer<W>> {
         let mut bytes = b"GGUF".to_vec();
         3u32.encode(&mut bytes);
@@ -143,13 +151,17 @@ impl Header {
 #[derive(Debug)]
 pub struct Writer<W> {
     out: W,
-    /// The current tensor's size, and those after it.
+    /// The sizes of the current tensor and of those after it.
     sizes: std::vec::IntoIter<u64>,
+    /// How many bytes of the current tensor have been written.
     written: u64,
 }
 
 impl<W: Write> Writer<W> {
-    /// Appends to the current tensor. Once that is whole, the next one is current.
+    /// Appends bytes to the current tensor. Once that tensor is complete, the next one becomes current.
+    ///
+    /// # Errors
+    /// If writing fails.
     ///
     /// # Panics
     /// If `bytes` goes past the tensor's end.
@@ -168,6 +180,9 @@ impl<W: Write> Writer<W> {
     }
 
     /// Flushes the file.
+    ///
+    /// # Errors
+    /// If flushing fails.
     ///
     /// # Panics
     /// If a declared tensor was not written whole.

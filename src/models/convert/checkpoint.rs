@@ -1,4 +1,4 @@
-//! Tensors in one safetensors file or several, read on demand.
+//! Reading a checkpoint's tensors on demand, from one safetensors file or from several shards.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -13,13 +13,15 @@ use serde::Deserialize;
 use super::{at, corrupt, read_json, unsupported};
 use crate::Result;
 
+/// The file of a checkpoint that has no shards.
 pub(crate) const SINGLE: &str = "model.safetensors";
+/// The file that says which shard holds each tensor.
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
-/// The format's own limit.
+/// The longest header that the safetensors format allows.
 const MAX_HEADER_LEN: u64 = 100_000_000;
 
-/// The files that the index in `dir` names.
+/// The names of the shards that the index in `dir` lists.
 pub(crate) fn shards(dir: &Path) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {
@@ -33,15 +35,16 @@ pub(crate) fn shards(dir: &Path) -> Result<BTreeSet<String>> {
     }
 }
 
+/// A model's tensors by name. Only their places are held, and not their data.
 pub(super) struct Checkpoint {
     pub dir: PathBuf,
-    pub tensors: BTreeMap<String, Stored>,
+    pub tensors: BTreeMap<String, StoredTensor>,
 }
 
-/// Where a tensor lies.
-pub(super) struct Stored {
+/// A tensor's shape and type, and where its data is in a safetensors file.
+pub(super) struct StoredTensor {
     pub file: PathBuf,
-    /// Outermost first, as in PyTorch.
+    /// The dimensions, outermost first, as in PyTorch.
     pub shape: Vec<usize>,
     dtype: Dtype,
     offset: u64,
@@ -57,7 +60,7 @@ impl Checkpoint {
             for (name, info) in metadata.tensors() {
                 let offset = data_start + info.data_offsets.0 as u64;
                 let stored =
-                    Stored { file: file.clone(), shape: info.shape.clone(), dtype: info.dtype, offset };
+                    StoredTensor { file: file.clone(), shape: info.shape.clone(), dtype: info.dtype, offset };
                 if tensors.insert(name.clone(), stored).is_some() {
                     return Err(corrupt(&file, format!("{name} is in another shard too")));
                 }
@@ -67,10 +70,11 @@ impl Checkpoint {
     }
 }
 
-/// A file's list of tensors, and where their data starts.
+/// Reads a file's list of tensors, and returns it with the offset at which their data starts.
 fn read_header(path: &Path) -> Result<(Metadata, u64)> {
     let mut file = File::open(path).map_err(at(path))?;
     let file_len = file.metadata().map_err(at(path))?.len();
+    // The file starts with the header's length, in 8 bytes.
     let mut prefix = [0; 8];
     if file_len >= 8 {
         file.read_exact(&mut prefix).map_err(at(path))?;
@@ -90,7 +94,7 @@ fn read_header(path: &Path) -> Result<(Metadata, u64)> {
     Ok((metadata, 8 + header_len))
 }
 
-impl Stored {
+impl StoredTensor {
     /// Gives the tensor's values to `visit`, `chunk_len` at a time.
     pub fn read(&self, chunk_len: usize, mut visit: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
         let mut file = File::open(&self.file).map_err(at(&self.file))?;

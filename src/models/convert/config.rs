@@ -1,4 +1,4 @@
-//! A Llama's `config.json`, or the part for the language model in SmolVLM's.
+//! Reading a Llama's `config.json`, or the language model's part of a SmolVLM's, and turning it into GGUF metadata.
 
 use std::f64::consts::TAU;
 use std::num::NonZeroU32;
@@ -11,9 +11,10 @@ use super::{corrupt, read_json, unsupported};
 use crate::Result;
 use crate::models::gguf::Header;
 
-/// llama.cpp's limit.
+/// The size of llama.cpp's per-layer arrays. A model with this many layers or more is refused.
 const MAX_LAYERS: u32 = 512;
 
+/// The language model's configuration, under transformers' names.
 #[derive(Deserialize)]
 pub(super) struct Config {
     pub(super) vocab_size: NonZeroU32,
@@ -106,6 +107,7 @@ impl Config {
         self.head_dim.map_or(self.hidden_size.get() / self.num_attention_heads, NonZeroU32::get)
     }
 
+    /// Adds the architecture and its sizes to the GGUF's metadata.
     pub(super) fn describe(&self, header: &mut Header) {
         header.set("general.architecture", "llama");
         header.set("llama.vocab_size", self.vocab_size.get());
@@ -135,8 +137,8 @@ impl Config {
         }
     }
 
-    /// What Llama 3's scaling divides each RoPE frequency by: 1 for pairs that turn often within the
-    /// original context, `factor` for those that turn seldom, and a blend between.
+    /// With Llama 3's scaling, the divisor of each RoPE frequency. It is 1 for the pairs that make many turns within
+    /// the original context, `factor` for those that make few, and a blend for those in between.
     pub(super) fn rope_factors(&self) -> Option<Vec<f32>> {
         let Scaling::Llama3 {
             factor,
@@ -161,13 +163,14 @@ impl Config {
 /// The configuration of the language model, if `whole` is that of Idefics 3 or SmolVLM.
 fn language_model_within(whole: &Value) -> Option<Value> {
     whole["model_type"].as_str().filter(|kind| ["idefics3", "smolvlm"].contains(kind))?;
-    // transformers leaves out of a nested configuration what has its default.
+    // transformers omits the default values from a nested configuration, so they are filled in here.
     let mut inner = json!({
         "model_type": "llama", "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 11_008,
         "num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,
     });
     whole["text_config"].as_object()?.iter().for_each(|(key, value)| inner[key] = value.clone());
-    // The inner class has a name of its own, and its special tokens are those of another tokenizer.
+    // These keys would mislead: the inner model's class is not named as a Llama, and its special tokens are those of
+    // another tokenizer.
     for key in ["architectures", "bos_token_id", "eos_token_id"] {
         inner[key] = Value::Null;
     }
@@ -176,6 +179,7 @@ fn language_model_within(whole: &Value) -> Option<Value> {
     Some(inner)
 }
 
+/// Refuses a model that is not a plain Llama or Mistral with unquantised weights.
 fn check_architecture(config: &Value) -> Result<()> {
     let class = config["architectures"][0].as_str();
     match class.or(config["model_type"].as_str()) {
@@ -207,7 +211,8 @@ pub(super) fn require(key: &str, value: &Value, usual: &Value) -> Result<()> {
 }
 
 impl Rope {
-    /// transformers 5 has `rope_parameters`. Before, it had `rope_theta` and `rope_scaling`.
+    /// Reads `rope_parameters`, which transformers 5 writes, or the `rope_theta` and `rope_scaling` of earlier
+    /// versions.
     fn parse(config: &Value, path: &Path) -> Result<Self> {
         let given = ["rope_parameters", "rope_scaling"].iter().find_map(|key| config[key].as_object());
         let mut rope = Value::Object(given.cloned().unwrap_or_else(Map::new));

@@ -1,4 +1,7 @@
-//! Safetensors to GGUF, for the architectures of Llama and SmolVLM.
+//! Converting safetensors to GGUF, for the architectures of Llama and SmolVLM.
+//!
+//! A conversion first plans every tensor from `config.json`, and checks the plan against the checkpoint. It then writes
+//! the GGUF's header, and streams the weights through ggml's quantiser a chunk at a time.
 
 mod checkpoint;
 mod config;
@@ -61,9 +64,9 @@ pub enum ConvertError {
 
 /// Converts the Hugging Face model in the directory `model` to the GGUF file `output`.
 ///
-/// Weights are streamed, so memory stays small. `output` appears whole or not at all; a killed
-/// process leaves `OUTPUT.*.incomplete`. `progress` gets the number of weights done, and their total.
-/// Of a model that [has a projector](has_projector), this is the language model.
+/// Weights are streamed, so memory stays small. `output` appears whole or not at all, though a killed process leaves
+/// `OUTPUT.*.incomplete` behind. `progress` gets the number of weights done, and their total. For a model that [has a
+/// projector](has_projector), this converts only the language model.
 ///
 /// # Errors
 /// [`Error::Convert`] for another architecture or a corrupt file, and [`Error::Io`].
@@ -107,18 +110,20 @@ pub fn convert_projector(
     if !config.has_vision {
         return Err(Error::invalid("model", model.display(), "it reads no images, and so has no projector"));
     }
-    let (vision, checkpoint) =
-        (vision::Vision::read(model, config.hidden_size.get())?, Checkpoint::open(model)?);
+    let vision = vision::Vision::read(model, config.hidden_size.get())?;
+    let checkpoint = Checkpoint::open(model)?;
     let mut header = Header::default();
     vision.describe(&mut header);
     Quant::F16.describe(&mut header);
     write(output.as_ref(), header, &vision.plan(&checkpoint)?, None, progress)
 }
 
+/// Writes the GGUF to a temporary file, and renames that to `output` once it is complete. `rope_factors` become one
+/// more tensor, after the weights.
 fn write(
     output: &Path,
     mut header: Header,
-    weights: &[weights::Weight<'_>],
+    weights: &[weights::PlannedTensor<'_>],
     rope_factors: Option<Vec<f32>>,
     mut progress: impl FnMut(u64, u64),
 ) -> Result<()> {
@@ -130,7 +135,7 @@ fn write(
     let partial = partial_file(output).map_err(at(output))?;
     let mut writer =
         header.write(BufWriter::with_capacity(1 << 20, partial.as_file())).map_err(at(output))?;
-    let (mut done, total) = (0, weights.iter().map(weights::Weight::len).sum());
+    let (mut done, total) = (0, weights.iter().map(weights::PlannedTensor::len).sum());
     for weight in weights {
         weight.encode(|bytes, n_weights| {
             writer.append(bytes).map_err(at(output))?;
@@ -156,7 +161,7 @@ fn unsupported(feature: impl Display) -> Error {
     ConvertError::Unsupported { feature: feature.to_string() }.into()
 }
 
-/// A text file, without the byte-order mark that some editors put first.
+/// Reads a text file, and drops the byte-order mark that some editors put first.
 fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).map_err(at(path))?;
     let text =
@@ -168,6 +173,7 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text(path)?).map_err(|error| corrupt(path, error))
 }
 
+/// Reads a JSON file, or gives the default value if there is no such file.
 fn read_optional_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
     if path.exists() { read_json(path) } else { Ok(T::default()) }
 }

@@ -1,4 +1,4 @@
-//! The types that weights are converted to, by ggml's own quantiser.
+//! The types that weights can be converted to, and the call into ggml's quantiser.
 
 use std::fmt;
 use std::str::FromStr;
@@ -22,6 +22,7 @@ pub enum Quant {
 }
 
 impl Quant {
+    /// Records the type in the GGUF's metadata. The numbers are those of llama.cpp's `llama_ftype`.
     pub(super) fn describe(self, header: &mut Header) {
         let file_type: u32 = match self {
             Self::F16 => 1,
@@ -50,7 +51,8 @@ impl FromStr for Quant {
     }
 }
 
-/// Appends `values` as `kind`. The output is in 16-bit words because ggml's blocks must be aligned to two bytes.
+/// Encodes `values` as `kind`, and appends them to `out`. That holds 16-bit words because ggml's blocks must be aligned
+/// to two bytes.
 ///
 /// # Panics
 /// If `values` is not a whole number of blocks.
@@ -60,7 +62,9 @@ pub(super) fn encode(values: &[f32], kind: TensorType, out: &mut Vec<u16>) {
     assert!(values.len().is_multiple_of(block_len), "{} weights cannot be {kind:?}", values.len());
     let (start, n_blocks) = (out.len(), values.len() / block_len);
     out.resize(start + n_blocks * block_bytes / size_of::<u16>(), 0);
-    // SAFETY: the blocks go in as one row each, and `out` has room for them. These types need no importance matrix.
+    // SAFETY: ggml reads `n_blocks` rows of one block each, which is all of `values`, and `out` has just grown by their
+    // encoded size. F32 is copied bytewise, so two-byte alignment suits every `TensorType`. None of them needs an
+    // importance matrix, so that pointer may be null.
     unsafe {
         sys::ggml_quantize_chunk(
             kind as sys::ggml_type,

@@ -1,4 +1,4 @@
-//! `tokenizer.json` and its companions, as llama.cpp's metadata.
+//! Translating `tokenizer.json`, the special tokens and the chat template into llama.cpp's metadata.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -10,13 +10,15 @@ use super::{Config, corrupt, read_json, read_optional_json, read_text, unsupport
 use crate::Result;
 use crate::models::gguf::{Header, TokenType};
 
+/// The patterns with which Llama 3 and Qwen 2 split text into words. A tokenizer is recognised by its pattern.
 const LLAMA3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN2_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
+/// The parts of `tokenizer.json` that a conversion reads.
 #[derive(Deserialize)]
 struct Tokenizer {
     #[serde(default)]
-    added_tokens: Vec<Added>,
+    added_tokens: Vec<AddedToken>,
     #[serde(default)]
     normalizer: Value,
     #[serde(default)]
@@ -27,13 +29,14 @@ struct Tokenizer {
 }
 
 #[derive(Deserialize)]
-struct Added {
+struct AddedToken {
     id: u32,
     content: String,
     #[serde(default)]
     special: bool,
 }
 
+/// The `model` of a tokenizer that uses byte-pair encoding.
 #[derive(Deserialize)]
 struct Bpe {
     vocab: HashMap<String, u32>,
@@ -45,6 +48,7 @@ struct Bpe {
     ignore_merges: bool,
 }
 
+/// A merge of two tokens. Older files join the two with a space, and newer ones list them as a pair.
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Merge {
@@ -99,7 +103,7 @@ pub(super) fn describe(dir: &Path, config: &Config, header: &mut Header) -> Resu
 }
 
 impl Tokenizer {
-    /// Every id's text and type. Ids that the tokenizer lacks are padding.
+    /// The text and the type of each token id. An id that the tokenizer lacks gets a padding token.
     fn tokens(&self, bpe: &Bpe, n_vocab: u32, path: &Path) -> Result<(Vec<String>, Vec<TokenType>)> {
         let is_byte = |text: &str| {
             let digits = text.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
@@ -108,11 +112,8 @@ impl Tokenizer {
         };
         let learnt = bpe.vocab.iter().map(|(text, &id)| (id, text, TokenType::Normal));
         let added = self.added_tokens.iter().map(|added| {
-            (
-                added.id,
-                &added.content,
-                if added.special { TokenType::Control } else { TokenType::UserDefined },
-            )
+            let kind = if added.special { TokenType::Control } else { TokenType::UserDefined };
+            (added.id, &added.content, kind)
         });
 
         let mut tokens: Vec<_> = (0..n_vocab).map(|id| (format!("[PAD{id}]"), TokenType::Unused)).collect();
@@ -126,7 +127,7 @@ impl Tokenizer {
             *token = match kind {
                 _ if is_byte(text) => (text.clone(), TokenType::Byte),
                 _ if bpe.unk_token.as_ref() == Some(text) => (text.clone(), TokenType::Unknown),
-                // llama.cpp looks for these in the text before it replaces spaces.
+                // llama.cpp matches user-defined tokens before it replaces the text's spaces with `▁`.
                 TokenType::UserDefined if bpe.byte_fallback => (text.replace('▁', " "), kind),
                 _ => (text.clone(), kind),
             };
@@ -179,7 +180,8 @@ impl Tokenizer {
         Ok(adds)
     }
 
-    /// The tokens that the post-processor puts before and after a text.
+    /// The special tokens that the post-processor puts before and after a text. It is `None` if the post-processor has
+    /// no template.
     fn frame(&self) -> Option<(Option<&str>, Option<&str>)> {
         let template =
             steps(&self.post_processor, "processors").iter().find_map(|step| step["single"].as_array())?;
@@ -188,7 +190,8 @@ impl Tokenizer {
     }
 }
 
-/// A stage of the tokenizer as a list: it is absent, one step, or a sequence under `key`.
+/// The steps in one stage of the tokenizer. In JSON a stage is null, a single step, or a sequence with its steps under
+/// `key`.
 fn steps<'a>(stage: &'a Value, key: &str) -> &'a [Value] {
     match stage[key].as_array() {
         Some(steps) => steps,
@@ -197,7 +200,8 @@ fn steps<'a>(stage: &'a Value, key: &str) -> &'a [Value] {
     }
 }
 
-/// llama.cpp joins the pair whose result scores highest, so a token scores by its earliest merge.
+/// Turns the order of the merges into a score for each token. llama.cpp merges the pair whose result has the highest
+/// score, so a token's score is minus the rank of the earliest merge that makes it.
 fn scores(bpe: &Bpe, texts: &[String]) -> Vec<f32> {
     let mut ranks = HashMap::new();
     for (rank, (left, right)) in bpe.merges.iter().map(Merge::parts).enumerate() {
@@ -206,6 +210,8 @@ fn scores(bpe: &Bpe, texts: &[String]) -> Vec<f32> {
     texts.iter().map(|text| -(ranks.get(text).copied().unwrap_or(bpe.merges.len()) as f32)).collect()
 }
 
+/// Adds the ids of the start, end, unknown, padding and suppressed tokens, and whether a text gets a start or an end
+/// token. `settings` is the contents of `tokenizer_config.json`.
 fn describe_special_tokens(
     dir: &Path,
     config: &Config,
@@ -249,7 +255,7 @@ fn describe_special_tokens(
         None => (settings["add_bos_token"] == true, settings["add_eos_token"] == true),
     };
     let bos = frame.and_then(|(before, _)| id_of(before?)).or(named("bos_token"));
-    // Without one, llama.cpp would assume the id that some other model uses.
+    // A model with no start token gets its end token as one. Otherwise llama.cpp would assume some other model's id.
     let bos = bos.or(listed(&config.bos_token_id).first().copied()).unwrap_or(eos);
     header.set("tokenizer.ggml.bos_token_id", bos);
     header.set("tokenizer.ggml.add_bos_token", add_bos);
@@ -266,6 +272,7 @@ fn describe_special_tokens(
     Ok(())
 }
 
+/// The template in `chat_template.jinja`, or else the default one in `tokenizer_config.json`.
 fn chat_template(dir: &Path, settings: &Value) -> Result<Option<String>> {
     let path = dir.join("chat_template.jinja");
     if path.exists() {

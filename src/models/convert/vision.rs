@@ -1,4 +1,4 @@
-//! The encoder for images of Idefics 3 and SmolVLM, as a projector for llama.cpp's mtmd.
+//! Converting the image encoder of Idefics 3 and SmolVLM into a projector for llama.cpp's mtmd.
 
 use std::num::NonZeroU32;
 use std::path::Path;
@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 
 use super::checkpoint::Checkpoint;
 use super::config::require;
-use super::weights::{Plan, Weight};
+use super::weights::{Plan, PlannedTensor};
 use super::{corrupt, read_json, unsupported};
 use crate::Result;
 use crate::models::gguf::{Header, TensorType};
 
-/// How the names of the projector's tensors start.
+/// The prefixes of the projector's tensors in a checkpoint: the encoder's, and then the connector's.
 pub(super) const PREFIXES: [&str; 2] = ["model.vision_model.", "model.connector."];
 
 /// The part of `config.json` that is about images. The defaults are transformers'.
@@ -45,13 +45,14 @@ impl Default for Encoder {
     }
 }
 
-/// `preprocessor_config.json`.
+/// The parts of `preprocessor_config.json` that go into the GGUF.
 #[derive(Deserialize)]
 struct Preprocessor {
     image_mean: [f32; 3],
     image_std: [f32; 3],
-    /// Of the whole image, and of each tile.
+    /// The size to which the whole image is scaled.
     size: Edge,
+    /// The size of each tile that the image is split into.
     max_image_size: Edge,
 }
 
@@ -60,10 +61,11 @@ struct Edge {
     longest_edge: NonZeroU32,
 }
 
+/// Everything in the model's configuration that describes its projector.
 pub(super) struct Vision {
     encoder: Encoder,
     preprocessor: Preprocessor,
-    /// A square of patches with this side becomes one embedding.
+    /// Each square of patches, this many on a side, becomes one embedding.
     scale_factor: u32,
     /// The language model's width.
     n_out: u32,
@@ -130,8 +132,9 @@ impl Vision {
         header.set("clip.vision.image_std", preprocessor.image_std.to_vec());
     }
 
-    /// The projector's tensors. Checks that the checkpoint holds these, in the configured shapes, and no others of theirs.
-    pub(super) fn plan<'a>(&self, checkpoint: &'a Checkpoint) -> Result<Vec<Weight<'a>>> {
+    /// Lists the projector's tensors. Fails unless the checkpoint holds exactly these under [`PREFIXES`], in the shapes
+    /// that the configuration implies.
+    pub(super) fn plan<'a>(&self, checkpoint: &'a Checkpoint) -> Result<Vec<PlannedTensor<'a>>> {
         use TensorType::{F16, F32};
         let Encoder { hidden_size, intermediate_size, image_size, patch_size, num_hidden_layers, .. } =
             self.encoder;

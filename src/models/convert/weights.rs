@@ -1,8 +1,9 @@
-//! Which tensors a Llama has, and how each is renamed and stored.
+//! Planning a GGUF's tensors from those of a checkpoint, and encoding them. `plan` lists a Llama's tensors, with their
+//! names and types in the GGUF.
 
 use std::collections::HashSet;
 
-use super::checkpoint::{Checkpoint, Stored};
+use super::checkpoint::{Checkpoint, StoredTensor};
 use super::{Config, Quant, corrupt, quant, unsupported, vision};
 use crate::Result;
 use crate::models::gguf::{Header, TensorType};
@@ -10,19 +11,26 @@ use crate::models::gguf::{Header, TensorType};
 /// About how many weights are in memory at once.
 const CHUNK_LEN: usize = 1 << 18;
 
-/// A tensor of the GGUF.
-pub(super) struct Weight<'a> {
+/// A tensor that the GGUF will hold, and the checkpoint's tensor that it is made from.
+pub(super) struct PlannedTensor<'a> {
     source_name: String,
-    source: &'a Stored,
+    source: &'a StoredTensor,
     name: String,
     kind: TensorType,
-    /// The rows per head, if the tensor's output is rotated by RoPE.
+    /// The number of rows in one attention head, if RoPE rotates the tensor's output. The rows of each head are then
+    /// reordered for ggml.
     rotary_head: Option<usize>,
 }
 
-/// The GGUF's tensors. Checks that the checkpoint holds these, in the configured shapes, and no others.
-pub(super) fn plan<'a>(config: &Config, checkpoint: &'a Checkpoint, quant: Quant) -> Result<Vec<Weight<'a>>> {
-    let (inner, outer) = match quant {
+/// Lists the language model's tensors. Fails unless the checkpoint holds exactly these, in the shapes that `config`
+/// implies.
+pub(super) fn plan<'a>(
+    config: &Config,
+    checkpoint: &'a Checkpoint,
+    quant: Quant,
+) -> Result<Vec<PlannedTensor<'a>>> {
+    // The embeddings and the output matrix stay at 8 bits when the layers have 4.
+    let (layer_type, embedding_type) = match quant {
         Quant::F16 => (TensorType::F16, TensorType::F16),
         Quant::Q8_0 => (TensorType::Q8_0, TensorType::Q8_0),
         Quant::Q4_0 => (TensorType::Q4_0, TensorType::Q8_0),
@@ -31,13 +39,13 @@ pub(super) fn plan<'a>(config: &Config, checkpoint: &'a Checkpoint, quant: Quant
     let (n_vocab, head) = (config.vocab_size.get() as usize, config.head_dim() as usize);
     let (n_q, n_kv) = (head * config.num_attention_heads.get() as usize, head * config.n_head_kv() as usize);
 
-    let (mut plan, root) =
-        (Plan::new(checkpoint), if config.has_vision { "model.text_model" } else { "model" });
+    let root = if config.has_vision { "model.text_model" } else { "model" };
+    let mut plan = Plan::new(checkpoint);
     plan.add(
         format!("{root}.embed_tokens.weight"),
         "token_embd.weight".into(),
         &[n_vocab, n_embd],
-        outer,
+        embedding_type,
         None,
     )?;
     for layer in 0..config.num_hidden_layers.get() {
@@ -55,7 +63,7 @@ pub(super) fn plan<'a>(config: &Config, checkpoint: &'a Checkpoint, quant: Quant
             ("mlp.up_proj", "ffn_up", n_ff, n_embd, None),
             ("mlp.down_proj", "ffn_down", n_embd, n_ff, None),
         ] {
-            plan.add(source(from, "weight"), name(to, "weight"), &[n_out, n_in], inner, rotary_head)?;
+            plan.add(source(from, "weight"), name(to, "weight"), &[n_out, n_in], layer_type, rotary_head)?;
             if checkpoint.tensors.contains_key(&source(from, "bias")) {
                 plan.add(source(from, "bias"), name(to, "bias"), &[n_out], TensorType::F32, rotary_head)?;
             }
@@ -63,20 +71,21 @@ pub(super) fn plan<'a>(config: &Config, checkpoint: &'a Checkpoint, quant: Quant
     }
     plan.add(format!("{root}.norm.weight"), "output_norm.weight".into(), &[n_embd], TensorType::F32, None)?;
     if !config.tie_word_embeddings {
-        plan.add("lm_head.weight".into(), "output.weight".into(), &[n_vocab, n_embd], outer, None)?;
+        plan.add("lm_head.weight".into(), "output.weight".into(), &[n_vocab, n_embd], embedding_type, None)?;
     }
 
-    // A tied output repeats the embeddings, and old checkpoints store RoPE's frequencies.
+    // Some tensors can be left out: a tied output matrix repeats the embeddings, and old checkpoints store RoPE's
+    // frequencies, which llama.cpp computes.
     let is_derived = |name: &str| name == "lm_head.weight" || name.ends_with("rotary_emb.inv_freq");
-    let is_projectors =
+    let belongs_to_projector =
         |name: &str| config.has_vision && vision::PREFIXES.iter().any(|prefix| name.starts_with(prefix));
-    plan.finish(|name| is_derived(name) || is_projectors(name))
+    plan.finish(|name| is_derived(name) || belongs_to_projector(name))
 }
 
-/// The tensors of a GGUF, while they are gathered from a checkpoint.
+/// Collects a GGUF's tensors, and checks each against the checkpoint.
 pub(super) struct Plan<'a> {
     checkpoint: &'a Checkpoint,
-    weights: Vec<Weight<'a>>,
+    weights: Vec<PlannedTensor<'a>>,
 }
 
 impl<'a> Plan<'a> {
@@ -84,6 +93,8 @@ impl<'a> Plan<'a> {
         Self { checkpoint, weights: Vec::new() }
     }
 
+    /// Adds the checkpoint's tensor `source_name` under `name`. `shape` is the shape that it must have, outermost
+    /// first. It is stored as F16 if its rows are not whole blocks of `kind`.
     pub(super) fn add(
         &mut self,
         source_name: String,
@@ -104,12 +115,12 @@ impl<'a> Plan<'a> {
             tracing::warn!("{source_name} is stored as F16: {kind:?} needs rows of a multiple of 32 weights");
             kind = TensorType::F16;
         }
-        self.weights.push(Weight { source_name, source, name, kind, rotary_head });
+        self.weights.push(PlannedTensor { source_name, source, name, kind, rotary_head });
         Ok(())
     }
 
-    /// Refuses a checkpoint with a tensor that was not added, unless that `is_spare`.
-    pub(super) fn finish(self, is_spare: impl Fn(&str) -> bool) -> Result<Vec<Weight<'a>>> {
+    /// Returns the tensors. Fails if the checkpoint has one that was not added, unless `is_spare` is true of its name.
+    pub(super) fn finish(self, is_spare: impl Fn(&str) -> bool) -> Result<Vec<PlannedTensor<'a>>> {
         let used: HashSet<_> = self.weights.iter().map(|weight| &weight.source_name).collect();
         match self.checkpoint.tensors.keys().find(|name| !used.contains(name) && !is_spare(name)) {
             Some(name) => Err(unsupported(format!("the tensor {name}"))),
@@ -118,7 +129,8 @@ impl<'a> Plan<'a> {
     }
 }
 
-impl Weight<'_> {
+impl PlannedTensor<'_> {
+    /// The number of weights.
     pub fn len(&self) -> u64 {
         self.source.shape.iter().map(|&n| n as u64).product()
     }
@@ -128,7 +140,8 @@ impl Weight<'_> {
         header.tensor(&self.name, &shape, self.kind);
     }
 
-    /// Gives the tensor to `write` in pieces: their bytes, and the number of weights in them.
+    /// Reads and encodes the tensor a chunk at a time. `write` gets each chunk's bytes, and the number of weights in
+    /// it.
     pub fn encode(&self, mut write: impl FnMut(&[u8], usize) -> Result<()>) -> Result<()> {
         let row_len = self.source.shape.get(1).copied().unwrap_or(1);
         let chunk_rows = self.rotary_head.unwrap_or(CHUNK_LEN.div_ceil(row_len));
@@ -142,8 +155,8 @@ impl Weight<'_> {
             }
             encoded.clear();
             if self.rotary_head.is_some() {
-                // transformers pairs each row of a head's first half with one of its second half,
-                // and ggml pairs neighbours.
+                // The chunk is one head. RoPE in transformers pairs each row of the head's first half with one of its
+                // second half, while ggml pairs neighbouring rows. So the halves are interleaved.
                 let (first, second) = values.split_at(values.len() / 2);
                 for (a, b) in first.chunks(row_len).zip(second.chunks(row_len)) {
                     quant::encode(a, self.kind, &mut encoded);

@@ -9,26 +9,30 @@
 //!     ggml-sampler/v1/COMMIT/QUANT/*.gguf   a conversion
 //!     ggml-sampler/v1/resolved/QUANT        the files that a name resolved to, and their sizes
 //!     ggml-sampler/v1/COMMIT/mmproj/*.gguf  a converted projector
-//!     ggml-sampler/v1/resolved/QUANT+mmproj the same, with the projector last
+//!     ggml-sampler/v1/resolved/QUANT+mmproj the resolved files and their sizes, with the projector last
 //! ```
 //!
-//! All but the last four are `huggingface_hub`'s layout, and its locks.
+//! Everything outside `ggml-sampler/` follows `huggingface_hub`, locks included, so the two clients share downloads.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::client::{Listing, RemoteFile, is_checksum};
-use super::{Progress, Repo, Report, Stage};
+use super::{OnProgress, Progress, Repo, Stage};
 use crate::Result;
 use crate::files::{at, partial_file};
 
-/// A converter whose output differs needs another version here.
-const OURS: &str = "ggml-sampler/v1";
+/// Our directory within a repository's. Raise its version when the converter's output changes, so that old conversions
+/// are not reused.
+const OWN_DIR: &str = "ggml-sampler/v1";
 
+/// The paths in the cache for one model.
 pub(super) struct Cache {
+    /// The repository's directory.
     dir: PathBuf,
     locks: PathBuf,
+    /// The file that records what the model's name resolved to.
     resolved: PathBuf,
 }
 
@@ -38,7 +42,7 @@ impl Cache {
         let dir = root.join(&name);
         let record =
             [repo.quant().unwrap_or("default"), if with_projector { "+mmproj" } else { "" }].concat();
-        let resolved = dir.join(OURS).join("resolved").join(record);
+        let resolved = dir.join(OWN_DIR).join("resolved").join(record);
         Self { dir, locks: root.join(".locks").join(name), resolved }
     }
 
@@ -51,35 +55,35 @@ impl Cache {
     }
 
     /// The directory of one conversion.
-    pub fn converted(&self, commit: &str, kind: &str) -> PathBuf {
-        self.dir.join(OURS).join(commit).join(kind)
+    pub fn conversion_dir(&self, commit: &str, kind: &str) -> PathBuf {
+        self.dir.join(OWN_DIR).join(commit).join(kind)
     }
 
-    /// What the model resolved to before, if all its files are still whole.
+    /// The files that the model's name resolved to before, if they all still have their recorded sizes.
     pub fn resolved(&self) -> Option<Vec<PathBuf>> {
         let files: Vec<(PathBuf, u64)> = serde_json::from_slice(&fs::read(&self.resolved).ok()?).ok()?;
         let whole = files.iter().all(|(path, size)| has_size(&self.dir.join(path), *size));
         (whole && !files.is_empty()).then(|| files.iter().map(|(path, _)| self.dir.join(path)).collect())
     }
 
+    /// Records the files that the model's name resolved to, so that the next call needs no request.
     pub fn set_resolved(&self, paths: &[PathBuf]) -> Result<()> {
         let mut files = Vec::new();
         for path in paths {
-            files.push((
-                path.strip_prefix(&self.dir).unwrap_or(path),
-                path.metadata().map_err(at(path))?.len(),
-            ));
+            let size = path.metadata().map_err(at(path))?.len();
+            files.push((path.strip_prefix(&self.dir).unwrap_or(path), size));
         }
         let json = serde_json::to_vec(&files).map_err(io::Error::from);
         json.and_then(|json| replace(&self.resolved, &json)).map_err(at(&self.resolved))
     }
 
+    /// Records the commit that the main branch is at.
     pub fn set_main(&self, commit: &str) -> Result<()> {
         let path = self.dir.join("refs/main");
         replace(&path, commit.as_bytes()).map_err(at(&path))
     }
 
-    /// The cached files of the main branch. They have no checksums.
+    /// Lists the cached files of the main branch, for use without the hub. The entries have no checksums.
     pub fn listing(&self) -> Option<Listing> {
         let commit = fs::read_to_string(self.dir.join("refs/main")).ok()?.trim().to_owned();
         let snapshot = is_checksum(&commit).then(|| self.snapshot(&commit))?;
@@ -97,8 +101,9 @@ impl Cache {
         Some(Listing { commit, files })
     }
 
-    /// Waits for the lock named `key`, which is held until the file is dropped or the process ends.
-    pub fn lock(&self, key: &str, file: &str, progress: Report<'_>) -> Result<File> {
+    /// Waits for the lock named `key`, and reports any wait as one for `file`. The lock is held until the returned
+    /// handle is dropped or the process ends.
+    pub fn lock(&self, key: &str, file: &str, progress: OnProgress<'_>) -> Result<File> {
         let path = self.locks.join(format!("{key}.lock"));
         let mut acquire = || {
             create_parent(&path)?;
@@ -117,14 +122,15 @@ impl Cache {
         acquire().map_err(at(&path))
     }
 
-    /// Makes the blob `id` appear at `path`, the place of the file `name` in a snapshot.
+    /// Links `path` to the blob `id`. `path` is the place in a snapshot of the repository's file `name`.
     pub fn link(&self, id: &str, name: &str, path: &Path) -> Result<()> {
         create_parent(path).map_err(at(path))?;
         if path.symlink_metadata().is_ok() {
             fs::remove_file(path).map_err(at(path))?;
         }
+        // The link climbs out of the directories in `name`, and then out of `snapshots/COMMIT`.
         let relative = format!("{}blobs/{id}", "../".repeat(2 + name.matches('/').count()));
-        // Where there are no links, the snapshot holds the file itself.
+        // On a system without symbolic links, the blob is moved into the snapshot.
         symlink(&relative, path).or_else(|_| fs::rename(self.blob(id), path)).map_err(at(path))
     }
 }

@@ -21,12 +21,14 @@ use crate::{Error, Result};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a connection may stay silent.
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
-/// The hub lists 1,000 files a page.
+/// The most pages of a listing that are read. The hub lists 1,000 files a page.
 const MAX_PAGES: usize = 100;
-/// How often a request is repeated while the hub answers "too many requests".
+/// The most times that a request is repeated while the hub answers "too many requests".
 const MAX_WAITS: u32 = 4;
 /// The longest wait for a rate limit. The hub's own windows last five minutes.
 const MAX_WAIT_SECONDS: u64 = 360;
+/// The most bytes that are read of a JSON answer.
+const MAX_JSON_BYTES: u64 = 64 << 20;
 
 /// A repository's files at one commit.
 pub(super) struct Listing {
@@ -34,8 +36,10 @@ pub(super) struct Listing {
     pub files: Vec<RemoteFile>,
 }
 
+/// An entry in the hub's listing of a repository.
 #[derive(Default, Deserialize)]
 pub(super) struct RemoteFile {
+    /// `file` or `directory`.
     #[serde(rename = "type")]
     pub kind: String,
     pub path: String,
@@ -43,6 +47,7 @@ pub(super) struct RemoteFile {
     pub size: u64,
     /// Git's SHA-1 of the file, or of its pointer if it is a large file.
     pub oid: String,
+    /// This is present if the file is stored with Git LFS.
     pub lfs: Option<LargeFile>,
 }
 
@@ -58,12 +63,14 @@ impl RemoteFile {
         self.lfs.as_ref().map_or(&self.oid, |lfs| &lfs.oid)
     }
 
-    /// A gated repository lists its files to anyone, but shows their checksums as asterisks.
+    /// Whether the checksum is hidden. A gated repository lists its files to anyone, but shows their checksums as
+    /// asterisks to those without access.
     fn is_hidden(&self) -> bool {
         self.id().starts_with('*')
     }
 
-    /// Whether the path and the checksum are safe to use as names in the cache.
+    /// Whether the path and the checksum are safe to use as names in the cache. A hidden checksum passes, since
+    /// [`Client::check_access`] refuses its file before the checksum is used.
     fn is_well_formed(&self) -> bool {
         let is_name = |part: &str| {
             !matches!(part, "" | "." | "..")
@@ -73,11 +80,12 @@ impl RemoteFile {
     }
 }
 
+/// Whether `text` is a SHA-1 or a SHA-256 in hexadecimal.
 pub(super) fn is_checksum(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// Requests about one repository.
+/// Makes the HTTP requests about one repository.
 pub(super) struct Client<'a> {
     agent: Agent,
     endpoint: &'a str,
@@ -113,7 +121,7 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// The files of the main branch.
+    /// Lists the files at the latest commit of the main branch.
     pub fn listing(&self) -> Result<Listing> {
         #[derive(Deserialize)]
         struct Revision {
@@ -144,7 +152,7 @@ impl<'a> Client<'a> {
                     );
                 }
             }
-            // A mirror passes on links to the hub itself, so only the link's query is used.
+            // A mirror's links point to the hub itself, so only the link's query is used.
             match next {
                 Some(query) => url = format!("{api}/tree/{commit}?{query}"),
                 None => return Ok(Listing { commit, files }),
@@ -153,6 +161,7 @@ impl<'a> Client<'a> {
         Err(bad_data(&url, format!("the list of files has over {MAX_PAGES} pages")))
     }
 
+    /// The URL from which to download the file `path`.
     pub fn file_url(&self, commit: &str, path: &str) -> String {
         let escape = |byte: u8| match byte {
             _ if byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte) => char::from(byte).to_string(),
@@ -162,7 +171,8 @@ impl<'a> Client<'a> {
         format!("{}/{}/resolve/{commit}/{path}", self.endpoint, self.repo)
     }
 
-    /// Fails for a file whose checksum is hidden, with the hub's own refusal if it gives one.
+    /// Fails if the file's checksum is hidden. It requests the file first, so that the error is the hub's own refusal
+    /// if there is one.
     pub fn check_access(&self, commit: &str, file: &RemoteFile) -> Result<()> {
         if !file.is_hidden() {
             return Ok(());
@@ -223,7 +233,7 @@ fn next_page(response: &Response<Body>) -> Option<String> {
 
 fn json<T: DeserializeOwned>(url: &str, response: Response<Body>) -> Result<T> {
     let mut bytes = Vec::new();
-    let mut body = response.into_body().into_reader().take(64 << 20);
+    let mut body = response.into_body().into_reader().take(MAX_JSON_BYTES);
     body.read_to_end(&mut bytes).map_err(|error| network(url, error))?;
     serde_json::from_slice(&bytes).map_err(|error| bad_data(url, error))
 }

@@ -1,4 +1,5 @@
-//! One file's download: resumed, checked, and only then given its name.
+//! Downloading one file. A download resumes after a failure, and the file gets its final name only once its checksum is
+//! right.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
@@ -10,7 +11,7 @@ use ureq::http::StatusCode;
 
 use super::cache::create_parent;
 use super::client::{Client, RemoteFile, bad_data, network};
-use super::{HubError, Progress, Report, Stage};
+use super::{HubError, OnProgress, Progress, Stage};
 use crate::files::{INCOMPLETE, at};
 use crate::{Error, Result};
 
@@ -25,11 +26,11 @@ pub(super) fn download(
     commit: &str,
     file: &RemoteFile,
     blob: &Path,
-    progress: Report<'_>,
+    progress: OnProgress<'_>,
 ) -> Result<()> {
     let url = client.file_url(commit, &file.path);
     let path = blob.with_file_name(format!("{}{INCOMPLETE}", file.id()));
-    let result = Partial::open(file, &path).map_err(at(&path)).and_then(|mut partial| {
+    let result = PartialDownload::open(file, &path).map_err(at(&path)).and_then(|mut partial| {
         partial.complete(client, &url, progress)?;
         partial.verify(&url)
     });
@@ -44,7 +45,7 @@ pub(super) fn download(
 }
 
 /// The part of a file that has arrived, and its checksum so far.
-struct Partial<'a> {
+struct PartialDownload<'a> {
     remote: &'a RemoteFile,
     path: PathBuf,
     file: File,
@@ -52,10 +53,12 @@ struct Partial<'a> {
     digest: Context,
 }
 
-impl<'a> Partial<'a> {
+impl<'a> PartialDownload<'a> {
+    /// Opens the partial file, or creates it, and hashes whatever an earlier attempt left in it.
     fn open(remote: &'a RemoteFile, path: &Path) -> io::Result<Self> {
         create_parent(path)?;
-        // Windows cannot truncate a file that is open for appending. Reading it through puts the cursor at its end.
+        // The file is not opened for appending, since Windows could not truncate it then. Reading it to the end puts
+        // the cursor where the next bytes go.
         let file = File::options().create(true).read(true).write(true).truncate(false).open(path)?;
         let mut partial = Self { remote, path: path.to_owned(), file, len: 0, digest: new_digest(remote) };
         let mut kept = (&partial.file).take(partial.file.metadata()?.len());
@@ -68,7 +71,7 @@ impl<'a> Partial<'a> {
     }
 
     /// Asks for the rest of the file until it is whole, or attempts stop getting further.
-    fn complete(&mut self, client: &Client<'_>, url: &str, progress: Report<'_>) -> Result<()> {
+    fn complete(&mut self, client: &Client<'_>, url: &str, progress: OnProgress<'_>) -> Result<()> {
         let (mut furthest, mut stalls) = (self.len, 0);
         while self.len < self.remote.size {
             match self.receive(client, url, progress) {
@@ -88,8 +91,9 @@ impl<'a> Partial<'a> {
     }
 
     /// Makes one request for the rest of the file.
-    fn receive(&mut self, client: &Client<'_>, url: &str, progress: Report<'_>) -> Result<()> {
+    fn receive(&mut self, client: &Client<'_>, url: &str, progress: OnProgress<'_>) -> Result<()> {
         let response = client.get(url, self.len)?;
+        // A server that ignores the range sends the whole file, so the download starts over.
         if self.len > 0 && response.status() != StatusCode::PARTIAL_CONTENT {
             self.file.set_len(0).and_then(|()| self.file.rewind()).map_err(at(&self.path))?;
             (self.len, self.digest) = (0, new_digest(self.remote));
@@ -110,6 +114,7 @@ impl<'a> Partial<'a> {
         Ok(())
     }
 
+    /// Checks the checksum of the complete file, and syncs the file to disk.
     fn verify(self, url: &str) -> Result<()> {
         let checksum: String =
             self.digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
@@ -123,7 +128,7 @@ impl<'a> Partial<'a> {
     }
 }
 
-/// The hub gives a large file's SHA-256, and for any other the SHA-1 of its Git object.
+/// Starts the hash that the hub lists for `file`: SHA-256 for a large file, and otherwise the SHA-1 of its Git object.
 fn new_digest(file: &RemoteFile) -> Context {
     if file.lfs.is_some() {
         return Context::new(&SHA256);

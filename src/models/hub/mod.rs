@@ -1,4 +1,4 @@
-//! Models by name, from Hugging Face.
+//! Fetching a model from Hugging Face by its name, and converting it to GGUF if the repository has none.
 //!
 //! ```no_run
 //! use ggml_sampler::hub::ModelSource;
@@ -30,7 +30,7 @@ use crate::{Error, Result};
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum HubError {
-    /// The hub is not to be used, and the cache lacks the model.
+    /// Offline mode is on, and the model is not in the cache.
     #[error("{model} is not in the cache, and offline mode (HF_HUB_OFFLINE) is on")]
     #[non_exhaustive]
     Offline {
@@ -71,7 +71,7 @@ pub enum HubError {
         reason: String,
     },
 
-    /// The repository has no such GGUF, and nothing that converts to it.
+    /// The repository has no such GGUF, and no safetensors that convert to it.
     #[error("found no {model}: the repository offers {}", list(available))]
     #[non_exhaustive]
     NoSuchModel {
@@ -110,19 +110,20 @@ pub enum Stage {
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub struct Progress<'a> {
-    /// The work.
+    /// What is being done to the file.
     pub stage: Stage,
     /// The file's name.
     pub file: &'a str,
-    /// How much is done.
+    /// How much is done, in the stage's unit.
     pub done: u64,
-    /// How much there is.
+    /// How much there is to do in all.
     pub total: u64,
 }
 
-type Report<'a> = &'a mut dyn FnMut(Progress<'_>);
-/// Receives how many weights have been converted, and how many there are.
-type Counter<'a> = &'a mut dyn FnMut(u64, u64);
+/// The caller's callback for progress.
+type OnProgress<'a> = &'a mut dyn FnMut(Progress<'_>);
+/// A callback that receives the number of weights converted so far, and their total.
+type OnConverted<'a> = &'a mut dyn FnMut(u64, u64);
 
 /// A Hugging Face hub, and the cache of its files that other Hugging Face clients share.
 #[derive(Clone)]
@@ -135,7 +136,7 @@ pub struct Hub {
 }
 
 impl Hub {
-    /// huggingface.co, without a token, cached in `cache_dir`.
+    /// The hub at huggingface.co, without a token, with its cache in `cache_dir`.
     pub fn new(cache_dir: impl Into<PathBuf>) -> Self {
         let endpoint = "https://huggingface.co".to_owned();
         Self { cache_dir: cache_dir.into(), endpoint, token: None, offline: false, refresh: false }
@@ -169,23 +170,23 @@ impl Hub {
         Ok(hub.offline(text("HF_HUB_OFFLINE").is_some_and(is_on)))
     }
 
-    /// The hub's URL.
+    /// Sets the hub's URL, for example to that of a mirror.
     pub fn endpoint(self, url: impl AsRef<str>) -> Self {
         Self { endpoint: url.as_ref().trim_end_matches('/').to_owned(), ..self }
     }
 
-    /// An access token, for private and gated repositories. It is sent to the endpoint's host alone.
+    /// Sets an access token, for private and gated repositories. It is sent only to the endpoint's host.
     pub fn token(self, token: impl AsRef<str>) -> Self {
         Self { token: Some(token.as_ref().trim().to_owned()).filter(|token| !token.is_empty()), ..self }
     }
 
-    /// Whether to use the cache alone.
+    /// Sets whether to use only the cache, and make no request.
     pub fn offline(self, offline: bool) -> Self {
         Self { offline, ..self }
     }
 
-    /// Whether to look for a newer revision of a model that was resolved before. By default such a
-    /// model is used as it is, with no request.
+    /// Sets whether to look for a newer revision of a model that was resolved before. By default such a model is used
+    /// as it is, with no request.
     pub fn refresh(self, refresh: bool) -> Self {
         Self { refresh, ..self }
     }
@@ -204,8 +205,8 @@ impl Hub {
         }
     }
 
-    /// As [`resolve`](Self::resolve), for a model that reads images. Returns its file and that of its projector, which
-    /// are of the same revision.
+    /// As [`resolve`](Self::resolve), for a model that reads images. Returns the model's file and then its projector's.
+    /// Both are from the same revision.
     ///
     /// # Errors
     /// As [`resolve`](Self::resolve), and [`HubError::NoProjector`] before any weights are fetched.
@@ -218,18 +219,20 @@ impl Hub {
         Ok((files[0].clone(), files[files.len() - 1].clone()))
     }
 
-    /// The model's shards, and then its projector if that is wanted.
-    fn files(&self, repo: &Repo, with_projector: bool, progress: Report<'_>) -> Result<Vec<PathBuf>> {
+    /// Returns the paths of the model's shards, followed by that of its projector if one is wanted.
+    fn files(&self, repo: &Repo, with_projector: bool, progress: OnProgress<'_>) -> Result<Vec<PathBuf>> {
         let cache = Cache::new(&self.cache_dir, repo, with_projector);
         if let Some(files) = cache.resolved().filter(|_| !self.refresh) {
             return Ok(files);
         }
-        let from_cache = |progress: Report<'_>, otherwise: Error| {
+        // Resolves the model from whatever files are cached, and fails with `otherwise` if they are not enough.
+        let from_cache = |progress: OnProgress<'_>, otherwise: Error| {
             let Some(listing) = cache.listing() else { return Err(otherwise) };
-            let converts = !listing.files.iter().any(|file| file.path.ends_with(".gguf"));
-            match (Job { repo, cache: &cache, listing, client: None, with_projector }).run(progress) {
-                // A cached `config.json` shows that a model has no projector. A GGUF projector may just not be cached.
-                Err(error @ Error::Hub(HubError::NoProjector { .. })) if converts => Err(error),
+            let has_gguf = listing.files.iter().any(|file| file.path.ends_with(".gguf"));
+            match (Resolution { repo, cache: &cache, listing, client: None, with_projector }).run(progress) {
+                // For safetensors, the cached `config.json` proves that the model has no projector. A repository of
+                // GGUFs may have a projector that is just not cached.
+                Err(error @ Error::Hub(HubError::NoProjector { .. })) if !has_gguf => Err(error),
                 Err(Error::Hub(_)) => Err(otherwise),
                 result => result,
             }
@@ -241,7 +244,8 @@ impl Hub {
         let client = Client::new(&self.endpoint, self.token.as_deref(), repo);
         match client.listing() {
             Ok(listing) => {
-                Job { repo, cache: &cache, listing, client: Some(&client), with_projector }.run(progress)
+                let client = Some(&client);
+                Resolution { repo, cache: &cache, listing, client, with_projector }.run(progress)
             }
             Err(error @ Error::Hub(HubError::Network { .. })) if !self.refresh => {
                 tracing::warn!("{error}; looking for {repo} in the cache");
@@ -252,7 +256,8 @@ impl Hub {
     }
 }
 
-/// Expands `~` and `$NAME` in a path, as `huggingface_hub` does. No shell has done so for a value from a `.env` file.
+/// Expands `~` and `$NAME` in a path, as `huggingface_hub` does. A value from a `.env` file has not been through a
+/// shell, so it may still hold them.
 fn expand(path: OsString) -> PathBuf {
     let Some(text) = path.to_str() else { return path.into() };
     let home = || env::home_dir()?.into_os_string().into_string().ok();
@@ -270,17 +275,18 @@ impl fmt::Debug for Hub {
     }
 }
 
-/// The resolution of one model at one revision.
-struct Job<'a> {
+/// The work of getting one model's files at one revision: choosing, downloading and converting them.
+struct Resolution<'a> {
     repo: &'a Repo,
     cache: &'a Cache,
     listing: Listing,
+    /// This is `None` when only the cache is used. The listing then has just the cached files.
     client: Option<&'a Client<'a>>,
     with_projector: bool,
 }
 
-impl Job<'_> {
-    fn run(&self, progress: Report<'_>) -> Result<Vec<PathBuf>> {
+impl Resolution<'_> {
+    fn run(&self, progress: OnProgress<'_>) -> Result<Vec<PathBuf>> {
         let names: Vec<_> = self.listing.files.iter().map(|file| file.path.as_str()).collect();
         let files = match choice::choose(self.repo, &names)? {
             Choice::Gguf(shards) => {
@@ -306,8 +312,8 @@ impl Job<'_> {
         self.listing.files.iter().any(|file| file.path == name)
     }
 
-    /// The file's place in the snapshot.
-    fn fetch(&self, name: &str, progress: Report<'_>) -> Result<PathBuf> {
+    /// Downloads the file `name` unless it is cached, and returns its path in the snapshot.
+    fn fetch(&self, name: &str, progress: OnProgress<'_>) -> Result<PathBuf> {
         let path = self.cache.snapshot(&self.listing.commit).join(name);
         let Some(file) = self.listing.files.iter().find(|file| file.path == name) else {
             let model = format!("{name} in {}", self.repo);
@@ -318,6 +324,7 @@ impl Job<'_> {
             client.check_access(&self.listing.commit, file)?;
             let _lock = self.cache.lock(file.id(), name, progress)?;
             let blob = self.cache.blob(file.id());
+            // Another process may have fetched the file while we waited for the lock.
             if !cache::has_size(&path, file.size) {
                 if !cache::has_size(&blob, file.size) {
                     download::download(client, &self.listing.commit, file, &blob, progress)?;
@@ -328,12 +335,13 @@ impl Job<'_> {
         Ok(path)
     }
 
-    fn convert(&self, quant: Quant, progress: Report<'_>) -> Result<Vec<PathBuf>> {
+    /// Converts the safetensors, and returns the path of the model, followed by that of its projector if one is wanted.
+    fn convert(&self, quant: Quant, progress: OnProgress<'_>) -> Result<Vec<PathBuf>> {
         let name = self.repo.name();
-        let model = |snapshot: &Path, output: &Path, report: Counter<'_>| {
+        let model = |snapshot: &Path, output: &Path, report: OnConverted<'_>| {
             convert::convert(snapshot, output, quant, report)
         };
-        let projector = |snapshot: &Path, output: &Path, report: Counter<'_>| {
+        let projector = |snapshot: &Path, output: &Path, report: OnConverted<'_>| {
             convert::convert_projector(snapshot, output, report)
         };
         // The projector comes first, since a model that has none is refused before its weights are downloaded.
@@ -345,15 +353,16 @@ impl Job<'_> {
         Ok([model].into_iter().chain(projector).collect())
     }
 
-    /// The file `name` in the directory for conversions of this `kind`. If it is not there, `convert` makes it.
+    /// Returns the path of the converted file `name`, after making it with `convert` unless it is cached. `kind` names
+    /// its directory, and is a quantisation or `mmproj`.
     fn converted(
         &self,
         kind: &str,
         name: &str,
-        convert: impl Fn(&Path, &Path, Counter<'_>) -> Result<()>,
-        progress: Report<'_>,
+        convert: impl Fn(&Path, &Path, OnConverted<'_>) -> Result<()>,
+        progress: OnProgress<'_>,
     ) -> Result<PathBuf> {
-        let dir = self.cache.converted(&self.listing.commit, kind);
+        let dir = self.cache.conversion_dir(&self.listing.commit, kind);
         let output = dir.join(name);
         if output.exists() {
             return Ok(output);
@@ -361,7 +370,7 @@ impl Job<'_> {
         let snapshot = self.fetch_checkpoint(progress)?;
         let _lock = self.cache.lock(name, name, progress)?;
         if !output.exists() {
-            // Under the lock, whatever is in the directory was left by a process that was killed.
+            // We hold the lock, so anything in the directory was left by a process that was killed.
             if dir.exists() {
                 fs::remove_dir_all(&dir).map_err(at(&dir))?;
             }
@@ -373,9 +382,10 @@ impl Job<'_> {
         Ok(output)
     }
 
-    /// The snapshot, with all that a conversion reads.
-    fn fetch_checkpoint(&self, progress: Report<'_>) -> Result<PathBuf> {
-        // Another architecture is refused before its weights are downloaded.
+    /// Downloads every file that a conversion reads, and returns the snapshot's directory.
+    fn fetch_checkpoint(&self, progress: OnProgress<'_>) -> Result<PathBuf> {
+        // `has_projector` checks the configuration, so an unknown architecture is refused before its weights are
+        // downloaded.
         let snapshot = self.cache.snapshot(&self.listing.commit);
         self.fetch("config.json", progress)?;
         if !convert::has_projector(&snapshot)? && self.with_projector {

@@ -1,4 +1,4 @@
-//! The two ways to name a model.
+//! The two ways to name a model: by the path of its file, or by its repository on Hugging Face.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -22,10 +22,10 @@ pub enum ModelSource {
 }
 
 impl ModelSource {
-    /// The model's GGUF file, by [`Hub::resolve`] on [`Hub::from_env`].
+    /// Returns the model's GGUF file. A repository is fetched by [`Hub::resolve`], with the hub of [`Hub::from_env`].
     ///
     /// # Errors
-    /// As those two.
+    /// As [`Hub::from_env`] and [`Hub::resolve`].
     pub fn resolve(&self, progress: impl FnMut(Progress<'_>)) -> Result<PathBuf> {
         match self {
             Self::Path(path) => existing(path),
@@ -34,6 +34,7 @@ impl ModelSource {
     }
 }
 
+/// Returns `path`, after checking that it exists and is not a directory.
 pub(super) fn existing(path: &Path) -> Result<PathBuf> {
     if path.metadata().map_err(at(path))?.is_dir() {
         let rule = "a model is a GGUF file or OWNER/REPO; a directory of safetensors must be converted first";
@@ -63,7 +64,8 @@ impl fmt::Display for ModelSource {
     }
 }
 
-/// `OWNER/REPO`, or `OWNER/REPO:QUANT` where `QUANT` ends a GGUF's name, as `Q4_K_M` does.
+/// A model on Hugging Face, written `OWNER/REPO` or `OWNER/REPO:QUANT`. `QUANT` is the quantisation as it appears in
+/// the name of a GGUF file, such as `Q4_K_M`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Repo {
     owner: String,
