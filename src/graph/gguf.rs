@@ -11,7 +11,9 @@ use std::ptr::{self, NonNull};
 use ggml_sys as sys;
 use parking_lot::Mutex;
 
+use super::log::{capture_errors, reason};
 use super::{Device, Weights};
+use crate::files::{at, c_path};
 use crate::{Error, Result};
 use sealed::{FromValue, Value};
 
@@ -49,6 +51,19 @@ const WEIGHT_TYPES: [sys::ggml_type; 27] = {
     ]
 };
 
+/// A tensor's lengths, that of a row first.
+pub(crate) type Shape = [i64; 4];
+
+/// What a header says about one tensor.
+pub(crate) struct TensorEntry {
+    #[cfg_attr(not(feature = "llama"), allow(dead_code))]
+    pub name: String,
+    pub kind: sys::ggml_type,
+    pub shape: Shape,
+    /// Where its data is in the file.
+    pub place: Range<usize>,
+}
+
 /// An open GGUF file. Its header is read at once, and its tensors on request.
 pub struct Gguf {
     header: NonNull<sys::gguf_context>,
@@ -69,18 +84,19 @@ impl Gguf {
     /// [`Error::Io`] if the file cannot be opened, and [`Error::Model`] if it is not a whole GGUF.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let io = |source| Error::Io { path: path.into(), source };
-        let file = File::open(path).map_err(io)?;
-        let n_bytes = file.metadata().map_err(io)?.len();
-        let name = path.to_str().and_then(|name| CString::new(name).ok());
-        let name = name.ok_or_else(|| Error::invalid("path", path.display(), "must be UTF-8"))?;
+        let fail = |reason| Error::Model { path: path.into(), reason };
+        // Opening a pipe would wait for its writer, so this is checked first.
+        if !path.metadata().map_err(at(path))?.is_file() {
+            return Err(fail("it is not a file".into()));
+        }
+        let file = File::open(path).map_err(at(path))?;
+        let (name, n_bytes) = (c_path(path), file.metadata().map_err(at(path))?.len());
         let params = sys::gguf_init_params { no_alloc: true, ctx: ptr::null_mut() };
         // SAFETY: `name` is a C string.
-        let header = sys::catch(|| unsafe { sys::gguf_init_from_file(name.as_ptr(), params) });
-        let header = header.ok().and_then(NonNull::new).ok_or_else(|| Error::Model {
-            path: path.into(),
-            reason: "it has no whole GGUF header; ggml's log has the reason".to_owned(),
-        })?;
+        let read = || sys::catch(|| unsafe { sys::gguf_init_from_file(name.as_ptr(), params) });
+        let (header, errors) = capture_errors(read);
+        let header = NonNull::new(header.map_err(|exception| fail(exception.0))?)
+            .ok_or_else(|| fail(format!("not a whole GGUF file: {}", reason(&errors))))?;
         Ok(Self { header, path: path.into(), file: Mutex::new(file), n_bytes })
     }
 
@@ -129,24 +145,31 @@ impl Gguf {
         Weights::from_bytes(device, name, kind, shape, &bytes)
     }
 
-    /// A tensor's type, its shape, and the place of its data in the file.
-    pub(crate) fn tensor(&self, name: &str) -> Result<(sys::ggml_type, [i64; 4], Range<usize>)> {
+    /// A tensor's type, its shape, and the place of its data in the file, which is checked to hold it.
+    pub(crate) fn tensor(&self, name: &str) -> Result<(sys::ggml_type, Shape, Range<usize>)> {
         let index = self.find(sys::gguf_find_tensor, name);
         let index = index.ok_or_else(|| self.error(format_args!("it has no tensor {name}")))?;
-        let header = self.header.as_ptr();
-        // SAFETY: the index is in range, and a tensor has four dimensions.
-        let (kind, ne, start, len) = unsafe {
-            (
-                sys::gguf_get_tensor_type(header, index),
-                *sys::gguf_get_tensor_ne(header, index).cast::<[i64; 4]>(),
-                sys::gguf_get_data_offset(header).saturating_add(sys::gguf_get_tensor_offset(header, index)),
-                sys::gguf_get_tensor_size(header, index),
-            )
-        };
-        if start.saturating_add(len) as u64 > self.n_bytes {
+        let TensorEntry { kind, shape, place, .. } = self.entry(index);
+        if place.end as u64 > self.n_bytes {
             return Err(self.error(format_args!("the file ends before {name} does")));
         }
-        Ok((kind, ne, start..start + len))
+        Ok((kind, shape, place))
+    }
+
+    /// The tensor at an index that is in range.
+    fn entry(&self, index: i64) -> TensorEntry {
+        let header = self.header.as_ptr();
+        // SAFETY: the index is in range, and a tensor has a name and four dimensions.
+        unsafe {
+            let start =
+                sys::gguf_get_data_offset(header).saturating_add(sys::gguf_get_tensor_offset(header, index));
+            TensorEntry {
+                name: CStr::from_ptr(sys::gguf_get_tensor_name(header, index)).to_string_lossy().into_owned(),
+                kind: sys::gguf_get_tensor_type(header, index),
+                shape: *sys::gguf_get_tensor_ne(header, index).cast(),
+                place: start..start.saturating_add(sys::gguf_get_tensor_size(header, index)),
+            }
+        }
     }
 
     /// Some bytes of the file.
@@ -159,7 +182,7 @@ impl Gguf {
             file.read_exact(&mut bytes)?;
             Ok(bytes)
         };
-        read().map_err(|source| Error::Io { path: self.path.clone(), source })
+        read().map_err(at(&self.path))
     }
 
     fn find(
@@ -177,7 +200,7 @@ impl Gguf {
         let header = self.header.as_ptr();
         // SAFETY: each accessor is called for its own type only, and within the array's length.
         unsafe {
-            let text = |text| CStr::from_ptr(text).to_str().ok().map(|text| Value::Text(text.to_owned()));
+            let text = |text| Some(Value::Text(CStr::from_ptr(text).to_owned()));
             match sys::gguf_get_kv_type(header, index) {
                 sys::GGUF_TYPE_STRING => text(sys::gguf_get_val_str(header, index)),
                 sys::GGUF_TYPE_ARRAY => {
@@ -195,6 +218,39 @@ impl Gguf {
 
     fn error(&self, reason: impl Display) -> Error {
         Error::Model { path: self.path.clone(), reason: reason.to_string() }
+    }
+}
+
+/// What the checks before llama.cpp loads a file need.
+#[cfg(feature = "llama")]
+impl Gguf {
+    /// A key's value, if it is a `T`. A value of another type is left for llama.cpp to refuse.
+    pub(crate) fn lookup<T: GgufValue>(&self, key: &str) -> Option<T> {
+        self.get(key).ok().flatten()
+    }
+
+    pub(crate) fn has_key(&self, key: &str) -> bool {
+        self.find(sys::gguf_find_key, key).is_some()
+    }
+
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = TensorEntry> {
+        // SAFETY: the header is valid.
+        (0..unsafe { sys::gguf_get_n_tensors(self.header.as_ptr()) }).map(|index| self.entry(index))
+    }
+
+    /// As [`open`](Self::open), and refuses a file that ends before its tensors do.
+    pub(crate) fn open_whole(path: &Path) -> Result<Self> {
+        let gguf = Self::open(path)?;
+        let needed = gguf.tensors().map(|tensor| tensor.place.end as u64).max().unwrap_or(0);
+        if gguf.n_bytes < needed {
+            return Err(gguf.error(format_args!("it is cut short, at {} of {needed} bytes", gguf.n_bytes)));
+        }
+        Ok(gguf)
+    }
+
+    /// Identifies the file's contents.
+    pub(crate) fn fingerprint(&self) -> Result<blake3::Hash> {
+        crate::files::fingerprint(std::slice::from_mut(&mut *self.file.lock())).map_err(at(&self.path))
     }
 }
 
@@ -237,17 +293,19 @@ impl fmt::Debug for Gguf {
 }
 
 /// A type that [`Gguf::get`] reads: an integer of any width that the value fits, `f32`, `f64`,
-/// `bool`, `String` (up to its first NUL), or a `Vec` of one of those.
+/// `bool`, `String` or `CString` (up to its first NUL), or a `Vec` of one of those.
 pub trait GgufValue: FromValue {}
 
 impl<T: FromValue> GgufValue for T {}
 
 mod sealed {
+    use std::ffi::CString;
+
     pub enum Value {
         Integer(i128),
         Float(f64),
         Flag(bool),
-        Text(String),
+        Text(CString),
         List(Vec<Value>),
     }
 
@@ -275,7 +333,8 @@ mod sealed {
     from_value!(f32: "a float", Float(x) => Some(x as f32));
     from_value!(f64: "a float", Float(x) => Some(x));
     from_value!(bool: "a boolean", Flag(flag) => Some(flag));
-    from_value!(String: "a UTF-8 string", Text(text) => Some(text));
+    from_value!(String: "a UTF-8 string", Text(text) => text.into_string().ok());
+    from_value!(CString: "a string", Text(text) => Some(text));
 
     impl<T: FromValue> FromValue for Vec<T> {
         fn describe() -> String {

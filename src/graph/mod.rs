@@ -38,6 +38,8 @@ pub use device::{Device, Memory};
 #[cfg(feature = "llama")]
 pub(crate) use executor::Executor;
 pub use gguf::{Gguf, GgufValue};
+#[cfg(feature = "llama")]
+pub(crate) use gguf::{Shape, TensorEntry};
 pub use index::{Index, MAX_GATHER};
 pub use inspect::DumpFormat;
 pub use layers::{Rope, RopePairs};

@@ -9,11 +9,12 @@ use std::sync::Arc;
 
 use ggml_sys as sys;
 
-use super::header::{self, Header, Shape};
+use super::header;
 use super::{Layers, Model};
 use crate::engine::AdapterName;
-use crate::files::{at, fingerprint};
+use crate::files::c_path;
 use crate::graph::rpc;
+use crate::graph::{Gguf, Shape, TensorEntry};
 use crate::{Adapters, Error, Result};
 
 /// The types that llama.cpp's `convert_lora_to_gguf.py` writes.
@@ -52,13 +53,10 @@ impl Adapter {
     pub fn load(model: &Model, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let fail = |reason| Error::Adapter { path: path.into(), reason };
-        let file = header::open(path, fail)?;
-        let header = Header::read_whole(path)
-            .map_err(|reason| format!("{reason}; {ADVICE}"))
-            .and_then(|header| check_header(&header, model).map(|()| header))
-            .map_err(fail)?;
+        let header = header::open_companion(path, |reason| fail(format!("{reason}; {ADVICE}")))?;
+        check_header(&header, model).map_err(fail)?;
         Layers::Main.check(model)?;
-        let (name, fingerprint) = (header::c_path(path), fingerprint(&mut [file]).map_err(at(path))?);
+        let (name, fingerprint) = (c_path(path), header.fingerprint()?);
 
         let _lock = model.lock();
         // SAFETY: `name` is a C string. The model's list of adapters is locked, and changes only on success.
@@ -88,7 +86,7 @@ impl Adapter {
     ///
     /// Some architectures multiply by weights without consulting the adapters. Others assert that there is no adapter,
     /// which becomes the error. Both show in the graph of a small context, which is built here but never run.
-    fn factor_left_out(&self, header: &Header) -> Result<Option<String>, String> {
+    fn factor_left_out(&self, header: &Gguf) -> Result<Option<String>, String> {
         let model = &self.0.model;
         let _adapter_list = model.adapter_list().read();
         // SAFETY: the context is made for this check alone, and the adapter outlives it. The graph is read before the
@@ -189,7 +187,7 @@ impl Adapters {
 ///
 /// # Safety
 /// The graph is valid.
-unsafe fn missing_factor(graph: *mut sys::ggml_cgraph, header: &Header) -> Option<String> {
+unsafe fn missing_factor(graph: *mut sys::ggml_cgraph, header: &Gguf) -> Option<String> {
     // The lookup by name covers the graph's leafs. A search of the nodes' sources would miss a tensor of another
     // backend, which the scheduler replaces by a renamed copy.
     let has = |name: &str| {
@@ -199,27 +197,27 @@ unsafe fn missing_factor(graph: *mut sys::ggml_cgraph, header: &Header) -> Optio
     };
     header
         .tensors()
-        .map(|(name, ..)| name)
+        .map(|tensor| tensor.name)
         .find(|name| !has(name) && name.rsplit_once(".lora_").is_some_and(|(weights, _)| has(weights)))
 }
 
 /// Refuses what llama.cpp would load, and then either leave out or abort on.
-fn check_header(header: &Header, model: &Model) -> Result<(), String> {
-    let text = |key| header.string(key).map(|text| text.to_string_lossy()).unwrap_or_default();
+fn check_header(header: &Gguf, model: &Model) -> Result<(), String> {
+    let text = |key| header.lookup::<String>(key).unwrap_or_default();
     let (theirs, ours) =
         (text("general.architecture"), model.metadata("general.architecture").unwrap_or_default());
     if text("general.type") != "adapter" || text("adapter.type") != "lora" {
         return Err(format!("it is not a LoRA adapter; {ADVICE}"));
     } else if theirs != ours {
         return Err(format!("it is for the architecture {theirs}, and the model's is {ours}"));
-    } else if header.has_key(c"adapter.alora.invocation_tokens") {
+    } else if header.has_key("adapter.alora.invocation_tokens") {
         return Err("it is an activated LoRA, which must be switched on in the middle of a prompt".into());
-    } else if header.float("adapter.lora.alpha").is_some_and(|alpha| !alpha.is_finite()) {
+    } else if header.lookup::<f32>("adapter.lora.alpha").is_some_and(|alpha| !alpha.is_finite()) {
         return Err("its alpha is not finite".into());
     }
 
     let mut pairs = BTreeMap::<String, [Option<Shape>; 2]>::new();
-    for (name, kind, shape) in header.tensors() {
+    for TensorEntry { name, kind, shape, .. } in header.tensors() {
         let mut halves = [".lora_a", ".lora_b"].into_iter().enumerate();
         let Some((half, weights)) =
             halves.find_map(|(half, ending)| Some((half, name.strip_suffix(ending)?)))

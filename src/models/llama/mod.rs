@@ -1,4 +1,7 @@
 //! Any GGUF model, through llama.cpp.
+//!
+//! `model` loads the weights, after `header` has checked the file. `context` is the engine that decodes with them, and
+//! `hook` puts the samplers' subgraph into each graph that llama.cpp builds. `memory` keeps track of the cache.
 
 #![allow(unsafe_code)]
 
@@ -35,6 +38,7 @@ pub use tokenizer::TokenizeFlags;
 
 use crate::graph::log::{capture_errors, reason};
 
+/// The error for a C++ exception.
 fn thrown(exception: ggml_sys::Exception) -> crate::Error {
     crate::Error::Backend(exception.0)
 }

@@ -15,7 +15,7 @@ use parking_lot::{Mutex, RwLock};
 use super::screen::SharedSketch;
 use super::tokenizer::Vocab;
 use super::{ModelParams, TokenizeFlags, header};
-use crate::files::{at, fingerprint};
+use crate::files::{at, c_path, fingerprint};
 use crate::graph::rpc;
 use crate::{Device, Error, Result, Token, Vocabulary};
 
@@ -23,11 +23,11 @@ use crate::{Device, Error, Result, Token, Vocabulary};
 ///
 /// The weights stay loaded as long as a clone, a context or the model's [`Vocabulary`] is alive.
 #[derive(Clone)]
-pub struct Model(Arc<Inner>);
+pub struct Model(Arc<LoadedModel>);
 
-struct Inner {
+struct LoadedModel {
     id: u64,
-    weights: Arc<Weights>,
+    weights: Arc<OwnedModel>,
     path: PathBuf,
     sketch: SharedSketch,
     vocab: Vocab,
@@ -65,17 +65,17 @@ impl Model {
         Device::try_cpu()?;
         let devices = params.offload_devices()?;
         devices.iter().try_for_each(Device::start)?;
-        header::open(path, fail)?;
-        let (name, contents) = (header::c_path(path), header::check(path).map_err(fail)?);
+        let contents = header::Contents::read(path)?;
+        let name = c_path(path);
 
         let remote = devices.iter().any(Device::is_remote);
         let _lock = remote.then(rpc::lock);
         let (weights, cancelled) = params.with_raw(&devices, |params| {
             // SAFETY: `name` is a C string, `params` is valid during the call, and only the model is made.
             let raw = unsafe { super::create(|| sys::llama_model_load_from_file(name.as_ptr(), params)) };
-            // Loading frees buffers too, whether or not it succeeds.
+            // Loading frees buffers, whether or not it succeeds, so an RPC server must not replay a graph it has kept.
             rpc::forget_graphs(&devices);
-            raw.map(|raw| Arc::new(Weights { raw, devices: devices.clone() }))
+            raw.map(|raw| Arc::new(OwnedModel { raw, devices: devices.clone() }))
         })?;
         if cancelled {
             return Err(fail("loading was cancelled".into()));
@@ -99,7 +99,7 @@ impl Model {
             .map(|shard| File::open(shard).map_err(at(shard)))
             .collect::<Result<_>>()?;
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Ok(Self(Arc::new(Inner {
+        Ok(Self(Arc::new(LoadedModel {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             weights,
             path,
@@ -137,11 +137,12 @@ impl Model {
     /// # Errors
     /// [`Error::Invalid`] if the vocabulary cannot spell the text, or it has over 1 MiB without a break.
     pub fn tokenize_with(&self, text: &str, flags: TokenizeFlags) -> Result<Vec<Token>> {
-        let Inner { vocab, vocabulary, .. } = &*self.0;
+        let LoadedModel { vocab, vocabulary, .. } = &*self.0;
         let tokens = vocab.tokenize(text, flags)?;
         if flags.contains(TokenizeFlags::PARSE_SPECIAL) || !text.contains("<|") {
             return Ok(tokens);
         }
+        // Each marker that llama.cpp read out of the text is spelt in ordinary tokens instead.
         let mut spelt = Vec::with_capacity(tokens.len());
         // The first token may be a start token that was added, and not read.
         for (i, token) in tokens.into_iter().enumerate() {
@@ -169,7 +170,7 @@ impl Model {
         for (marker, tokens) in [(markers.prefix, prefix), (markers.suffix, vocabulary.tokenize(suffix)?)] {
             prompt.push(marker);
             for token in tokens {
-                // A file may declare its markers to be text.
+                // If the file declares its markers to be ordinary text, one in the input is spelt byte by byte.
                 let name = vocabulary.bytes(token).filter(|_| vocabulary.marks_infill(token));
                 let Some(name) = name else {
                     prompt.push(token);
@@ -254,7 +255,7 @@ impl Model {
         self.0.weights.raw()
     }
 
-    /// Differs from that of every other model that this process has loaded.
+    /// A number that no other model in this process has.
     pub(super) fn id(&self) -> u64 {
         self.0.id
     }
@@ -278,12 +279,12 @@ impl Model {
         &self.0.contents
     }
 
-    /// Whether the multi-token-prediction layers were loaded, if there are any.
+    /// Whether loading was asked to include multi-token-prediction layers. The model may have none.
     pub(super) fn loads_mtp(&self) -> bool {
         self.0.loads_mtp
     }
 
-    /// The low-bit copy of the output layer.
+    /// The low-bit copy of the output layer, which the screens of all contexts share.
     pub(super) fn sketch(&self) -> &SharedSketch {
         &self.0.sketch
     }
@@ -299,7 +300,7 @@ impl Model {
         self.metadata(&format!("{}.{name}", self.metadata("general.architecture")?))
     }
 
-    /// The RPC lock, if the model needs it.
+    /// Takes the RPC lock if the model is on a remote device.
     pub(super) fn lock(&self) -> Option<rpc::Guard> {
         self.0.weights.lock()
     }
@@ -312,17 +313,17 @@ impl fmt::Debug for Model {
 }
 
 /// Owns a `llama_model`.
-pub(super) struct Weights {
+pub(super) struct OwnedModel {
     raw: NonNull<sys::llama_model>,
     devices: Vec<Device>,
 }
 
 // SAFETY: llama.cpp only reads a loaded model, and shares it among contexts on any threads.
-unsafe impl Send for Weights {}
+unsafe impl Send for OwnedModel {}
 // SAFETY: as above.
-unsafe impl Sync for Weights {}
+unsafe impl Sync for OwnedModel {}
 
-impl Weights {
+impl OwnedModel {
     pub(super) fn raw(&self) -> *mut sys::llama_model {
         self.raw.as_ptr()
     }
@@ -361,7 +362,7 @@ impl Weights {
     }
 }
 
-impl Drop for Weights {
+impl Drop for OwnedModel {
     fn drop(&mut self) {
         let _lock = self.lock();
         // SAFETY: the model is ours, and every context holds a reference to it.

@@ -56,7 +56,7 @@ pub(super) fn apply(rope: &RopeParams, model: &Model, raw: &mut sys::llama_conte
         if let Some(rule) = needs_yarn {
             return Err(Error::invalid("yarn_orig_ctx", n, rule));
         }
-        raw.yarn_orig_ctx = within("yarn_orig_ctx", n, 1 << 24)? as u32;
+        raw.yarn_orig_ctx = within("yarn_orig_ctx", n, crate::engine::MAX_TOKENS)? as u32;
     }
     raw.rope_scaling_type = match (rope.scaling, needs_scale) {
         (None, _) => sys::LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED,

@@ -7,7 +7,7 @@ use std::{panic, thread};
 use ggml_sys as sys;
 use smallvec::{SmallVec, smallvec};
 
-use super::model::Weights;
+use super::model::OwnedModel;
 use crate::vocabulary::InfillMarkers;
 use crate::{Error, Result, Token, TokenKind, Tokenizer, Vocabulary};
 
@@ -33,13 +33,13 @@ const SPARE_STACK: usize = 256 << 10;
 /// A model's `llama_vocab`.
 #[derive(Clone)]
 pub(super) struct Vocab {
-    weights: Arc<Weights>,
+    weights: Arc<OwnedModel>,
     /// The whitespace characters at which the pre-tokenizer starts a new word.
     word_breaks: &'static [char],
 }
 
 impl Vocab {
-    pub(super) fn new(weights: Arc<Weights>, pre_tokenizer: Option<&str>) -> Self {
+    pub(super) fn new(weights: Arc<OwnedModel>, pre_tokenizer: Option<&str>) -> Self {
         // Of the pre-tokenizers that llama.cpp runs as regular expressions, only EXAONE MoE's lets a word contain
         // spaces.
         Self {

@@ -13,9 +13,9 @@ use parking_lot::Mutex;
 
 use self::mtmd::{Chunk, Encoder};
 use super::Model;
-use super::header::{self, Header};
+use super::header;
 use crate::error::within;
-use crate::files::{at, fingerprint};
+use crate::graph::Gguf;
 use crate::prompt::{Placeholder, Span, SpanShape};
 use crate::{ContextParams, Device, Error, Image, ImageError, Prompt, Result, Token};
 
@@ -104,11 +104,11 @@ impl Projector {
         let path = path.as_ref();
         let _span = tracing::info_span!("load_projector", path = %path.display()).entered();
         let fail = |reason| Error::Projector { path: path.into(), reason };
-        let file = header::open(path, fail)?;
-        let kind = Header::read_whole(path).and_then(|header| kind_of(&header)).map_err(fail)?;
+        let file = header::open_companion(path, fail)?;
+        let kind = kind_of(&file).map_err(fail)?;
         let max_tokens =
             params.image_max_tokens.map(|n| within("image_max_tokens", n, 1 << 16)).transpose()?;
-        let digest = digest_of(fingerprint(&mut [file]).map_err(at(path))?, max_tokens.unwrap_or(0));
+        let digest = digest_of(file.fingerprint()?, max_tokens.unwrap_or(0));
 
         let local = || model.devices().iter().find(|device| !device.is_remote()).cloned();
         let device = params.device.or_else(local).filter(|device| !device.is_cpu());
@@ -264,14 +264,14 @@ fn digest_of(digest: Hash, number: usize) -> Hash {
 }
 
 /// The projector's type. Fails if the file holds no encoder for images, or the type is not supported.
-fn kind_of(header: &Header) -> Result<String, String> {
-    if header.flag("clip.has_vision_encoder") != Some(true) {
+fn kind_of(header: &Gguf) -> Result<String, String> {
+    if header.lookup("clip.has_vision_encoder") != Some(true) {
         return Err(
             "it holds no encoder for images; a projector's file is usually named mmproj-….gguf".into()
         );
     }
-    let kind = header.string("clip.projector_type").or(header.string("clip.vision.projector_type"));
-    let kind = kind.unwrap_or_default().to_string_lossy().into_owned();
+    let kind = header.lookup::<String>("clip.projector_type").or(header.lookup("clip.vision.projector_type"));
+    let kind = kind.unwrap_or_default();
     if UNSUPPORTED_TYPES.contains(&&*kind) {
         Err(format!("projectors of the type {kind} are not supported"))
     } else {

@@ -9,8 +9,9 @@ use ggml_sys as sys;
 use parking_lot::Mutex;
 
 use super::LACKS_MARKERS;
+use crate::files::c_path;
 use crate::graph::log::capture_errors;
-use crate::models::llama::{Model, create, header, reason, thrown};
+use crate::models::llama::{Model, create, reason, thrown};
 use crate::prompt::SpanShape;
 use crate::{Device, Error, Result, Token};
 
@@ -47,7 +48,7 @@ impl Encoder {
             // SAFETY: no preconditions.
             ..unsafe { sys::mtmd_context_params_default() }
         };
-        let name = header::c_path(path);
+        let name = c_path(path);
         // SAFETY: `name` is a C string, and only the context is made. The encoder keeps the model alive.
         let raw = unsafe { create(|| sys::mtmd_init_from_file(name.as_ptr(), model.raw(), params)) }?;
         Ok(Self { raw, model: model.clone(), running: Mutex::default(), n_encoded: AtomicUsize::new(0) })
