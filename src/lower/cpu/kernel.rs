@@ -4,8 +4,7 @@ use super::block::DEAD;
 use super::source::{Known, Scanned, Source};
 use super::{Survivors, Workspace};
 use crate::program::inputs::{RowInputs, Wants};
-use crate::program::noise::Key;
-use crate::program::{self, Op, SCORE_WIDTH};
+use crate::program::{Op, SCORE_WIDTH};
 use crate::{Ranking, Readback, Token};
 
 /// One row's share of the result tables.
@@ -17,34 +16,6 @@ pub(crate) struct Report<'a> {
     pub token: &'a mut [f32],
     pub logprobs: &'a mut [f32],
     pub distribution: Option<&'a mut [f32]>,
-}
-
-/// Applies the ops that are not neutral in this row. Returns the key of its noise, if it has any.
-pub(super) fn apply(ops: &[Op], inputs: RowInputs<'_>, row: &mut Survivors<'_>) -> Option<Key> {
-    let (min_keep, mut key) = (inputs.min_keep(), None);
-    for op in program::active(ops, inputs) {
-        match op {
-            Op::Edit { edits, .. } => row.edit(inputs.edits(edits)),
-            Op::Mask(mask) => row.mask(inputs.mask(mask)),
-            Op::KeepBest { k, .. } => row.keep_best((inputs[k] as usize).max(1)),
-            Op::KeepMass(p) => row.keep_mass(inputs[p], min_keep),
-            Op::KeepWithin(gap) => row.keep_within(inputs[gap].max(0.0), min_keep),
-            Op::Temperature(t) => row.temperature(inputs[t]),
-            Op::Typical(p) => row.typical(inputs[p], min_keep),
-            Op::TopNSigma(n) => row.top_n_sigma(inputs[n]),
-            Op::Xtc(threshold) => row.xtc(inputs[threshold], min_keep),
-            Op::DynamicTemperature { low, high, exponent } => match op.temperature(inputs) {
-                Some(t) => row.temperature(t),
-                None => row.dynamic_temperature(inputs[low], inputs[high], inputs[exponent]),
-            },
-            Op::Mirostat(mu) => row.mirostat(inputs[mu]),
-            Op::MirostatV2(mu) => row.mirostat_v2(inputs[mu]),
-            Op::Adaptive(aim) => row.adaptive(inputs[aim]),
-            Op::Noise(noise) => key = inputs.key(noise),
-            Op::Tensors => unreachable!("a kernel's ops end where a sampler takes tensors"),
-        }
-    }
-    key
 }
 
 /// A token's log-probability and rank among the model's own logits.
@@ -103,7 +74,7 @@ fn try_draw(
         }
     }
     let mut survivors = workspace.row(source.input());
-    let key = apply(ops, inputs, &mut survivors);
+    let key = super::ops::apply(ops, inputs, &mut survivors);
     let Some(token) = survivors.draw(key).filter(|_| survivors.is_proven()) else {
         return survivors.is_proven();
     };

@@ -10,6 +10,7 @@ mod block;
 mod deferred;
 mod kernel;
 mod node;
+mod ops;
 mod proof;
 mod race;
 mod ranking;

@@ -1,6 +1,5 @@
-//! The kernel's version of each sampler, as methods on the surviving tokens of one row.
+//! The surviving tokens of one row, and the steps that ops take on them.
 
-use std::f64::consts::LN_2;
 use std::hint::select_unpredictable;
 
 use super::block::{Block, DEAD};
@@ -9,10 +8,9 @@ use super::ranking::Ranked;
 use super::row::{KernelRow, RowStore};
 use super::select::{Goal, Order, Pool, Prefix};
 use super::simd::{Isa, vectorize};
-use super::softmax::{LogNormalizer, Softmax, deviation, round_up};
+use super::softmax::{LogNormalizer, Softmax, round_up};
 use super::source::Known;
 use super::unseen::Unseen;
-use crate::program::MIROSTAT_TOKENS;
 use crate::program::inputs::PackedEdit;
 use crate::program::noise::Key;
 
@@ -86,7 +84,7 @@ pub(crate) struct Survivors<'a> {
     /// Whether the row started with unseen tokens.
     pub(super) is_partial: bool,
     pub(super) buffers: &'a mut Buffers,
-    n_tokens: usize,
+    pub(super) n_tokens: usize,
     /// The pending temperature, which the row's logits are yet to be divided by.
     pub(super) temperature: f64,
     /// The cached sum of the weights. Any step that changes them clears it.
@@ -126,7 +124,7 @@ impl<'a> Survivors<'a> {
         }
     }
 
-    fn row_mut(&mut self) -> &mut KernelRow<'a> {
+    pub(super) fn row_mut(&mut self) -> &mut KernelRow<'a> {
         self.row();
         self.total = None;
         &mut self.row
@@ -140,7 +138,7 @@ impl<'a> Survivors<'a> {
     }
 
     /// The row's softmax and the sum of its weights, or `None` if no token is alive.
-    fn normalized(&mut self) -> Option<(Softmax, f64)> {
+    pub(super) fn normalized(&mut self) -> Option<(Softmax, f64)> {
         let softmax = self.softmax()?;
         let total = self.total.unwrap_or_else(|| self.total_with_unseen(softmax, softmax.total(&self.row)));
         Some((softmax, *self.total.insert(total)))
@@ -165,7 +163,7 @@ impl<'a> Survivors<'a> {
         }
     }
 
-    fn keep_prefix(&mut self, softmax: Softmax, order: Order, goal: Goal, min_keep: usize) {
+    pub(super) fn keep_prefix(&mut self, softmax: Softmax, order: Order, goal: Goal, min_keep: usize) {
         if let Some(prefix) = self.prefix_of(softmax, order, goal, min_keep) {
             prefix.keep(self.row_mut());
         }
@@ -173,7 +171,7 @@ impl<'a> Survivors<'a> {
 
     /// Keeps the logits that are at least `floor`, and always the best one. If fewer than `min_keep` would be left, it
     /// keeps the best `min_keep` instead.
-    fn keep_above(&mut self, floor: f64, best: f32, min_keep: usize) {
+    pub(super) fn keep_above(&mut self, floor: f64, best: f32, min_keep: usize) {
         let floor = round_up(floor).min(best);
         if min_keep > 1 && self.row().count_until(floor, min_keep) < min_keep {
             self.require_above(Some(floor));
@@ -269,95 +267,6 @@ impl<'a> Survivors<'a> {
         }
     }
 
-    /// Keeps the tokens whose surprise is nearest the entropy, until their mass exceeds `p`.
-    pub(crate) fn typical(&mut self, p: f32, min_keep: usize) {
-        if p < 1.0
-            && let Some(softmax) = self.softmax()
-        {
-            self.require_all();
-            // Surprise minus entropy is the expected logit minus the token's own.
-            let (total, mean) = softmax.total_and_mean(&self.row);
-            let order = Order::NearestTo(saturate(softmax.logit(mean) as f32));
-            self.keep_prefix(softmax, order, Goal::Mass((f64::from(p) * total).next_up()), min_keep);
-        }
-    }
-
-    /// Keeps the logits within `n` standard deviations of the best. It is off unless `n` is positive.
-    pub(crate) fn top_n_sigma(&mut self, n: f32) {
-        if n > 0.0
-            && let Some(best) = self.row().best()
-        {
-            self.require_all();
-            self.keep_above(f64::from(best) - f64::from(n) * deviation(&self.row, best), best, 0);
-        }
-    }
-
-    /// Of the tokens whose probability reaches `threshold`, kills all but the last, unless fewer
-    /// than `min_keep` would be left.
-    pub(crate) fn xtc(&mut self, threshold: f32, min_keep: usize) {
-        if threshold > 0.5 {
-            return;
-        }
-        let Some((softmax, total)) = self.normalized() else { return };
-        let nats = (f64::from(threshold) * total).ln();
-        let floor = round_up(softmax.logit(nats));
-        self.require_clear_of(softmax, nats);
-        // The threshold must be over twice the ceiling's weight, so that no unseen token can reach it even with the
-        // error of the total.
-        self.require(|unseen| nats > softmax.nats(unseen.ceiling) + LN_2 && min_keep <= 1);
-        if nats <= 0.0
-            && let n_top @ 2.. = self.row.count(floor)
-            && (min_keep <= 1 || self.row.count(DEAD) - (n_top - 1) >= min_keep)
-            && let Some(prefix) = self.best_prefix(n_top - 1)
-        {
-            prefix.remove(self.row_mut());
-        }
-    }
-
-    /// Applies a temperature from `low` to `high`, by the entropy's share of its maximum.
-    pub(crate) fn dynamic_temperature(&mut self, low: f32, high: f32, exponent: f32) {
-        self.require_all();
-        if let n @ 2.. = self.row().count(DEAD)
-            && let Some(softmax) = self.softmax()
-        {
-            let (total, mean) = softmax.total_and_mean(&self.row);
-            let share = ((total.ln() - mean) / (n as f64).ln()).clamp(0.0, 1.0);
-            let (low, high) = (f64::from(low), f64::from(high));
-            self.temperature((low + (high - low) * share.powf(exponent.into())) as f32);
-        }
-    }
-
-    /// Mirostat's cut: the top-k whose surprise is `mu` bits under a Zipf law fitted to the row.
-    pub(crate) fn mirostat(&mut self, mu: f32) {
-        self.rank(MIROSTAT_TOKENS);
-        self.require_above(self.buffers.ranked.get(MIROSTAT_TOKENS - 1).map(|last| last.logit));
-        let (mut products, mut squares) = (0.0, 0.0);
-        for (i, pair) in self.buffers.ranked.windows(2).enumerate() {
-            let step = ((i + 2) as f64 / (i + 1) as f64).ln();
-            products += step * (pair[0].score - pair[1].score) / self.temperature;
-            squares += step * step;
-        }
-        let exponent = products / squares;
-        let excess = exponent - 1.0;
-        let base = excess * f64::from(mu).exp2() / (1.0 - (self.n_tokens as f64).powf(-excess));
-        let k = base.powf(exponent.recip());
-        if k.is_finite() {
-            self.keep_best((k as usize).max(1));
-        }
-    }
-
-    /// Mirostat 2's cut: the tokens whose surprise is at most `mu` bits, or else the best.
-    pub(crate) fn mirostat_v2(&mut self, mu: f32) {
-        let Some((softmax, total)) = self.normalized() else { return };
-        let nats = total.ln() - f64::from(mu) * LN_2;
-        self.require_clear_of(softmax, nats);
-        if nats > 0.0 {
-            self.keep_best(1);
-        } else {
-            self.keep_above(softmax.logit(nats), softmax.best, 0);
-        }
-    }
-
     /// Adaptive-p's transform, which favours the tokens whose probability is near `target`.
     pub(crate) fn adaptive(&mut self, target: f32) {
         self.require_all();
@@ -449,6 +358,6 @@ fn scaled(logit: f32, temperature: f64) -> f32 {
 }
 
 #[inline(always)]
-fn saturate(logit: f32) -> f32 {
+pub(super) fn saturate(logit: f32) -> f32 {
     logit.clamp(f32::MIN, f32::MAX)
 }

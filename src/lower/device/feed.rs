@@ -6,30 +6,16 @@
 
 use parking_lot::Mutex;
 
-use super::gumbel;
 use super::masks::Masks;
-use super::rows::{LEAST_GAP, MAX_TEMPERATURE};
+use super::ops::{n_derived, write_derived};
 use crate::graph::{Buffer, Index, Tensor, View};
 use crate::program::inputs::{LIST_BLOCK, PackedEdit, RowInputs, Staging};
-use crate::program::{Op, Program, neutral};
+use crate::program::{Op, Program};
 use crate::{Device, Result};
 
 const EDITS_IN_BLOCK: usize = LIST_BLOCK / 4;
 /// An edit that changes nothing.
 const NO_EDIT: PackedEdit = [0.0, 1.0, 0.0, 0.0];
-/// A share of the mass that no prefix reaches, whatever the rounding.
-const MORE_THAN_ALL: f32 = 2.0;
-
-/// The number of derived columns that an op adds to each header.
-pub(super) fn width(op: Op, n_tokens: usize) -> usize {
-    match op {
-        Op::Tensors | Op::Xtc(_) | Op::DynamicTemperature { .. } | Op::Mirostat(_) | Op::MirostatV2(_) => 0,
-        Op::Mask(_) | Op::KeepBest { .. } | Op::KeepMass(_) | Op::KeepWithin(_) => 1,
-        Op::Typical(_) | Op::TopNSigma(_) | Op::Adaptive(_) => 1,
-        Op::Edit { .. } | Op::Temperature(_) => 2,
-        Op::Noise(_) => gumbel::n_shifts(n_tokens),
-    }
-}
 
 /// The most blocks that an op's edits take in one row.
 fn n_blocks(op: Op) -> usize {
@@ -51,7 +37,7 @@ pub(super) struct Feed {
 impl Feed {
     pub(super) fn new(device: &Device, program: &Program, n_rows_max: usize) -> Result<Self> {
         let ops = || program.ops.iter().copied();
-        let width = program.header_width() + ops().map(|op| width(op, program.n_tokens)).sum::<usize>();
+        let width = program.header_width() + ops().map(|op| n_derived(op, program.n_tokens)).sum::<usize>();
         let n_list_blocks = match ops().map(n_blocks).sum::<usize>() {
             0 => 0,
             n => n * n_rows_max + 1,
@@ -114,7 +100,10 @@ impl Feed {
         for (row, mut header) in staging.rows().zip(headers.chunks_mut(self.header_width)) {
             let mut take = |n| header.split_off_mut(..n).expect("the header has every op's columns");
             take(row.header.len()).copy_from_slice(row.header);
-            program.ops.iter().for_each(|&op| write(op, row, take(width(op, row.n_tokens)), &mut lists));
+            program
+                .ops
+                .iter()
+                .for_each(|&op| write_derived(op, row, take(n_derived(op, row.n_tokens)), &mut lists));
         }
 
         let mask_bytes = self.masks.as_ref().map_or(Ok(0), |masks| masks.upload(&lists.masks))?;
@@ -124,19 +113,19 @@ impl Feed {
 }
 
 /// The lists of a step, while they are filled.
-struct Lists<'a> {
+pub(super) struct Lists<'a> {
     edits: &'a mut [PackedEdit],
     /// The block of the buffer at which `edits` starts.
     first_block: usize,
     /// The number of blocks that are filled.
     n_used: usize,
-    masks: Vec<&'a [u32]>,
+    pub masks: Vec<&'a [u32]>,
 }
 
 impl Lists<'_> {
     /// Appends a list, and returns its last block and its number of blocks less one. An empty list gets the block of
     /// edits that change nothing.
-    fn add_edits(&mut self, edits: &[PackedEdit]) -> [usize; 2] {
+    pub(super) fn add_edits(&mut self, edits: &[PackedEdit]) -> [usize; 2] {
         let Some(&last) = edits.last() else {
             return [self.first_block + self.edits.len() / EDITS_IN_BLOCK - 1, 0];
         };
@@ -147,34 +136,5 @@ impl Lists<'_> {
         blocks[edits.len()..].fill(last);
         self.n_used += n_blocks;
         [self.first_block + self.n_used - 1, n_blocks - 1]
-    }
-}
-
-/// Fills the derived columns of an op, which start as zeros.
-fn write<'a>(op: Op, row: RowInputs<'a>, out: &mut [f32], lists: &mut Lists<'a>) {
-    let is_neutral = op.is_neutral(row);
-    match op {
-        Op::Edit { edits, .. } => {
-            out.copy_from_slice(&lists.add_edits(row.edits(edits)).map(|block| block as f32))
-        }
-        Op::Mask(_) if is_neutral => out[0] = Masks::NONE,
-        Op::Mask(mask) => out[0] = Masks::add(&mut lists.masks, row.mask(mask)),
-        Op::KeepBest { k, .. } => out[0] = row[k].floor().max(1.0),
-        Op::KeepMass(_) | Op::Typical(_) if is_neutral => out[0] = MORE_THAN_ALL,
-        // The mass must be above 0, so that the best token stays.
-        Op::KeepMass(p) => out[0] = row[p].max(1e-30),
-        Op::Typical(p) => out[0] = row[p],
-        Op::KeepWithin(gap) => out[0] = row[gap].next_up().max(LEAST_GAP),
-        // The columns are the divisor, and whether more than the best token is left. A greedy row divides by 1.
-        Op::Temperature(t) if row[t] <= 0.0 => out.copy_from_slice(&[1.0, 0.0]),
-        Op::Temperature(t) => {
-            out.copy_from_slice(&[row[t].clamp(MAX_TEMPERATURE.recip(), MAX_TEMPERATURE), 1.0])
-        }
-        // This column is added to the gap, so a huge value keeps every token.
-        Op::TopNSigma(_) => out[0] = if is_neutral { neutral::GAP } else { 0.0 },
-        // This column is 1 if the logits are transformed, and 0 if not.
-        Op::Adaptive(_) => out[0] = f32::from(!is_neutral),
-        Op::Noise(noise) => row.key(noise).into_iter().for_each(|key| gumbel::write_shifts(key, out)),
-        Op::Tensors | Op::Xtc(_) | Op::DynamicTemperature { .. } | Op::Mirostat(_) | Op::MirostatV2(_) => {}
     }
 }

@@ -1,14 +1,59 @@
-//! Lowers each [`Op`] to stock ggml ops.
+//! Lowers each [`Op`] to stock ggml ops, and derives on the host the values that those nodes read.
 
 use std::f32::consts::LN_2;
 
 use super::draw::Observed;
+use super::feed::Lists;
+use super::masks::Masks;
 use super::reduce::sum;
-use super::rows::{DeviceRows, LEAST_GAP, is_alive, mask_of_largest, room_in_mass};
-use super::{DeviceNodes, feed};
+use super::rows::{DeviceRows, LEAST_GAP, MAX_TEMPERATURE, is_alive, mask_of_largest, room_in_mass};
+use super::{DeviceNodes, gumbel};
 use crate::graph::{Tensor, View};
-use crate::program::inputs::column;
+use crate::program::inputs::{RowInputs, column};
 use crate::program::{ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, MIROSTAT_TOKENS, Op, neutral};
+
+/// A share of the mass that no prefix reaches, whatever the rounding.
+const MORE_THAN_ALL: f32 = 2.0;
+
+/// The number of derived columns that an op adds to each header.
+pub(super) fn n_derived(op: Op, n_tokens: usize) -> usize {
+    match op {
+        Op::Tensors | Op::Xtc(_) | Op::DynamicTemperature { .. } | Op::Mirostat(_) | Op::MirostatV2(_) => 0,
+        Op::Mask(_) | Op::KeepBest { .. } | Op::KeepMass(_) | Op::KeepWithin(_) => 1,
+        Op::Typical(_) | Op::TopNSigma(_) | Op::Adaptive(_) => 1,
+        Op::Edit { .. } | Op::Temperature(_) => 2,
+        Op::Noise(_) => gumbel::n_shifts(n_tokens),
+    }
+}
+
+/// Fills the derived columns of an op, which start as zeros.
+pub(super) fn write_derived<'a>(op: Op, row: RowInputs<'a>, out: &mut [f32], lists: &mut Lists<'a>) {
+    let is_neutral = op.is_neutral(row);
+    match op {
+        Op::Edit { edits, .. } => {
+            out.copy_from_slice(&lists.add_edits(row.edits(edits)).map(|block| block as f32))
+        }
+        Op::Mask(_) if is_neutral => out[0] = Masks::NONE,
+        Op::Mask(mask) => out[0] = Masks::add(&mut lists.masks, row.mask(mask)),
+        Op::KeepBest { k, .. } => out[0] = row[k].floor().max(1.0),
+        Op::KeepMass(_) | Op::Typical(_) if is_neutral => out[0] = MORE_THAN_ALL,
+        // The mass must be above 0, so that the best token stays.
+        Op::KeepMass(p) => out[0] = row[p].max(1e-30),
+        Op::Typical(p) => out[0] = row[p],
+        Op::KeepWithin(gap) => out[0] = row[gap].next_up().max(LEAST_GAP),
+        // The columns are the divisor, and whether more than the best token is left. A greedy row divides by 1.
+        Op::Temperature(t) if row[t] <= 0.0 => out.copy_from_slice(&[1.0, 0.0]),
+        Op::Temperature(t) => {
+            out.copy_from_slice(&[row[t].clamp(MAX_TEMPERATURE.recip(), MAX_TEMPERATURE), 1.0])
+        }
+        // This column is added to the gap, so a huge value keeps every token.
+        Op::TopNSigma(_) => out[0] = if is_neutral { neutral::GAP } else { 0.0 },
+        // This column is 1 if the logits are transformed, and 0 if not.
+        Op::Adaptive(_) => out[0] = f32::from(!is_neutral),
+        Op::Noise(noise) => row.key(noise).into_iter().for_each(|key| gumbel::write_shifts(key, out)),
+        Op::Tensors | Op::Xtc(_) | Op::DynamicTemperature { .. } | Op::Mirostat(_) | Op::MirostatV2(_) => {}
+    }
+}
 
 impl<'g> DeviceNodes<'g> {
     /// Adds the nodes of the program's next op.
@@ -24,9 +69,9 @@ impl<'g> DeviceNodes<'g> {
             self.ops.split_off_first() == Some(&op),
             "a sampler takes other steps each time that it is built"
         );
-        self.next_column += feed::width(op, n_tokens);
+        self.next_column += n_derived(op, n_tokens);
 
-        // `input` is a value as the sampler wrote it, and `fed` is one that `feed` derived for this op.
+        // `input` is a value as the sampler wrote it, and `fed` is one that `write_derived` made of it.
         let input = |column: usize, name| header.view(column..column + 1).named(name);
         let fed = |index, name| input(start + index, name);
         let min_keep = input(column::MIN_KEEP, "min_keep");

@@ -344,7 +344,7 @@ impl NodeSpec {
             let inputs = self.inputs(node, row);
             let Some(readback) = self.draw else {
                 let mut survivors = workspace.row(Known::Whole { logits, maxima });
-                kernel::apply(&self.ops, inputs, &mut survivors);
+                super::ops::apply(&self.ops, inputs, &mut survivors);
                 return survivors.logits(out);
             };
             let raw = &matrix(argument::RAW).row(row)[..self.n_tokens];
