@@ -269,7 +269,7 @@ impl Constraint for Reasoning {
             (ReasoningPhase::Answer, Some(answer)) => answer.fill_mask(mask),
             (ReasoningPhase::Outside, Some(answer)) => {
                 let state = answer.fill_mask(mask)?;
-                mask::set(mask, self.open[0], true);
+                self.open.iter().take(1).for_each(|&first| mask::set(mask, first, true));
                 Ok(state)
             }
             (ReasoningPhase::Inside, Some(_)) => {

@@ -100,6 +100,13 @@ fn a_closing_marker_counts_however_it_is_split() {
 }
 
 #[test]
+fn an_answer_may_be_added_after_the_reasoning_has_closed() {
+    let (toy, mut reasoning) = thinker(&[], &["</think>"]);
+    toy.take(&mut reasoning, &["x", "</think>"]);
+    assert_eq!(toy.allowed(&mut reasoning.then(toy.matcher(Grammar::regex(r"\{\}")))), ["{"]);
+}
+
+#[test]
 fn a_budget_finishes_a_marker_of_several_tokens() {
     let (toy, reasoning) = thinker(&[], &["}", "}", "</think>"]);
     let mut reasoning = reasoning.budget(4);

@@ -310,7 +310,10 @@ impl<'a> KeywordReader<'_, 'a> {
         let is_minimum = matches!(keyword, "minimum" | "exclusiveMinimum");
         let bound = match (keyword, value) {
             ("multipleOf", Value::Number(size)) => {
-                let divisor = Divisor::new(&size.into()).ok_or(Problem::Malformed("must not be zero"))?;
+                let is_negative = size.as_f64().is_some_and(|size| size < 0.0);
+                let divisor = Divisor::new(&size.into())
+                    .filter(|_| !is_negative)
+                    .ok_or(Problem::Malformed("must be above zero"))?;
                 numbers.divisors.push(divisor);
                 return Ok(());
             }

@@ -128,17 +128,10 @@ impl BodyReader {
                     .error("reasoning_format", format!("`{other}` is not none, auto or deepseek")));
             }
         };
-        let budget = self.body.take_any::<i64>(&[
-            "reasoning_budget_tokens",
-            "thinking_budget_tokens",
-            "thinking_token_budget",
-        ])?;
-        conversation.reasoning_budget = match budget {
-            Some(..-1) => {
-                return Err(self
-                    .body
-                    .error("reasoning_budget_tokens", "must be 0 or more, or -1 for no limit"));
-            }
+        let names = ["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"];
+        let given = names.into_iter().find(|name| self.body.peek(name).is_some()).unwrap_or_default();
+        conversation.reasoning_budget = match self.body.take_any::<i64>(&names)? {
+            Some(..-1) => return Err(self.body.error(given, "must be 0 or more, or -1 for no limit")),
             budget => budget.and_then(|budget| budget.try_into().ok()),
         };
 

@@ -46,7 +46,7 @@ pub(super) fn render(environment: &Environment<'_>, variables: Value) -> Result<
 fn without_generation_tags(source: &str) -> String {
     let tags = source.split("{%").enumerate().map(|(index, part)| {
         let tag =
-            part.split_once("%}").filter(|_| index > 0).map(|(tag, _)| tag.trim_matches(['-', '+', ' ']));
+            part.split_once("%}").filter(|_| index > 0).map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
         match tag {
             Some("generation") => part.replacen("generation", "if true", 1),
             Some("endgeneration") => part.replacen("endgeneration", "endif", 1),

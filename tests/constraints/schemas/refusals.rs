@@ -92,6 +92,7 @@ fn a_faulty_schema_is_refused_with_its_place_even_when_lenient() {
     for (schema, place, message) in [
         (json!({"type": "text"}), "", "`type` must be null, boolean"),
         (json!({"minItems": 1.5}), "", "`minItems` must be a whole number, and not negative, but is 1.5"),
+        (json!({"multipleOf": -2}), "", "`multipleOf` must be above zero"),
         (json!({"items": 3}), "/items", "must be an object or a boolean"),
         (json!({"$ref": "#/$defs/missing"}), "", "`$ref` must name a part of the schema"),
         (json!({"anyOf": [{"$ref": "#/properties/a"}]}), "", "refers to itself"),
