@@ -77,6 +77,9 @@ pub use samplers::{Row, Sampler};
 pub use vocabulary::{Token, TokenKind, Tokenizer, Vocabulary};
 
 /// The raw bindings, whose types the `as_raw` accessors return.
+///
+/// They follow ggml and llama.cpp, so this module is exempt from the crate's promise of compatibility: it changes
+/// whenever the pinned version of those does.
 pub use ggml_sys as sys;
 
 /// Compiles the README's example.

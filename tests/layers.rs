@@ -112,7 +112,10 @@ fn each_place_uses_only_those_before_it() {
 fn an_upward_import_is_found_however_it_is_spelled() {
     let module = ["lower", "cpu", "row"].map(String::from);
     let source = "use crate::{\n    Device, Head,\n    graph::{Tensor as T, Index},\n};\n\
-                  use super::super::device::Rows; // crate::engine\n\
+                  use super::super::device::DeviceRows; // crate::engine\n\
                   fn f() { crate::samplers::Dist; super::scan(); }";
-    assert_eq!(upward_imports(&module, source), ["head::Head", "samplers::Dist", "lower::device::Rows"]);
+    assert_eq!(
+        upward_imports(&module, source),
+        ["head::Head", "samplers::Dist", "lower::device::DeviceRows"]
+    );
 }

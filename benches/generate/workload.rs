@@ -1,6 +1,6 @@
 //! Models, chains and prompts.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use ggml_sampler::generate::{Drafter, Generator, ModelDrafter, Speculation};
 use ggml_sampler::{Chain, Context, ContextParams, Model, Token, TokenizeFlags};

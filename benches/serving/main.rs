@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use ggml_sampler::{
-    Batch, Chain, Context, ContextParams, Device, Model, ModelParams, Result, Token, decode_sample, graph,
+    Batch, Chain, Context, ContextParams, Device, Model, ModelParams, Result, Token, decode_sample,
 };
 use testkit::relay::{Link, Relay};
 use testkit::server;

@@ -89,7 +89,7 @@ fn overflow(scene: &mut Scene<'_>) {
     long.map(|long| scene.generator.cancel(long));
     let short = scene.submit(|scene| scene.plain(16));
     let wait = (1..).find(|_| short.is_none_or(|short| scene.step().contains(&short)));
-    scene.notes.extend(wait.map(|n_steps| format!("the next speaks in step {n_steps}")));
+    scene.notes.extend(wait.map(|n_steps| format!("the next request gets a token in step {n_steps}")));
 }
 
 fn resumption(scene: &mut Scene<'_>) {

@@ -11,7 +11,7 @@ use std::io::Write;
 
 use clap::Parser;
 use ggml_sampler::hub::ModelSource;
-use ggml_sampler::{Batch, Chain, Context, ContextParams, Device, Model, decode_sample_n, graph};
+use ggml_sampler::{Batch, Chain, Context, ContextParams, Device, Model, decode_sample_n};
 use llama::Llama;
 
 /// Tokens that are drawn for each wait on the device.

@@ -18,6 +18,12 @@ pub struct Checkpoint {
     pub n_shards: usize,
 }
 
+impl Default for Checkpoint {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Checkpoint {
     /// Two layers with grouped-query attention, biases and an output matrix of its own, and a
     /// SentencePiece-style tokenizer that leaves the last ids as padding.

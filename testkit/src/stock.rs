@@ -15,7 +15,7 @@ pub struct Stock {
     /// Of the last batch.
     n_outputs: usize,
     samplers: Vec<Option<Sampler>>,
-    threads: Pool,
+    _threads: Pool,
     model: Model,
 }
 
@@ -49,7 +49,7 @@ impl Stock {
             lengths: vec![0; params.n_seq_max as usize],
             n_outputs: 0,
             samplers,
-            threads,
+            _threads: threads,
             model: model.clone(),
         }
     }

@@ -227,6 +227,9 @@ fn a_rate_limit_is_waited_out_unless_it_is_too_long() {
     setup.mock.state().rate_limits = ["retry-after: 0"; 5].into();
     assert!(matches!(setup.resolve("owner/repo"), Err(Error::Hub(HubError::Network { .. }))));
 
+    setup.mock.state().faults = [Fault::RateLimit].into();
+    assert!(setup.resolve("owner/repo").is_err(), "a download asked again at once");
+
     setup.mock.state().rate_limits = ["retry-after: 1", "retry-after: 0"].into();
     let start = std::time::Instant::now();
     assert!(fs::read(setup.resolve("owner/repo").unwrap()).unwrap() == contents("m.gguf"));

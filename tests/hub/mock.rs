@@ -20,6 +20,8 @@ pub enum Fault {
     FlipByte,
     IgnoreRange,
     Status(u16),
+    /// Status 429, for longer than a client should wait.
+    RateLimit,
 }
 
 #[derive(Default)]
@@ -109,7 +111,7 @@ impl State {
             status(503)
         } else if let Some(header) = self.rate_limits.pop_front() {
             Reply { header: format!("{header}\r\n"), ..status(429) }
-        } else if !has_access && !(self.gated && target.starts_with("/api/")) {
+        } else if !(has_access || self.gated && target.starts_with("/api/")) {
             status(if token.is_some() { 403 } else { 401 })
         } else if target == "/api/models/owner/repo/revision/main" {
             json(json!({"sha": commit}))
@@ -132,6 +134,9 @@ impl State {
             self.downloads.push((name, offset));
             match fault {
                 Some(Fault::Status(code)) => return status(code),
+                Some(Fault::RateLimit) => {
+                    return Reply { header: "retry-after: 4000\r\n".into(), ..status(429) };
+                }
                 Some(Fault::IgnoreRange) => return Reply { body, ..status(200) },
                 Some(Fault::FlipByte) => body[offset] ^= 1,
                 _ => {}

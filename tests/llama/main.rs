@@ -12,9 +12,8 @@ mod shortlist;
 mod tokenizers;
 
 use std::path::Path;
-use std::sync::Once;
 
-use ggml_sampler::{Device, Error, Model, ModelParams, Result, gguf, graph};
+use ggml_sampler::{Device, Error, Model, ModelParams, Result, gguf};
 
 fn on_cpu() -> ModelParams {
     ModelParams::default().devices([Device::cpu()])

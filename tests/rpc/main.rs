@@ -7,7 +7,6 @@ mod sharing;
 mod traffic;
 
 use std::path::Path;
-use std::sync::Once;
 
 use ggml_sampler::{
     Batch, Chain, Context, ContextParams, Device, Model, ModelParams, Token, decode_sample, graph,

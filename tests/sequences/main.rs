@@ -14,7 +14,7 @@ use std::path::Path;
 use ggml_sampler::generate::{Generator, Request, RequestStats};
 use ggml_sampler::{
     Batch, Chain, Context, ContextParams, Device, Model, ModelParams, Prompt, Readback, Result, Token,
-    decode_sample, graph,
+    decode_sample,
 };
 
 fn load(path: &Path) -> Model {

@@ -34,7 +34,10 @@ const FLAGS_OF_SETTINGS: [(&str, &str); 4] = [
     ("n_ctx", "--ctx-size"),
     ("n_batch", "--batch-size"),
     ("n_ubatch", "--ubatch-size"),
-    ("n_sampling_outputs_max", "--n-sampling-outputs-max, or else by --parallel and --draft"),
+    (
+        "n_sampling_outputs_max",
+        "--n-sampling-outputs-max, whose default in `generate` follows --parallel and --draft",
+    ),
 ];
 
 /// Says which flags could fix `error`. The library's messages name its own settings, which a user of the command has

@@ -6,6 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+/// Ctrl-C, a request to terminate, and a closed terminal.
+const SIGNALS: &[i32] = &[
+    SIGINT,
+    SIGTERM,
+    #[cfg(unix)]
+    libc::SIGHUP,
+];
+
 /// Holds the number of the last signal that arrived, or 0 if none has.
 pub struct Interruption(Arc<AtomicUsize>);
 
@@ -14,7 +22,7 @@ impl Interruption {
     /// the caller must poll [`exit_status`](Self::exit_status).
     pub fn watch() -> io::Result<Self> {
         let last = Arc::default();
-        for signal in [SIGINT, SIGTERM].into_iter().chain(hang_up()) {
+        for &signal in SIGNALS.iter().filter(|&&signal| !is_ignored(signal)) {
             signal_hook::flag::register_usize(signal, Arc::clone(&last), signal as usize)?;
         }
         Ok(Self(last))
@@ -28,21 +36,20 @@ impl Interruption {
     }
 }
 
-/// `SIGHUP`, which a closed terminal sends. It is `None` if the process was started with that signal ignored, as under
-/// `nohup`, since a handler would undo that.
+/// Whether the process was started with the signal ignored, as under `nohup`. A handler would undo that.
 #[cfg(unix)]
 #[allow(unsafe_code)]
-fn hang_up() -> Option<i32> {
+fn is_ignored(signal: i32) -> bool {
     // SAFETY: zeros are a valid `sigaction`, and with no new action the call only reads the current one.
     let current = unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action);
+        libc::sigaction(signal, std::ptr::null(), &mut action);
         action
     };
-    (current.sa_sigaction != libc::SIG_IGN).then_some(libc::SIGHUP)
+    current.sa_sigaction == libc::SIG_IGN
 }
 
 #[cfg(not(unix))]
-fn hang_up() -> Option<i32> {
-    None
+fn is_ignored(_signal: i32) -> bool {
+    false
 }

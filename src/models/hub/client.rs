@@ -3,6 +3,7 @@
 //! The `hf-hub` crate is not used. Its version 1.0 would add 152 crates to the build, tokio and aws-lc among them,
 //! where the whole `hub` feature adds 19, and its plain HTTP downloads are neither resumed nor checked.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::io::Read;
 use std::sync::Arc;
@@ -91,6 +92,8 @@ pub(super) struct Client<'a> {
     endpoint: &'a str,
     token: Option<&'a str>,
     repo: String,
+    /// Set once a rate limit has outlasted our waits, after which a request must not be tried again.
+    pub is_rate_limited: Cell<bool>,
 }
 
 impl<'a> Client<'a> {
@@ -118,6 +121,7 @@ impl<'a> Client<'a> {
             endpoint,
             token,
             repo: format!("{}/{}", repo.owner(), repo.name()),
+            is_rate_limited: Cell::new(false),
         }
     }
 
@@ -203,8 +207,12 @@ impl<'a> Client<'a> {
                 429 => {
                     let seconds = seconds_to_wait(&response).unwrap_or(1 << n_waits);
                     if n_waits == MAX_WAITS || seconds > MAX_WAIT_SECONDS {
-                        let reason = format!("too many requests; try again in {seconds} s, or set HF_TOKEN");
-                        return Err(network(url, reason));
+                        self.is_rate_limited.set(true);
+                        let advice = if self.token.is_none() { ", or set HF_TOKEN" } else { "" };
+                        return Err(network(
+                            url,
+                            format!("too many requests; try again in {seconds} s{advice}"),
+                        ));
                     }
                     tracing::warn!("the hub has had too many requests; waiting {seconds} s");
                     std::thread::sleep(Duration::from_secs(seconds));

@@ -78,7 +78,7 @@ impl<'a> PartialDownload<'a> {
                 Err(error @ Error::Hub(HubError::Network { .. })) => {
                     stalls = if self.len > furthest { 0 } else { stalls + 1 };
                     furthest = furthest.max(self.len);
-                    if stalls == MAX_STALLS {
+                    if stalls == MAX_STALLS || client.is_rate_limited.get() {
                         return Err(error);
                     }
                     tracing::info!("{error}; trying again");
