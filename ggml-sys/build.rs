@@ -48,6 +48,9 @@ fn from_llama() -> Vec<PathBuf> {
     if let Ok(dir) = env::var("DEP_LLAMA_BACKENDS_DIR") {
         println!("cargo:rustc-env=GGML_SYS_BACKENDS_DIR={dir}");
     }
+    if env::var("TARGET").is_ok_and(|target| target.contains("windows-gnu")) {
+        link_for_mingw(&root.join("lib"));
+    }
     let mut includes = vec![root.join("include")];
     if env::var_os("CARGO_FEATURE_SYSTEM_GGML").is_some() {
         // CMake found ggml's package in <prefix>/lib/cmake/ggml, or in a multiarch folder below.
@@ -57,6 +60,23 @@ fn from_llama() -> Vec<PathBuf> {
         includes.extend(prefixes.map(|dir| dir.join("include")).find(|dir| dir.join("ggml.h").exists()));
     }
     includes
+}
+
+/// Under MinGW, ggml's archives have no `lib` prefix, so `llama-cpp-sys-2` does not find them.
+fn link_for_mingw(dir: &Path) {
+    let files = fs::read_dir(dir).into_iter().flatten().flatten();
+    let names = files.map(|file| file.file_name().to_string_lossy().into_owned());
+    let mut archives: Vec<_> =
+        names.filter(|name| name.starts_with("ggml") && name.ends_with(".a")).collect();
+    // An archive must come before those that it uses: first the registry, then the backends, then their base.
+    archives.sort_by_key(|name| (name != "ggml.a", name == "ggml-base.a"));
+    for name in archives {
+        // As `static`, they would be put before llama.cpp's archives, which use them.
+        println!("cargo:rustc-link-lib=dylib:+verbatim={name}");
+    }
+    for name in ["advapi32", "ws2_32"] {
+        println!("cargo:rustc-link-lib={name}");
+    }
 }
 
 /// Links a ggml that the host already has, and returns its headers.

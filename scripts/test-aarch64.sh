@@ -1,14 +1,16 @@
 #!/bin/sh
-# Runs the tests of the screen's NEON kernels under QEMU, on a CPU with dot-product instructions and on one without.
-# It needs qemu-aarch64, aarch64-linux-gnu-gcc, and a rustc with that target's standard library: set RUSTC if the
-# usual one has none.
+# Builds the crate and llama.cpp for AArch64 Linux, and runs the tests of the CPU kernels under QEMU.
 set -eu
 cd "$(dirname "$0")/.."
+. scripts/tools.sh
+. scripts/cross.sh
+need aarch64-linux-gnu-g++ g++-aarch64-linux-gnu
+need qemu-aarch64 qemu-user
 
-mkdir -p target/aarch64
-echo '#[path = "../../src/lower/cpu/screen/dot.rs"] mod dot;' >target/aarch64/main.rs
-"${RUSTC:-rustc}" --edition 2024 --test -O -D warnings -A dead_code --target aarch64-unknown-linux-gnu \
-    -C linker=aarch64-linux-gnu-gcc -o target/aarch64/dot target/aarch64/main.rs
-for cpu in cortex-a53 max; do
-    qemu-aarch64 -cpu "$cpu" -L /usr/aarch64-linux-gnu target/aarch64/dot --nocapture
-done
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu"
+export BINDGEN_EXTRA_CLANG_ARGS_aarch64_unknown_linux_gnu="-I/usr/aarch64-linux-gnu/include"
+
+# The Cortex-A76 has dot-product instructions, which the screen's scan uses, and the Cortex-A53 does not.
+QEMU_CPU=cortex-a76 cross aarch64-unknown-linux-gnu test --lib -- lower:: reproducible::
+QEMU_CPU=cortex-a53 cross aarch64-unknown-linux-gnu test --lib -- lower::cpu::screen::

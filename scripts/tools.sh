@@ -20,7 +20,7 @@ as_root() {
 
 # Arguments: the tool, then its package for apt, for dnf, and for pacman and Homebrew.
 install_tool() {
-    echo "$1 is missing, and llama.cpp's build needs it: installing it." >&2
+    echo "$1 is missing, and is needed: installing it." >&2
     if has apt-get; then
         as_root apt-get update -qq && as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y "$2"
     elif has dnf; then
