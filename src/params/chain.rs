@@ -2,7 +2,7 @@
 
 use super::check::*;
 use super::{Order, SamplerName, SamplingParams};
-use crate::samplers::{Breakers, Dry, Penalties};
+use crate::samplers::{Breakers, Dry, Penalties, Traits};
 use crate::{Chain, Error, Layout, Ranking, Readback, Result, Token, Vocabulary};
 
 impl Order {
@@ -61,7 +61,11 @@ impl Order {
             chains.push(all.clone().mirostat(MIROSTAT_TAU, MIROSTAT_ETA, 0));
             chains.push(all.mirostat_v2(MIROSTAT_TAU, MIROSTAT_ETA, 0));
         }
-        Layout::covering(chains)
+        // Greedy acts as a temperature of 0. A GPU gets it almost free beside the other temperatures, and would need 32
+        // more launches for it after the stateful samplers, where draws usually go.
+        let mut layout = Layout::covering(chains);
+        layout.stages.sort_by_key(|stage| stage.has(Traits::STATEFUL) || stage.has(Traits::RANDOM));
+        layout
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::{fs, panic};
 
 use ggml_sampler::gguf::Header;
-use ggml_sampler::{Device, Error, LoadMode, Model, ModelParams, SplitMode};
+use ggml_sampler::{Device, Error, Model, ModelParams, SplitMode};
 use testkit::{Arch, CHATML, Tiny};
 
 use crate::{assert_invalid, edited, lfm2, load, on_cpu};
@@ -131,6 +131,8 @@ fn bad_options_are_named() {
 #[cfg(target_os = "linux")]
 #[test]
 fn the_file_is_mapped_only_if_asked() {
+    use ggml_sampler::LoadMode;
+
     for (mode, mapped) in [(LoadMode::Mmap, true), (LoadMode::Read, false)] {
         let path = lfm2::write(|_| ());
         let _model = Model::load_with(&path, on_cpu().load_mode(mode)).unwrap();

@@ -1,8 +1,8 @@
 //! What the parameters do.
 
 use ggml_sampler::{
-    Batch, Capacities, Chain, Context, ContextParams, Device, Logits, Order, Row, SamplingParams, Token,
-    decode_sample,
+    Batch, Capacities, Chain, Context, ContextParams, Device, Form, Logits, Order, Row, SamplingParams,
+    Token, decode_sample,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -192,6 +192,36 @@ fn a_servers_layout_has_the_stated_capacities() {
     capacities.max_top_k = Some(3);
     let narrow = Order::LlamaCpp.layout(&capacities);
     assert_eq!([0, 3, 4].map(|k| narrow.covers(&chain(&json!({"top_k": k}))).is_ok()), [false, true, false]);
+}
+
+#[test]
+fn a_servers_layout_serves_greedy_chains_beside_others() {
+    let (logits, prompt) = ([1.0, 0.3, 1.1, -0.4, 0.1], [0]);
+    let chains =
+        [Chain::new().greedy(), Chain::new().logit_bias([(4, 2.0)]).top_k(3).greedy(), Chain::new().dist(5)];
+    let expected = chains
+        .each_ref()
+        .map(|chain| chain.sample_on_host(Row::new(&prompt), &logits).unwrap().token.unwrap());
+    assert_eq!(expected[..2], [2, 4]);
+    for order in [Order::LlamaCpp, Order::Vllm, Order::Transformers] {
+        for form in [Form::Auto, Form::Device, Form::Shortlist] {
+            let (layout, params) =
+                (order.layout(&Capacities::default()), ContextParams::default().n_seq_max(3).form(form));
+            let mut ctx =
+                Context::with_forward(Logits::new(&Device::cpu(), 5), layout, params.threads(1)).unwrap();
+            ctx.load_logits(&logits.repeat(3)).unwrap();
+            let mut batch = Batch::new();
+            for (seq, chain) in chains.iter().enumerate() {
+                ctx.set_chain(seq, Some(chain.clone())).unwrap();
+                batch.prompt(seq, &prompt);
+            }
+            assert_eq!(
+                decode_sample(&mut ctx, &batch, &chains[0]).unwrap().tokens().unwrap(),
+                expected,
+                "{order:?} {form}"
+            );
+        }
+    }
 }
 
 fn request() -> impl Strategy<Value = Value> {
