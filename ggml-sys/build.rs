@@ -45,14 +45,16 @@ fn main() {
 /// The headers of the libraries that `llama-cpp-sys-2` built or found.
 fn from_llama() -> Vec<PathBuf> {
     let root = PathBuf::from(env::var_os("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 reports its root"));
-    if let Ok(dir) = env::var("DEP_LLAMA_BACKENDS_DIR") {
+    let is_system_ggml = env::var_os("CARGO_FEATURE_SYSTEM_GGML").is_some();
+    // A system's ggml has its backends in a place of its own.
+    if !is_system_ggml && let Ok(dir) = env::var("DEP_LLAMA_BACKENDS_DIR") {
         println!("cargo:rustc-env=GGML_SYS_BACKENDS_DIR={dir}");
     }
     if env::var("TARGET").is_ok_and(|target| target.contains("windows-gnu")) {
         link_for_mingw(&root.join("lib"));
     }
     let mut includes = vec![root.join("include")];
-    if env::var_os("CARGO_FEATURE_SYSTEM_GGML").is_some() {
+    if is_system_ggml {
         // CMake found ggml's package in <prefix>/lib/cmake/ggml, or in a multiarch folder below.
         let cache = fs::read_to_string(root.join("build/CMakeCache.txt")).unwrap_or_default();
         let package = cache.lines().find_map(|line| line.strip_prefix("ggml_DIR:PATH="));

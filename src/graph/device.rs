@@ -155,8 +155,7 @@ impl Device {
             let node = sys::ggml_argmax(context, sys::ggml_new_tensor_1d(context, sys::GGML_TYPE_F32, 256));
             let is_supported = sys::catch(|| sys::ggml_backend_dev_supports_op(self.raw, node));
             sys::ggml_free(context);
-            // A device that throws is kept, so that its failure is reported when it is started.
-            is_supported.unwrap_or(true)
+            is_supported == Ok(true)
         }
     }
 
@@ -284,7 +283,7 @@ mod tests {
     fn the_cpu_is_found_by_name() {
         let cpu = Device::by_name("cpu").unwrap();
         assert_eq!(cpu, Device::cpu());
-        assert!(cpu.is_cpu() && !cpu.is_remote() && cpu.memory().total > 0);
+        assert!(cpu.is_cpu() && !cpu.is_remote() && cpu.memory().total > 0 && cpu.runs_argmax());
     }
 
     #[test]

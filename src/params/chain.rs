@@ -16,7 +16,7 @@ impl Order {
     }
 
     /// A layout for a server. It covers the chain of any [`SamplingParams`] in this order that fit `capacities`, with
-    /// or without a constraint. It also covers chains in this order that end with [`Chain::greedy`].
+    /// or without a constraint. It also covers such chains that end with [`Chain::greedy`].
     ///
     /// ```
     /// use ggml_sampler::{Capacities, Chain, Order, SamplingParams};

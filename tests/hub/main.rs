@@ -242,7 +242,12 @@ fn a_drafter_beside_a_model_is_not_taken_for_it() {
     let setup = Setup::ggufs(&[&drafters[..], &["a-model-with-MTP-Q8_0.gguf"]].concat());
     assert_eq!(file_name(&setup.resolve("owner/repo").unwrap()), "a-model-with-MTP-Q8_0.gguf");
     assert!(matches!(setup.resolve("owner/repo:Q4_K_M"), Err(Error::Hub(HubError::NoSuchModel { .. }))));
-    assert_eq!(file_name(&Setup::ggufs(&drafters[..1]).resolve("owner/repo").unwrap()), drafters[0]);
+
+    let setup = Setup::ggufs(&drafters[..1]);
+    assert_eq!(file_name(&setup.resolve("owner/repo").unwrap()), drafters[0]);
+    assert_eq!(file_name(&resolve(&setup.hub.clone().offline(true), "owner/repo").unwrap()), drafters[0]);
+    setup.mock.state().files.insert("m-F16.gguf".into(), contents("m"));
+    assert_eq!(file_name(&setup.resolve("owner/repo").unwrap()), "m-F16.gguf");
 }
 
 #[test]

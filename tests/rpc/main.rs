@@ -9,7 +9,7 @@ mod traffic;
 use std::path::Path;
 
 use ggml_sampler::{
-    Batch, Chain, Context, ContextParams, Device, Model, ModelParams, Token, decode_sample, graph,
+    Batch, Chain, Context, ContextParams, Device, Model, ModelParams, Token, decode_sample,
 };
 use testkit::server;
 

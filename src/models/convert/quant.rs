@@ -1,9 +1,14 @@
-//! The types that weights can be converted to, and the call into ggml's quantiser.
+//! The types that weights are converted to, and their quantisers.
+//!
+//! These give the blocks that `ggml_quantize_chunk` gives in a default x86 build. That function is not called, because
+//! its Q4_0 depends on the build: where the C compiler fuses a multiply and an add, as GCC does for AArch64, 115 bytes
+//! differed for 2²⁰ random BF16 weights. A model's name must give the same file everywhere.
 
 use std::fmt;
 use std::str::FromStr;
 
-use ggml_sys as sys;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 use crate::models::gguf::{Header, TensorType};
 use crate::{Error, Result};
@@ -51,29 +56,42 @@ impl FromStr for Quant {
     }
 }
 
-/// Encodes `values` as `kind`, and appends them to `out`. That holds 16-bit words because ggml's blocks must be aligned
-/// to two bytes.
-///
-/// # Panics
-/// If `values` is not a whole number of blocks.
-#[allow(unsafe_code)]
-pub(super) fn encode(values: &[f32], kind: TensorType, out: &mut Vec<u16>) {
-    let (block_len, block_bytes) = kind.block();
-    assert!(values.len().is_multiple_of(block_len), "{} weights cannot be {kind:?}", values.len());
-    let (start, n_blocks) = (out.len(), values.len() / block_len);
-    out.resize(start + n_blocks * block_bytes / size_of::<u16>(), 0);
-    // SAFETY: ggml reads `n_blocks` rows of one block each, which is all of `values`, and `out` has just grown by their
-    // encoded size. F32 is copied bytewise, so two-byte alignment suits every `TensorType`. None of them needs an
-    // importance matrix, so that pointer may be null.
-    unsafe {
-        sys::ggml_quantize_chunk(
-            kind as sys::ggml_type,
-            values.as_ptr(),
-            out[start..].as_mut_ptr().cast(),
-            0,
-            n_blocks as i64,
-            block_len as i64,
-            std::ptr::null(),
-        );
+/// Appends `values`, a whole number of blocks, as `kind`.
+pub(super) fn encode(values: &[f32], kind: TensorType, out: &mut Vec<u8>) {
+    let blocks = values.as_chunks::<32>().0;
+    match kind {
+        TensorType::F32 => out.extend(values.iter().flat_map(|value| value.to_le_bytes())),
+        TensorType::F16 => {
+            let mut halves = vec![f16::ZERO; values.len()];
+            halves.convert_from_f32_slice(values);
+            out.extend(halves.iter().flat_map(|half| half.to_le_bytes()));
+        }
+        TensorType::Q8_0 => blocks.iter().for_each(|block| q8_0(block, out)),
+        TensorType::Q4_0 => blocks.iter().for_each(|block| q4_0(block, out)),
     }
+}
+
+/// Appends a Q8_0 block: a scale, and then each weight as a signed multiple of it.
+fn q8_0(block: &[f32; 32], out: &mut Vec<u8>) {
+    let inverse = write_scale(extreme(block).abs() / 127.0, out);
+    out.extend(block.map(|value| (value * inverse).round() as i8 as u8));
+}
+
+/// Appends a Q4_0 block: a scale of which the extreme weight is -8 times, and then each weight's multiple plus 8. The
+/// block's first half goes in the low nibbles, and its second half in the high ones.
+fn q4_0(block: &[f32; 32], out: &mut Vec<u8>) {
+    let inverse = write_scale(extreme(block) / -8.0, out);
+    let nibbles = block.map(|value| ((value * inverse + 8.5) as u8).min(15));
+    out.extend((0..16).map(|i| nibbles[i] | nibbles[i + 16] << 4));
+}
+
+/// The first weight of the largest magnitude.
+fn extreme(block: &[f32; 32]) -> f32 {
+    block.iter().fold(0.0, |best: f32, &value| if value.abs() > best.abs() { value } else { best })
+}
+
+/// Appends a block's scale, and returns its inverse.
+fn write_scale(scale: f32, out: &mut Vec<u8>) -> f32 {
+    out.extend(f16::from_f32(scale).to_le_bytes());
+    if scale == 0.0 { 0.0 } else { scale.recip() }
 }

@@ -165,7 +165,7 @@ impl PlannedTensor<'_> {
             } else {
                 quant::encode(values, self.kind, &mut encoded);
             }
-            write(bytemuck::cast_slice(&encoded), values.len())
+            write(&encoded, values.len())
         })
     }
 }

@@ -1,5 +1,7 @@
 //! Choosing which of a repository's files make up the model that was asked for.
 
+use std::path::Path;
+
 use super::{HubError, Repo};
 use crate::Result;
 use crate::models::convert::{INDEX, Quant, SINGLE};
@@ -72,6 +74,10 @@ pub(super) fn projector<'a>(model: &str, files: &[&'a str]) -> Option<&'a str> {
     files.iter().copied().filter(|path| path.strip_suffix(".gguf").is_some_and(is_projector)).min_by_key(rank)
 }
 
+pub(super) fn is_drafter(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| DRAFTERS.iter().any(|mark| name.to_string_lossy().contains(mark)))
+}
+
 fn is_projector(path: &str) -> bool {
     path.rsplit('/').next().is_some_and(|name| name.to_ascii_lowercase().contains("mmproj"))
 }
@@ -97,7 +103,7 @@ impl<'a> GgufModel<'a> {
     }
 
     fn is_drafter(&self) -> bool {
-        self.stem.rsplit('/').next().is_some_and(|name| DRAFTERS.iter().any(|mark| name.contains(mark)))
+        is_drafter(self.stem.as_ref())
     }
 
     /// Whether `quant` is a whole word of the path. So `F16` does not match `BF16`, and `Q4_K` does not match `Q4_K_M`.

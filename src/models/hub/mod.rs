@@ -222,7 +222,9 @@ impl Hub {
     /// Returns the paths of the model's shards, followed by that of its projector if one is wanted.
     fn files(&self, repo: &Repo, with_projector: bool, progress: OnProgress<'_>) -> Result<Vec<PathBuf>> {
         let cache = Cache::new(&self.cache_dir, repo, with_projector);
-        if let Some(files) = cache.resolved().filter(|_| !self.refresh) {
+        // Release 0.1 could record a drafter in place of the model, so such a record is checked against the hub.
+        if let Some(files) = cache.resolved().filter(|files| !self.refresh && !choice::is_drafter(&files[0]))
+        {
             return Ok(files);
         }
         // Resolves the model from whatever files are cached, and fails with `otherwise` if they are not enough.

@@ -231,16 +231,15 @@ impl ModelParams {
 
 /// The discrete GPUs, each once even if two backends offer it. If there are none, the first integrated GPU.
 fn local_gpus() -> Vec<Device> {
+    // Only Metal is asked, since asking would set a Vulkan device up, outside the lock of `Device::start`.
     let is_usable = |device: &Device| {
-        let is_gpu =
-            [sys::GGML_BACKEND_DEVICE_TYPE_GPU, sys::GGML_BACKEND_DEVICE_TYPE_IGPU].contains(&device.kind());
-        let is_weak = is_gpu && !device.runs_argmax();
-        if is_weak {
+        let is_virtual_mac = device.name().starts_with("MTL") && !device.runs_argmax();
+        if is_virtual_mac {
             tracing::warn!(
                 "{device} cannot run the ops that sampling needs, and is used only if it is named"
             );
         }
-        !is_weak
+        !is_virtual_mac
     };
     let all: Vec<_> = Device::local().filter(is_usable).collect();
     let of_kind = |kind| all.iter().filter(move |device| device.kind() == kind).cloned();
