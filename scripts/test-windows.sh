@@ -34,7 +34,19 @@ for name in rsbegin rsend; do
 done
 
 WINEPREFIX=$(target_dir)/wine
-WINEPATH="$(dirname "$($mingw-g++-posix -print-file-name=libstdc++-6.dll)");/usr/$mingw/lib"
-export WINEPREFIX WINEPATH WINEDEBUG=-all
+export WINEPREFIX WINEDEBUG=-all
+system=$WINEPREFIX/drive_c/windows/system32
+[ -d "$system" ] || wine wineboot --init
+for library in libstdc++-6.dll libgcc_s_seh-1.dll libwinpthread-1.dll; do
+    cp "$($mingw-g++-posix -print-file-name=$library)" "$system"
+done
+# Rust gets its random numbers from this library, which Wine 8.0 lacks.
+[ -e "$system/bcryptprimitives.dll" ] || $mingw-gcc-posix -shared -o "$system/bcryptprimitives.dll" -x c - <<'END'
+#include <windows.h>
+#include <ntsecapi.h>
+__declspec(dllexport) BOOL WINAPI ProcessPrng(BYTE *bytes, SIZE_T n) { return RtlGenRandom(bytes, n); }
+END
+# The models that the tests need are shared with this machine's own cache.
+export HF_HOME="${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}"
 
 cross x86_64-pc-windows-gnu test --no-fail-fast "$@"
