@@ -17,7 +17,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // The token that was drawn last is not yet in the cache, so it is saved beside it.
     let mut batch = Batch::new();
     if file.exists() {
-        batch.push(0, ctx.load(0, &file)?[0]);
+        batch.push(0, *ctx.load(0, &file)?.first().ok_or("the file holds no token to go on from")?);
     } else {
         batch.prompt(0, &model.tokenize("The lighthouse keeper")?);
     }

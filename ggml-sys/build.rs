@@ -50,7 +50,7 @@ fn from_llama() -> Vec<PathBuf> {
     if !is_system_ggml && let Ok(dir) = env::var("DEP_LLAMA_BACKENDS_DIR") {
         println!("cargo:rustc-env=GGML_SYS_BACKENDS_DIR={dir}");
     }
-    if env::var("TARGET").is_ok_and(|target| target.contains("windows-gnu")) {
+    if env::var("TARGET").is_ok_and(|target| target.ends_with("windows-gnu")) {
         link_for_mingw(&root.join("lib"));
     }
     let mut includes = vec![root.join("include")];
@@ -72,6 +72,8 @@ fn link_for_mingw(dir: &Path) {
         names.filter(|name| name.starts_with("ggml") && name.ends_with(".a")).collect();
     // An archive must come before those that it uses: first the registry, then the backends, then their base.
     archives.sort_by_key(|name| (name != "ggml.a", name == "ggml-base.a"));
+    // With the C++ library as a DLL, `std::call_once` jumps to null, since Rust links GCC's thread-locals statically.
+    archives.push("libstdc++.a".into());
     for name in archives {
         // As `static`, they would be put before llama.cpp's archives, which use them.
         println!("cargo:rustc-link-lib=dylib:+verbatim={name}");

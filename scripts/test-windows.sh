@@ -37,9 +37,6 @@ WINEPREFIX=$(target_dir)/wine
 export WINEPREFIX WINEDEBUG=-all
 system=$WINEPREFIX/drive_c/windows/system32
 [ -d "$system" ] || wine wineboot --init
-for library in libstdc++-6.dll libgcc_s_seh-1.dll libwinpthread-1.dll; do
-    cp "$($mingw-g++-posix -print-file-name=$library)" "$system"
-done
 # Rust gets its random numbers from this library, which Wine 8.0 lacks.
 [ -e "$system/bcryptprimitives.dll" ] || $mingw-gcc-posix -shared -o "$system/bcryptprimitives.dll" -x c - <<'END'
 #include <windows.h>

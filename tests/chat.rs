@@ -125,6 +125,7 @@ fn templates_are_in_the_dialect_of_transformers() {
         ("{{ [1, 2] | tojson(indent=1) }}", "[\n 1,\n 2\n]"),
         ("{% for m in messages %}{{ m.content.upper() }}{% break %}{% endfor %}", "É <B>"),
         ("{%\tgeneration\n%}b{% endgeneration %}", "b"),
+        ("a\r\n{% if true %}\r\nb\r{{ 'c\r\n\\r' }}{% endif %}\r\n", "a\nb\nc\n\r"),
         ("{% generation %}a{%- endgeneration -%} generation", "ageneration"),
         ("{{ strftime_now('%F %I:%M %p') | length }}", "19"),
         ("{% if tools is iterable and tools | length > 0 %}T{% endif %}{{ documents is none }}", "True"),

@@ -215,7 +215,11 @@ impl Request {
     fn check(&self, ctx: &Context) -> Result<()> {
         let limits = ctx.limits();
         if !(1..limits.n_ctx).contains(&self.prompt.tokens.len()) {
-            let rule = format!("must hold a token, and leave room for one in a context of {}", limits.n_ctx);
+            let rule = if self.prompt.tokens.is_empty() {
+                "must hold a token".to_owned()
+            } else {
+                format!("it is too long, and must leave room for a token in a context of {}", limits.n_ctx)
+            };
             return Err(Error::invalid("prompt", format!("{} tokens", self.prompt.tokens.len()), rule));
         }
         if let Some(token) = self.stop_tokens.last().filter(|&&token| token as usize >= limits.n_vocab) {

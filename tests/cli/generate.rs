@@ -289,13 +289,16 @@ fn mistakes_are_named() {
 
 #[test]
 fn a_prompt_in_utf16_is_named_with_or_without_its_mark() {
-    for text in ["\u{feff}Hello", "Hello", "Привет"] {
+    for text in ["\u{feff}Hello", "Hello", "Привет", "आकाश नीला", "สวัสดี", "天空为什么是蓝色的"]
+    {
         for encode in [u16::to_le_bytes, u16::to_be_bytes] {
             let bytes: Vec<u8> = text.encode_utf16().flat_map(encode).collect();
             run(&["generate", "-m", &MODEL, "-n", "1", "-f", "-"], bytes).fails_with("UTF-16");
         }
     }
-    run(&["generate", "-m", &MODEL, "-n", "1", "-f", "-"], "a\0b").ok();
+    for text in ["a\0b", "\t\t\na"] {
+        run(&["generate", "-m", &MODEL, "-n", "1", "-f", "-"], text).ok();
+    }
 }
 
 #[test]

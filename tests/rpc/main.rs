@@ -8,9 +8,7 @@ mod traffic;
 
 use std::path::Path;
 
-use ggml_sampler::{
-    Batch, Chain, Context, ContextParams, Device, Model, ModelParams, Token, decode_sample,
-};
+use ggml_sampler::{Batch, Chain, Context, ContextParams, Device, Model, ModelParams, Token, decode_sample};
 use testkit::server;
 
 fn load(path: &Path, devices: Vec<Device>) -> Model {

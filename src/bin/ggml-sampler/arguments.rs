@@ -50,7 +50,10 @@ pub fn tips_for(error: &ggml_sampler::Error) -> impl Iterator<Item = String> {
         error => matches!(error, ggml_sampler::Error::CacheFull),
     };
     let tips = named.map(|(setting, flag)| format!("{setting} is set by {flag}"));
-    tips.chain(is_full.then(|| "--ctx-size sets how many tokens the context holds".to_owned()))
+    let size = "--ctx-size sets how many tokens the context holds. Beyond the length that the model was trained for, \
+                it needs --rope-scale too";
+    let is_n = matches!(error, ggml_sampler::Error::Invalid { name, .. } if name == "n");
+    tips.chain(is_full.then(|| size.to_owned())).chain(is_n.then(|| "n is set by --parallel".to_owned()))
 }
 
 /// Rewrites llama.cpp's spellings of flags into clap's: `-ngl` becomes `--ngl`, and `--top_k` becomes `--top-k`.

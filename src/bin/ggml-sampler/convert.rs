@@ -44,11 +44,15 @@ pub fn run(args: &Args) -> Result<()> {
         let name = repo.name().to_owned();
         let (model, projector) = match progress::resolve_with_projector(&repo, false) {
             Ok((model, projector)) => (model, Some(projector)),
+            Err(ggml_sampler::Error::Hub(HubError::NoProjector { .. })) => {
+                (progress::resolve(&ModelSource::Repo(repo), false)?, None)
+            }
+            // The hub has just failed, so it is not asked again, but the model alone may be in the cache.
             Err(error @ ggml_sampler::Error::Hub(_)) => {
-                let model = progress::resolve(&ModelSource::Repo(repo), false)?;
-                if !matches!(error, ggml_sampler::Error::Hub(HubError::NoProjector { .. })) {
-                    output::warn(&format!("could not look for a projector: {error}"));
-                }
+                let Ok(model) = progress::resolve(&ModelSource::Repo(repo), true) else {
+                    return Err(error.into());
+                };
+                output::warn(&format!("could not look for a projector: {error}"));
                 (model, None)
             }
             Err(error) => return Err(error.into()),

@@ -37,12 +37,18 @@ pub fn read(path: &Path) -> Result<String> {
 
 /// Decodes UTF-8, and drops any byte-order mark. UTF-16 gets an error of its own.
 pub fn utf8(bytes: &[u8]) -> Result<&str, String> {
-    // UTF-16 without a byte-order mark can pass for UTF-8. In most alphabets, every other byte of it is below a tab.
-    let n_controls = bytes.iter().filter(|&&byte| byte < b'\t').count();
-    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || 3 * n_controls > bytes.len() {
+    // UTF-16 without a byte-order mark can pass for UTF-8. In most alphabets, every other byte of it is a control code.
+    let controls = || bytes.iter().filter(|&&byte| byte < b' ');
+    let is_unmarked = 3 * controls().count() > bytes.len() && !controls().all(u8::is_ascii_whitespace);
+    if is_unmarked || bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
         return Err("the text is UTF-16; save it as UTF-8".into());
     }
-    let text = str::from_utf8(bytes).map_err(|error| format!("byte {} is not UTF-8", error.valid_up_to()))?;
+    let text = str::from_utf8(bytes).map_err(|error| {
+        format!(
+            "byte {} is not UTF-8; if the text is in UTF-16 or a code page, save it as UTF-8",
+            error.valid_up_to()
+        )
+    })?;
     Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
 }
 

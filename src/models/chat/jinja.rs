@@ -33,7 +33,9 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     environment.add_test("sequence", |value: &Value| {
         matches!(value.kind(), ValueKind::String | ValueKind::Map) || minijinja::tests::is_sequence(value)
     });
-    environment.add_template_owned(NAME, without_generation_tags(source))?;
+    // Python's Jinja reads every kind of line end in a template as a line feed.
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    environment.add_template_owned(NAME, without_generation_tags(&source))?;
     Ok(environment)
 }
 

@@ -156,6 +156,9 @@ fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     create_parent(path)?;
     let mut partial = partial_file(path)?;
     partial.write_all(contents)?;
-    partial.persist(path)?;
-    Ok(())
+    match partial.persist(path) {
+        // Windows refuses to replace a file that is open, as it is while another thread records the same thing.
+        Err(_) if fs::read(path).is_ok_and(|current| current == contents) => Ok(()),
+        result => Ok(result.map(drop)?),
+    }
 }

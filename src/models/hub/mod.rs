@@ -31,7 +31,7 @@ use crate::{Error, Result};
 #[non_exhaustive]
 pub enum HubError {
     /// Offline mode is on, and the model is not in the cache.
-    #[error("{model} is not in the cache, and offline mode (HF_HUB_OFFLINE) is on")]
+    #[error("{model} is not in the cache, and offline mode (HF_HUB_OFFLINE or --offline) is on")]
     #[non_exhaustive]
     Offline {
         /// The model's name.
@@ -164,7 +164,7 @@ impl Hub {
         let saved =
             || fs::read_to_string(path("HF_TOKEN_PATH").or(home.map(|home| home.join("token")))?).ok();
         if let Some(token) = text("HF_TOKEN").or_else(saved) {
-            hub = hub.token(token);
+            hub = hub.token(token.trim_start_matches('\u{feff}'));
         }
         let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str());
         Ok(hub.offline(text("HF_HUB_OFFLINE").is_some_and(is_on)))

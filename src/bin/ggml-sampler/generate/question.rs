@@ -35,8 +35,8 @@ pub struct Flags {
     pub print_prompt: bool,
     /// Accepted for compatibility with llama.cpp. The command always behaves as these flags ask
     #[arg(long, short = 'e', hide_short_help = true)]
-    #[arg(visible_aliases = ["escape", "no-display-prompt", "no-warmup"])]
-    jinja: bool,
+    #[arg(visible_aliases = ["jinja", "no-display-prompt", "no-warmup"])]
+    escape: bool,
     /// Use the chat template, as in llama.cpp. The command still answers only one turn
     #[arg(long, visible_alias = "cnv", hide_short_help = true, group = "chat")]
     conversation: bool,

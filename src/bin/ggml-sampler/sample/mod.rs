@@ -18,7 +18,7 @@ use crate::{Error, Result, devices, input};
 
 pub const HELP: &str = r#"Example:
   in:  {"logits": [2.0, 1.0, "-inf"], "params": {"top_p": 0.9, "seed": 1}, "prompt": [0], "generated": [1], "allowed": [0, 1], "draws": 3}
-  out: {"tokens": [0, 0, 1], "probs": [0.731, 0.269, 0.0]}
+  out: {"tokens": [1, 0, 1], "probs": [0.731, 0.269, 0.0]}
 
 Only `logits` is required. `draws` repeats the draw with seeds `seed`, `seed + 1`, …"#;
 
