@@ -26,7 +26,8 @@ pub fn run() -> Result {
         lora.on(&format!("blk.{layer}.attn_q.weight"), [576, 576])
             .on(&format!("blk.{layer}.attn_v.weight"), [576, 192])
     });
-    let (adapter, file) = (Adapter::load(&model, lora.write())?, tempfile::NamedTempFile::new()?);
+    let (adapter, file) =
+        (Adapter::load(&model, lora.write())?, tempfile::NamedTempFile::new()?.into_temp_path());
     let mut ctx = Context::new(&model, &chain, params().n_ctx(4096).n_seq_max(2))?;
     let step = |ctx: &mut Context, seq| decode_sample(ctx, Batch::new().push(seq, 500), &chain);
     let steps = |ctx: &mut Context, seq| seconds(|| (0..N_STEPS).try_for_each(|_| step(ctx, seq).map(drop)));
@@ -36,8 +37,8 @@ pub fn run() -> Result {
         ctx.clear(0)?;
         ctx.clear(1)?;
         let reading = seconds(|| ctx.prefill(0, &prompt))?;
-        saves += seconds(|| ctx.save(0, &[], file.path()))? / reading;
-        loads += seconds(|| ctx.load(0, file.path()))? / reading;
+        saves += seconds(|| ctx.save(0, &[], &file))? / reading;
+        loads += seconds(|| ctx.load(0, &file))? / reading;
         let one_step = steps(&mut ctx, 0)? / N_STEPS as f64;
         discards += seconds(|| ctx.discard(0, 0..N_PROMPT / 2))? / one_step;
 

@@ -186,8 +186,9 @@ fn a_new_layout_reserves_once() {
 
 #[test]
 fn sampling_adds_no_split() {
-    // The child leaves llama.cpp's log on standard error, where each context reports its splits.
+    // The child prints llama.cpp's log on standard error, where each context reports its splits.
     let output = in_child(|devices| {
+        tracing_subscriber::fmt().with_writer(std::io::stderr).init();
         let params = ggml_sampler::ModelParams::default().devices(devices);
         let model = ggml_sampler::Model::load_with(Tiny::new(Arch::Dense).path(), params).unwrap();
         Stock::new(&model, stock::params(2048, 4, 1));

@@ -11,12 +11,17 @@ use ggml_sampler::{
     Adapters, Batch, CacheType, Chain, Context, ContextParams, Device, Error, LoadError, Logits, Model,
     Prompt, RopeParams, Token, decode_sample,
 };
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::{NamedTempFile, TempDir, TempPath};
 use testkit::companions::{Lora, Sight, picture};
 use testkit::derived;
 use testkit::{Arch, Tiny};
 
 use crate::{after, assert_fails, endless, load, params, serve, telling, text};
+
+/// An empty file to save to. It is closed, since Windows cannot replace a file that is open.
+fn scratch() -> TempPath {
+    NamedTempFile::new().unwrap().into_temp_path()
+}
 
 fn draw(ctx: &mut Context, seq: usize, mut token: Token, n: usize) -> Vec<Token> {
     let mut next = |_| {
@@ -84,12 +89,12 @@ fn a_new_process_goes_on_with_the_tokens_that_the_sequence_would_have_had() {
             Job::new(params().n_seq_max(3).n_ctx(100).threads(2)).resume(2, path.as_ref())
         );
     }
-    let file = NamedTempFile::new().unwrap();
-    let expected = Job::new(params()).start(file.path());
+    let file = scratch();
+    let expected = Job::new(params()).start(&file);
     let mut child = Command::new(env::current_exe().unwrap());
     let output = child
         .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
-        .env(FILE, file.path())
+        .env(FILE, &file)
         .output()
         .unwrap();
     assert!(
@@ -111,7 +116,7 @@ fn a_file_of_version_1_opens() {
 
 #[test]
 fn every_kind_of_memory_comes_back() {
-    let file = NamedTempFile::new().unwrap();
+    let file = scratch();
     let texts = Arch::ALL.map(|arch| (Tiny::new(arch), None));
     for (tiny, sight) in texts.into_iter().chain(Sight::ALL.map(|sight| (sight.tiny(), Some(sight)))) {
         let model = load(&tiny.path());
@@ -127,15 +132,15 @@ fn every_kind_of_memory_comes_back() {
                 || Context::new(&model, &telling(), params.clone().reproducible(false).n_seq_max(2)).unwrap();
             let (mut first, mut second) = (context(), context());
             first.prefill(0, &prompt()).unwrap();
-            first.save(0, &[], file.path()).unwrap();
+            first.save(0, &[], &file).unwrap();
             let (expected, len) = (after(&mut first, 0, 7), first.history(0).unwrap().len() - 1);
             drop(first);
 
-            assert!(second.load(1, file.path()).unwrap().is_empty());
+            assert!(second.load(1, &file).unwrap().is_empty());
             assert_eq!(second.begin(1, prompt().tokens()).unwrap(), len);
             assert!(crate::distance(&after(&mut second, 1, 7), &expected) < 0.01, "{tiny:?}, {params:?}");
-            second.save(0, &[], file.path()).unwrap();
-            second.load(1, file.path()).unwrap();
+            second.save(0, &[], &file).unwrap();
+            second.load(1, &file).unwrap();
             assert!(second.history(1).unwrap().is_empty());
         }
     }
@@ -205,7 +210,7 @@ fn a_file_that_does_not_suit_is_refused_and_changes_nothing() {
 
 #[test]
 fn a_hosts_own_model_is_known_by_its_fingerprint() {
-    let (file, chain) = (NamedTempFile::new().unwrap(), Chain::new().mirostat_v2(1.0, 0.9, 3));
+    let (file, chain) = (scratch(), Chain::new().mirostat_v2(1.0, 0.9, 3));
     let context = |n_logits| {
         let model = Logits::scripted(&Device::cpu(), n_logits, |_: &[Token], logits: &mut [f32]| {
             (0..).zip(logits).for_each(|(id, logit)| *logit = -0.3 * id as f32);
@@ -215,20 +220,20 @@ fn a_hosts_own_model_is_known_by_its_fingerprint() {
     };
     let (mut first, mut second) = (context(30), context(30));
     let token = draw(&mut first, 0, 0, 10)[9];
-    first.save(0, &[], file.path()).unwrap();
-    second.load(0, file.path()).unwrap();
+    first.save(0, &[], &file).unwrap();
+    second.load(0, &file).unwrap();
     second.set_chain(0, Some(chain.clone())).unwrap();
     assert_eq!(draw(&mut second, 0, token, 40), draw(&mut first, 0, token, 40));
-    assert_fails(context(31).load(0, file.path()), "(model: saved with");
+    assert_fails(context(31).load(0, &file), "(model: saved with");
 }
 
 #[cfg(unix)]
 #[test]
 fn a_private_file_stays_private() {
-    let (file, model) = (NamedTempFile::new().unwrap(), load(&Tiny::new(Arch::Dense).path()));
-    Context::new(&model, &telling(), params()).unwrap().save(0, &[], file.path()).unwrap();
+    let (file, model) = (scratch(), load(&Tiny::new(Arch::Dense).path()));
+    Context::new(&model, &telling(), params()).unwrap().save(0, &[], &file).unwrap();
     assert_eq!(
-        std::os::unix::fs::PermissionsExt::mode(&file.path().metadata().unwrap().permissions()) & 0o777,
+        std::os::unix::fs::PermissionsExt::mode(&file.metadata().unwrap().permissions()) & 0o777,
         0o600
     );
 }
@@ -261,18 +266,18 @@ fn a_link_is_saved_through_even_before_its_file_exists() {
 
 #[test]
 fn a_generator_keeps_a_conversation_for_the_adapters_that_had_it() {
-    let (file, model) = (NamedTempFile::new().unwrap(), load(&Tiny::new(Arch::Dense).path()));
+    let (file, model) = (scratch(), load(&Tiny::new(Arch::Dense).path()));
     let generator = || Generator::new(Context::new(&model, &endless(0), params().n_seq_max(2)).unwrap());
     let adapter = Lora::new(1, 4).load(&model);
     let request = |prompt: Vec<Token>| Request::new(prompt, endless(1)).max_tokens(10).adapters(&adapter);
     let (mut first, mut second) = (generator(), generator());
-    assert_fails(first.save(&request(text(1, 30)), &[], file.path()), "not cached");
+    assert_fails(first.save(&request(text(1, 30)), &[], &file), "not cached");
     let answer = serve(&mut first, [request(text(1, 30)), request(text(2, 30))]).remove(0).0;
     // Whoever has only the same start gets nothing of this conversation.
-    assert_fails(first.save(&request(text(1, 30)), &[], file.path()), "not cached");
-    assert_eq!(first.save(&request(text(1, 30)), &answer, file.path()).unwrap(), 39);
+    assert_fails(first.save(&request(text(1, 30)), &[], &file), "not cached");
+    assert_eq!(first.save(&request(text(1, 30)), &answer, &file).unwrap(), 39);
 
-    second.load(file.path()).unwrap();
+    second.load(&file).unwrap();
     let next = request([text(1, 30), answer, text(3, 5)].concat());
     let served = serve(&mut second, [next.clone().adapters(Adapters::none()), next.clone()]);
     assert_eq!((served[0].1.cached_tokens, served[1].1.cached_tokens), (0, 39));

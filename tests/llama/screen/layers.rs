@@ -144,11 +144,18 @@ fn a_layer_that_cannot_be_screened_says_why() {
 
 /// Where ggml repacks Q4_0, as it does with AVX2 and with ARM's dot products, the copy comes from the file.
 #[test]
-fn repacked_weights_are_read_from_their_own_shard_and_no_other_file() {
+fn repacked_weights_are_read_from_their_own_shard() {
     let (directory, tiny) = (tempfile::tempdir().unwrap(), tiny().output(Output::Separate));
     let path = quantized(&tiny, sys::GGML_TYPE_Q4_0);
     assert_screened(&derived::shard(&path, directory.path(), c"output.weight"), 1..=2, "shards");
+}
 
+/// Windows does not let a file be replaced while a model has it open.
+#[cfg(unix)]
+#[test]
+fn repacked_weights_are_not_read_from_a_file_that_was_replaced() {
+    let tiny = tiny().output(Output::Separate);
+    let path = quantized(&tiny, sys::GGML_TYPE_Q4_0);
     let model = load(&path);
     let screen = || Context::new(&model, &telling(), params(Screen::On)).map(drop);
     std::fs::rename(quantized(&tiny.seed(1), sys::GGML_TYPE_Q4_0), &path).unwrap();
