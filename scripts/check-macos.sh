@@ -18,7 +18,7 @@ export CXX_aarch64_apple_darwin="$zig/bin/zig c++ -target aarch64-macos"
 export BINDGEN_EXTRA_CLANG_ARGS_aarch64_apple_darwin="-I$zig/lib/zig/include -I$zig/lib/zig/libc/include/any-macos-any"
 
 # These two settings stand in for the build script of llama-cpp-sys-2.
-llama=$(cargo test --no-run --lib --message-format json-render-diagnostics | llama_prefix)
+llama=$(cargo check --lib --profile test --message-format json-render-diagnostics | llama_prefix)
 cross aarch64-apple-darwin clippy --workspace --all-targets \
     --config "target.aarch64-apple-darwin.llama.root='$llama'" \
     --config "target.aarch64-apple-darwin.llama.rustc-env.OUT_DIR='$llama'" -- -D warnings

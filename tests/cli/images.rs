@@ -1,7 +1,5 @@
 //! `--image`, on SmolVLM and on a tiny random model.
 
-use std::process::Command;
-
 use ggml_sampler::Image;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -214,7 +212,7 @@ fn bad_files_are_errors_within_a_gigabyte() {
         ("--mmproj", wide_projector.display().to_string(), "mismatch between text model"),
         ("--lora", foreign_adapter.display().to_string(), "for another model"),
     ] {
-        let mut command = Command::new("sh");
+        let mut command = std::process::Command::new("sh");
         command.args([
             "-c",
             "ulimit -v 1048576; exec \"$@\"",
