@@ -14,7 +14,8 @@ need wine wine
 
 export CC_x86_64_pc_windows_gnu=$mingw-gcc-posix CXX_x86_64_pc_windows_gnu=$mingw-g++-posix
 export CARGO_TARGET_X86_64_PC_WINDOWS_GNU_LINKER=$mingw-gcc-posix CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=wine
-export BINDGEN_EXTRA_CLANG_ARGS_x86_64_pc_windows_gnu="-I/usr/$mingw/include -I$($mingw-gcc-posix -print-file-name=include)"
+builtins=$($mingw-gcc-posix -print-file-name=include)
+export BINDGEN_EXTRA_CLANG_ARGS_x86_64_pc_windows_gnu="-I/usr/$mingw/include -I$builtins"
 # A cross build of ggml uses no SIMD unless it is asked to.
 export CFLAGS_x86_64_pc_windows_gnu="-march=x86-64-v3" CXXFLAGS_x86_64_pc_windows_gnu="-march=x86-64-v3"
 # Older MinGW headers lack these definitions for threads. The ones for processes have the same layout and values.
