@@ -33,13 +33,18 @@ run_example() {
     cp example.rs "$1/src/main.rs"
     cp repo/Cargo.lock "$1"
     printf '[package]\nname = "from-%s"\nedition = "2024"\n\n[dependencies]\n%s\n' "$1" "$2" >"$1/Cargo.toml"
-    (cd "$1" && cargo run --quiet -- "$model") >output
+    (cd "$1" && cargo build --quiet)
+    "$CARGO_TARGET_DIR/debug/from-$1" "$model" >output 2>log
     grep . output
+    if grep . log; then
+        echo "The example must print nothing but its text." >&2
+        exit 1
+    fi
 }
 
 echo "== cargo package"
 # The example below builds the packages.
-(cd repo && cargo package --quiet --workspace --no-verify)
+(cd repo && cargo package --quiet --workspace --exclude ggml-sampler-testkit --no-verify)
 for crate in ggml-sampler ggml-sampler-sys; do
     tar -xzf "$CARGO_TARGET_DIR/package/$crate-$version.crate"
 done
