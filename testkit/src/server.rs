@@ -40,13 +40,14 @@ impl Server {
 
         let mut server = Self { child, address };
         // `serve` first binds the port only to try it, and that listener resets what has connected. The real
-        // one accepts a client that says nothing, and closes in good order.
+        // one accepts a client that says nothing, and closes in good order. Wine can make a reset look like such a
+        // close, so it takes two visits in a row to be sure.
         let visit = || {
             let mut stream = TcpStream::connect(address)?;
             stream.shutdown(Shutdown::Write)?;
             stream.read(&mut [0])
         };
-        while visit().is_err() {
+        while visit().and_then(|_| visit()).is_err() {
             assert_eq!(server.child.try_wait().unwrap(), None, "the server did not start");
             thread::sleep(Duration::from_millis(5));
         }
