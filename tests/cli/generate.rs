@@ -306,4 +306,5 @@ fn an_error_points_to_the_flag_that_mends_it() {
     run(&["-m", &MODEL, "-p", "Hello"], "").fails_with("ggml-sampler generate");
     generate("-c 64 -p", &[&"word ".repeat(400)]).fails_with("--ctx-size");
     generate("-ub 0", &[]).fails_with("--ubatch-size");
+    generate("--parallel 0", &[]).fails_with("set by --parallel");
 }

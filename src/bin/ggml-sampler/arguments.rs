@@ -29,31 +29,28 @@ const ADVICE: [(&[&str], &str); 10] = [
     (&["co", "color", "prio", "fit"], "the command has no such setting: leave it out"),
 ];
 
-/// Settings that the library's errors may name, each with the flag that sets it.
-const FLAGS_OF_SETTINGS: [(&str, &str); 4] = [
-    ("n_ctx", "--ctx-size"),
-    ("n_batch", "--batch-size"),
-    ("n_ubatch", "--ubatch-size"),
+/// Tips on flags, each with the phrases in the library's errors that call for it.
+const TIPS: [(&[&str], &str); 5] = [
     (
-        "n_sampling_outputs_max",
-        "--n-sampling-outputs-max, whose default in `generate` follows --parallel and --draft",
+        &["n_ctx", "in a context of", "the cache has no room"],
+        "--ctx-size sets how many tokens the context holds. Beyond the length that the model was trained for, it \
+         needs --rope-scale too",
     ),
+    (&["n_batch"], "n_batch is set by --batch-size"),
+    (&["n_ubatch"], "n_ubatch is set by --ubatch-size"),
+    (
+        &["n_sampling_outputs_max"],
+        "in `generate`, --n-sampling-outputs-max follows --parallel and --draft by default",
+    ),
+    (&["invalid n ("], "n is set by --parallel"),
 ];
 
 /// Says which flags could fix `error`. The library's messages name its own settings, which a user of the command has
 /// never seen.
-pub fn tips_for(error: &ggml_sampler::Error) -> impl Iterator<Item = String> {
+pub fn tips_for(error: &ggml_sampler::Error) -> impl Iterator<Item = &'static str> {
     let message = error.to_string();
-    let named = FLAGS_OF_SETTINGS.iter().filter(move |(setting, _)| message.contains(setting));
-    let is_full = match error {
-        ggml_sampler::Error::Invalid { rule, .. } => rule.contains("in a context of"),
-        error => matches!(error, ggml_sampler::Error::CacheFull),
-    };
-    let tips = named.map(|(setting, flag)| format!("{setting} is set by {flag}"));
-    let size = "--ctx-size sets how many tokens the context holds. Beyond the length that the model was trained for, \
-                it needs --rope-scale too";
-    let is_n = matches!(error, ggml_sampler::Error::Invalid { name, .. } if name == "n");
-    tips.chain(is_full.then(|| size.to_owned())).chain(is_n.then(|| "n is set by --parallel".to_owned()))
+    let applies = move |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
+    TIPS.into_iter().filter_map(move |(phrases, tip)| applies(phrases).then_some(tip))
 }
 
 /// Rewrites llama.cpp's spellings of flags into clap's: `-ngl` becomes `--ngl`, and `--top_k` becomes `--top-k`.
@@ -138,6 +135,11 @@ pub fn unescape(text: &str) -> String {
         })
     };
     std::iter::from_fn(next).collect()
+}
+
+#[test]
+fn a_full_cache_has_a_tip() {
+    assert!(tips_for(&ggml_sampler::Error::CacheFull).any(|tip| tip.starts_with("--ctx-size")));
 }
 
 #[test]
